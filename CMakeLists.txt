@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.22)
+project(anyattn VERSION 0.1.0 LANGUAGES CXX)
+
+option(ANYATTN_BUILD_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+find_package(Threads REQUIRED)
+
+# The settings of every source file of the library.
+add_library(anyattn_settings INTERFACE)
+target_include_directories(anyattn_settings INTERFACE include src)
+target_compile_definitions(anyattn_settings INTERFACE ANYATTN_BUILDING ANYATTN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(anyattn_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+if(NOT MSVC)
+  target_compile_options(anyattn_settings INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
+endif()
+
+# The library's code, which the C++ tests link directly. Each back end adds its own sources.
+add_library(anyattn_objects OBJECT
+  src/api/anyattn.cpp
+  src/api/plan.cpp
+  src/core/executor.cpp
+  src/core/tensor.cpp
+  src/core/validate.cpp)
+target_link_libraries(anyattn_objects PUBLIC anyattn_settings)
+add_subdirectory(src/cpu)
+add_subdirectory(src/cuda)
+
+add_library(anyattn SHARED)
+add_library(anyattn::anyattn ALIAS anyattn)
+target_link_libraries(anyattn PRIVATE anyattn_objects)
+target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(anyattn PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+endif()
+
+if(SKBUILD)
+  add_subdirectory(python)
+endif()
+if(ANYATTN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

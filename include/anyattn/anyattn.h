@@ -1,0 +1,184 @@
+/* anyattn: fused attention, forward and backward, behind a C ABI.
+ *
+ * Zero-initialise each struct and set its `size` to sizeof the struct: zero means "default" in every field, and later
+ * versions only append fields. The caller owns all memory. A CUDA call enqueues its work on the given stream, and
+ * neither allocates device memory nor synchronises. All functions may be called from several threads at once. */
+#ifndef ANYATTN_ANYATTN_H_
+#define ANYATTN_ANYATTN_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(_WIN32) && defined(ANYATTN_BUILDING)
+#define ANYATTN_API __declspec(dllexport)
+#elif defined(_WIN32)
+#define ANYATTN_API __declspec(dllimport)
+#else
+#define ANYATTN_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum anyattn_status {
+  ANYATTN_OK = 0,
+  ANYATTN_INVALID_ARGUMENT = 1, /* the call is wrong */
+  ANYATTN_UNSUPPORTED = 2,      /* the call is valid, but the back end asked for cannot run it */
+  ANYATTN_RUNTIME_ERROR = 3     /* the driver, NVRTC or the system failed */
+} anyattn_status;
+
+typedef enum anyattn_dtype {
+  ANYATTN_ABSENT = 0, /* an optional tensor that is left out */
+  ANYATTN_FLOAT32 = 1,
+  ANYATTN_FLOAT16 = 2,
+  ANYATTN_BFLOAT16 = 3,
+  ANYATTN_FLOAT64 = 4,
+  ANYATTN_BOOL = 5 /* one byte; nonzero keeps a key */
+} anyattn_dtype;
+
+typedef enum anyattn_device_type {
+  ANYATTN_DEVICE_CPU = 0,
+  ANYATTN_DEVICE_CUDA = 1,
+  ANYATTN_DEVICE_OTHER = 2 /* can be planned, and is always left to ANYATTN_BACKEND_SLICED */
+} anyattn_device_type;
+
+typedef enum anyattn_backend {
+  ANYATTN_BACKEND_AUTO = 0,
+  ANYATTN_BACKEND_CPU = 1,
+  ANYATTN_BACKEND_HOPPER = 2,
+  /* The framework's own operations over slices. The Python package runs it; anyattn_forward and anyattn_backward
+   * answer ANYATTN_UNSUPPORTED. */
+  ANYATTN_BACKEND_SLICED = 3
+} anyattn_backend;
+
+/* The lowest precision allowed. */
+typedef enum anyattn_precision {
+  ANYATTN_PRECISION_EXACT = 0,
+  ANYATTN_PRECISION_INT8 = 1,
+  ANYATTN_PRECISION_INT8_FP8 = 2
+} anyattn_precision;
+
+typedef enum anyattn_flag {
+  ANYATTN_CAUSAL = 1 << 0,         /* query i sees keys j <= i */
+  ANYATTN_HAS_SCALE = 1 << 1,      /* use `scale` in place of 1 / sqrt(D) */
+  ANYATTN_HAS_WINDOW = 1 << 2,     /* use `window_left` and `window_right` */
+  ANYATTN_NEEDS_BACKWARD = 1 << 3, /* choose a back end that can also run the backward */
+  ANYATTN_MASK_GRADIENT = 1 << 4,  /* that backward must give the mask's gradient too */
+  ANYATTN_DETERMINISTIC = 1 << 5   /* the same bits in every run */
+} anyattn_flag;
+
+/* A strided view with axes (batch, heads, tokens, channels). Strides count elements. Inputs may have any strides,
+ * zero included; an output's elements must not overlap each other or any input. */
+typedef struct anyattn_tensor {
+  void* data;
+  int32_t dtype;       /* anyattn_dtype */
+  int32_t device_type; /* anyattn_device_type */
+  int32_t device_index;
+  int64_t shape[4];
+  int64_t strides[4];
+} anyattn_tensor;
+
+/* softmax(softcap(scale * query key^T) + mask) value. Query head h uses key and value head h / (H / Hkv). */
+typedef struct anyattn_problem {
+  size_t size;
+  anyattn_tensor query; /* (B, H, L, D) */
+  anyattn_tensor key;   /* (B, Hkv, S, D) */
+  anyattn_tensor value; /* (B, Hkv, S, Dv) */
+  anyattn_tensor mask;  /* optional; (B, H, L, S), where any axis may be 1; bool, float32 or the query's dtype */
+  uint32_t flags;       /* a union of anyattn_flag */
+  int32_t backend;      /* anyattn_backend */
+  int32_t precision;    /* anyattn_precision */
+  double scale;
+  double softcap;                    /* if positive, scores become softcap * tanh(score / softcap) */
+  double dropout;                    /* probability */
+  int64_t window_left, window_right; /* query i sees keys i - left <= j <= i + right; -1 leaves a side open */
+} anyattn_problem;
+
+/* Runs CPU work on the caller's threads. `run` must call `task(argument)` exactly `count` times, concurrently as far
+ * as it can, and return once all have returned. `count` is at most `threads`. Tasks never wait for each other. */
+typedef struct anyattn_executor {
+  void (*run)(void* self, int32_t count, void (*task)(void* argument), void* argument); /* null: a built-in pool */
+  void* self;
+  int32_t threads; /* 0: one for each core that this process may use */
+} anyattn_executor;
+
+/* Where a call runs. */
+typedef struct anyattn_context {
+  size_t size;
+  void* workspace; /* scratch memory on the tensors' device, with any alignment and contents */
+  size_t workspace_bytes;
+  void* stream;              /* CUDA: a CUstream */
+  anyattn_executor executor; /* CPU */
+} anyattn_context;
+
+typedef struct anyattn_forward_tensors {
+  size_t size;
+  anyattn_tensor output; /* (B, H, L, Dv) */
+  float* lse;            /* optional; contiguous (B, H, L): log(sum(exp(scores))), -inf where no key is visible */
+  /* Optional, like `lse`: what rounding to float32 took from it. The backward needs it where scores are huge, as in a
+   * row masked wholly with the most negative finite number. */
+  float* lse_residual;
+} anyattn_forward_tensors;
+
+typedef struct anyattn_backward_tensors {
+  size_t size;
+  anyattn_tensor output; /* these three as the forward wrote them */
+  const float* lse;
+  const float* lse_residual; /* optional */
+  anyattn_tensor grad_output;
+  const float* grad_lse;     /* optional; contiguous (B, H, L) */
+  anyattn_tensor grad_query; /* these three are overwritten */
+  anyattn_tensor grad_key;
+  anyattn_tensor grad_value;
+} anyattn_backward_tensors;
+
+typedef struct anyattn_plan {
+  size_t size;
+  int32_t backend;   /* anyattn_backend, never AUTO */
+  int32_t precision; /* anyattn_precision */
+} anyattn_plan;
+
+ANYATTN_API const char* anyattn_version(void);
+
+/* The message of this thread's last failed call. Like all text that the library returns, it stays valid until the
+ * thread's next call. */
+ANYATTN_API const char* anyattn_last_error(void);
+
+/* Validates the problem and chooses its back end. Reads no tensor's data. */
+ANYATTN_API anyattn_status anyattn_make_plan(const anyattn_problem* problem, anyattn_plan* plan);
+
+/* Like anyattn_make_plan, and gives the reasons, one a line. For a CUDA problem, a nonzero `architecture` (90 for
+ * sm_90) plans for a typical card of that kind, which needs no driver. */
+ANYATTN_API anyattn_status anyattn_explain(const anyattn_problem* problem, int32_t architecture, anyattn_plan* plan,
+                                           const char** reasons);
+
+/* Compiles a CUDA problem's kernels (the backward's too with ANYATTN_NEEDS_BACKWARD) into the cache, and gives the
+ * compiler's report on each. With a nonzero `architecture` it needs NVRTC but no driver. */
+ANYATTN_API anyattn_status anyattn_compile(const anyattn_problem* problem, int32_t architecture, const char** report);
+
+/* The workspace that the matching call needs. It depends on the tensors' layouts and on the executor's threads. */
+ANYATTN_API anyattn_status anyattn_forward_workspace(const anyattn_problem* problem,
+                                                     const anyattn_forward_tensors* tensors,
+                                                     const anyattn_context* context, size_t* bytes);
+ANYATTN_API anyattn_status anyattn_backward_workspace(const anyattn_problem* problem,
+                                                      const anyattn_backward_tensors* tensors,
+                                                      const anyattn_context* context, size_t* bytes);
+
+ANYATTN_API anyattn_status anyattn_forward(const anyattn_problem* problem, const anyattn_forward_tensors* tensors,
+                                           const anyattn_context* context);
+ANYATTN_API anyattn_status anyattn_backward(const anyattn_problem* problem, const anyattn_backward_tensors* tensors,
+                                            const anyattn_context* context);
+
+/* Names the NVRTC library to load when a kernel is first needed. The variable ANYATTN_NVRTC overrides it; with
+ * neither, the system's library path is searched. */
+ANYATTN_API anyattn_status anyattn_set_nvrtc_path(const char* path);
+
+/* The instruction sets that the CPU back end can use on this machine, best first, separated by spaces. */
+ANYATTN_API const char* anyattn_cpu_targets(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* ANYATTN_ANYATTN_H_ */

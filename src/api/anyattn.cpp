@@ -1,0 +1,148 @@
+// The C ABI: reads size-tagged structs, and turns exceptions into status codes.
+#include "anyattn/anyattn.h"
+
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
+
+#include "api/plan.hpp"
+#include "core/error.hpp"
+#include "core/validate.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/nvrtc.hpp"
+
+namespace anyattn {
+namespace {
+
+thread_local std::string last_error;
+thread_local std::string last_text;
+
+template <class Body>
+anyattn_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return ANYATTN_OK;
+  } catch (const InvalidArgument& error) {
+    last_error = error.what();
+    return ANYATTN_INVALID_ARGUMENT;
+  } catch (const Unsupported& error) {
+    last_error = error.what();
+    return ANYATTN_UNSUPPORTED;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return ANYATTN_RUNTIME_ERROR;
+  }
+}
+
+template <class T>
+T& required(const char* name, T* pointer) {
+  if (pointer == nullptr) fail(name, " is null");
+  return *pointer;
+}
+
+/// Checks a struct's size tag. A newer header's struct passes if the fields unknown here are zero.
+template <class T>
+T& tagged(const char* name, T* pointer) {
+  T& value = required(name, pointer);
+  if (value.size < sizeof(T)) fail(name, ".size is ", value.size, "; set it to the struct's size, ", sizeof(T));
+  const auto* bytes = reinterpret_cast<const char*>(pointer);
+  if (std::is_const_v<T> && std::any_of(bytes + sizeof(T), bytes + value.size, [](char byte) { return byte != 0; })) {
+    fail<Unsupported>(name, " sets fields that anyattn " ANYATTN_VERSION " does not know; upgrade the library");
+  }
+  return value;
+}
+
+void plan_into(const anyattn_problem* raw, int architecture, anyattn_plan* result, std::string* reasons) {
+  anyattn_plan& out = tagged("plan", result);
+  const Problem problem = validate(tagged("problem", raw));
+  const Plan plan = make_plan(problem, raw->backend, architecture, reasons);
+  out.backend = plan.id;
+  out.precision = int32_t(plan.precision);
+}
+
+const Backend& fused_backend(const Problem& problem, int requested, int architecture) {
+  const Plan plan = make_plan(problem, requested, architecture);
+  if (plan.backend != nullptr) return *plan.backend;
+  std::string reasons;
+  make_plan(problem, requested, architecture, &reasons);
+  fail<Unsupported>("this call has no fused kernel, and only the Python package runs the sliced back end:\n", reasons);
+}
+
+/// Validates a forward or backward call. Writes its workspace size to `bytes` if that is given, else runs it.
+template <class RawTensors>
+void measure_or_run(const anyattn_problem* raw, const RawTensors* raw_tensors, const anyattn_context* raw_context,
+                    size_t* bytes) {
+  Problem problem = validate(tagged("problem", raw));
+  problem.needs_backward |= std::is_same_v<RawTensors, anyattn_backward_tensors>;
+  const auto tensors = validate(problem, tagged("tensors", raw_tensors));
+  const anyattn_context& given = tagged("context", raw_context);
+  const Context context{given.workspace, given.stream, Executor(given.executor)};
+  const Backend& backend = fused_backend(problem, raw->backend, 0);
+  const size_t needed = backend.workspace(problem, tensors, context);
+  if (bytes != nullptr) {
+    *bytes = needed;
+    return;
+  }
+  const size_t provided = given.workspace != nullptr ? given.workspace_bytes : 0;
+  if (provided < needed) fail("the workspace has ", provided, " bytes but this call needs ", needed);
+  backend.run(problem, tensors, context);
+}
+
+}  // namespace
+}  // namespace anyattn
+
+using namespace anyattn;
+
+const char* anyattn_version() { return ANYATTN_VERSION; }
+
+const char* anyattn_last_error() { return last_error.c_str(); }
+
+anyattn_status anyattn_make_plan(const anyattn_problem* problem, anyattn_plan* plan) {
+  return guarded([&] { plan_into(problem, 0, plan, nullptr); });
+}
+
+anyattn_status anyattn_explain(const anyattn_problem* problem, int32_t architecture, anyattn_plan* plan,
+                               const char** reasons) {
+  return guarded([&] {
+    last_text.clear();
+    plan_into(problem, architecture, plan, &last_text);
+    required("reasons", reasons) = last_text.c_str();
+  });
+}
+
+anyattn_status anyattn_compile(const anyattn_problem* problem, int32_t architecture, const char** report) {
+  return guarded([&] {
+    const Problem checked = validate(tagged("problem", problem));
+    last_text = fused_backend(checked, problem->backend, architecture).compile(checked, architecture);
+    required("report", report) = last_text.c_str();
+  });
+}
+
+anyattn_status anyattn_forward_workspace(const anyattn_problem* problem, const anyattn_forward_tensors* tensors,
+                                         const anyattn_context* context, size_t* bytes) {
+  return guarded([&] { measure_or_run(problem, tensors, context, &required("bytes", bytes)); });
+}
+
+anyattn_status anyattn_backward_workspace(const anyattn_problem* problem, const anyattn_backward_tensors* tensors,
+                                          const anyattn_context* context, size_t* bytes) {
+  return guarded([&] { measure_or_run(problem, tensors, context, &required("bytes", bytes)); });
+}
+
+anyattn_status anyattn_forward(const anyattn_problem* problem, const anyattn_forward_tensors* tensors,
+                               const anyattn_context* context) {
+  return guarded([&] { measure_or_run(problem, tensors, context, nullptr); });
+}
+
+anyattn_status anyattn_backward(const anyattn_problem* problem, const anyattn_backward_tensors* tensors,
+                                const anyattn_context* context) {
+  return guarded([&] { measure_or_run(problem, tensors, context, nullptr); });
+}
+
+anyattn_status anyattn_set_nvrtc_path(const char* path) {
+  return guarded([&] { cuda::set_nvrtc_path(&required("path", path)); });
+}
+
+const char* anyattn_cpu_targets() {
+  static const std::string names = cpu::target_names();
+  return names.c_str();
+}

@@ -1,0 +1,38 @@
+// What a fused back end provides.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "core/executor.hpp"
+#include "core/problem.hpp"
+
+namespace anyattn {
+
+struct Context {
+  void* workspace;  // holds at least the bytes that the back end asked for
+  void* stream;
+  Executor executor;
+};
+
+/// Stateless. `architecture` is that of a CUDA card to plan for (90 for sm_90), or 0 for the tensors' own device. All
+/// but `refusal` are called only with problems that it accepted.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Why this back end cannot run the problem, as a clause such as "it has no dropout".
+  virtual std::optional<std::string> refusal(const Problem& problem, int architecture) const = 0;
+  /// The kernels and tiles that it would use, one fact a line.
+  virtual std::string describe(const Problem& problem, int architecture) const = 0;
+  /// Compiles the problem's kernels, if it has any to compile, and returns the compiler's report.
+  virtual std::string compile(const Problem& /*problem*/, int /*architecture*/) const { return {}; }
+
+  virtual size_t workspace(const Problem& problem, const ForwardTensors& tensors, const Context& context) const = 0;
+  virtual size_t workspace(const Problem& problem, const BackwardTensors& tensors, const Context& context) const = 0;
+  virtual void run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const = 0;
+  virtual void run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const = 0;
+};
+
+}  // namespace anyattn

@@ -1,0 +1,1 @@
+target_sources(anyattn_objects PRIVATE hopper/backend.cpp)
