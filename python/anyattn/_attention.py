@@ -1,0 +1,119 @@
+"""`attention`, and the choice of a route to the back ends."""
+
+from collections.abc import Callable
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _autograd, _dispatch, _operators, _sliced
+from ._arguments import read_arguments
+from ._call import Call
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = ...,
+    dropout_p: float = ...,
+    is_causal: bool = ...,
+    *,
+    scale: float | None = ...,
+    enable_gqa: bool = ...,
+    precision: str | None = ...,
+    deterministic: bool | None = ...,
+    window: tuple[int, int] | None = ...,
+    softcap: float | None = ...,
+    return_lse: Literal[False] = ...,
+    backend: str | None = ...,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = ...,
+    dropout_p: float = ...,
+    is_causal: bool = ...,
+    *,
+    scale: float | None = ...,
+    enable_gqa: bool = ...,
+    precision: str | None = ...,
+    deterministic: bool | None = ...,
+    window: tuple[int, int] | None = ...,
+    softcap: float | None = ...,
+    return_lse: Literal[True],
+    backend: str | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    precision: str | None = None,
+    deterministic: bool | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(scale * query key^T + attn_mask) value, in memory linear in length.
+
+    The arguments up to `enable_gqa` are those of torch.nn.functional.scaled_dot_product_attention.
+
+    Args:
+        precision: The lowest precision allowed: "exact" (the default), "int8" or "int8_fp8".
+        deterministic: Give the same bits in every run. Defaults to torch.are_deterministic_algorithms_enabled().
+        window: (left, right). Query i sees the keys i - left <= j <= i + right; -1 leaves a side open.
+        softcap: Scores become softcap * tanh(score / softcap), before the mask is added.
+        return_lse: Also return each row's log-sum-exp: float32, shaped (..., heads, queries), and differentiable.
+        backend: "hopper", "cpu" or "sliced". The call runs there or raises.
+    """
+    calls, leading = read_arguments(
+        query, key, value, attn_mask, dropout_p, is_causal,
+        scale, enable_gqa, precision, deterministic, window, softcap, backend,
+    )  # fmt: skip
+    run = _route(calls[0])
+    if leading is None:
+        output, lse = run(calls[0], return_lse)
+        return output if lse is None else (output, lse)
+    results = [run(call, return_lse) for call in calls]
+    output = _join([output for output, _ in results], leading)
+    return (output, _join([lse for _, lse in results if lse is not None], leading)) if return_lse else output
+
+
+def _route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
+    """The eager route writes through raw pointers, which anything that watches torch's operators would miss."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return _run_transformed
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return _operators.run
+    query, key, value, mask, _ = call
+    if type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor):
+        return _autograd.run
+    return _operators.run
+
+
+def _run_transformed(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """Forward-mode derivatives and torch.func's transforms follow the torch operations of `sliced`."""
+    _autograd.require_sliced(call, "under forward-mode AD or a torch.func transform")
+    _dispatch.plan(call._replace(options=call.options._replace(backend=_dispatch.SLICED, precision=0)))
+    output, lse = _sliced.forward(call, _sliced.draw_seeds(call))
+    return output, lse if return_lse else None
+
+
+def _join(parts: list[Tensor], leading: tuple[int, ...]) -> Tensor:
+    whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return whole.reshape(*leading, *whole.shape[2:])

@@ -1,0 +1,66 @@
+"""The eager route: an autograd function, which costs less host time than an operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _dispatch, _sliced
+from ._call import Call, Options
+from ._native import NEEDS_BACKWARD
+from ._stats import BACKEND_NAMES
+
+
+def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    if call.options.flags & NEEDS_BACKWARD:
+        if not return_lse:
+            return _Attention.apply(*call, False), None
+        output, lse = _Attention.apply(*call, True)
+    else:
+        backend = _dispatch.plan(call)
+        if not return_lse:
+            return _dispatch.forward(call, backend, _sliced.draw_seeds(call), None), None
+        lse = _dispatch.empty_lse(call.query)
+        output = _dispatch.forward(call, backend, _sliced.draw_seeds(call), lse)
+    return output, lse[0]
+
+
+def backward_backend(call: Call, forward_backend: int) -> int:
+    """Only `sliced` can record its backward for a second derivative."""
+    if not torch.is_grad_enabled():
+        return forward_backend
+    require_sliced(call, "a backward with create_graph=True")
+    return _dispatch.SLICED
+
+
+def require_sliced(call: Call, purpose: str) -> None:
+    if call.options.backend not in (0, _dispatch.SLICED):
+        name = BACKEND_NAMES[call.options.backend]
+        raise NotImplementedError(f'backend "{name}" cannot run {purpose}. Leave backend unset to run it in slices')
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, return_lse: bool
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        call = Call(query, key, value, mask, options)
+        backend = _dispatch.plan(call)
+        seeds, lse = _sliced.draw_seeds(call), _dispatch.empty_lse(query)
+        output = _dispatch.forward(call, backend, seeds, lse)
+        # Checkpointing matches saved tensors by order and shape. With lse first, a recomputation that goes through
+        # torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
+        ctx.save_for_backward(lse, output, seeds, query, key, value, mask)
+        ctx.plan = options, backend
+        if not return_lse:
+            return output
+        ctx.set_materialize_grads(False)
+        return output, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        lse, output, seeds, query, key, value, mask = ctx.saved_tensors
+        options, backend = ctx.plan
+        call = Call(query, key, value, mask, options)
+        backend = backward_backend(call, backend)
+        return (*_dispatch.backward(call, backend, seeds, output, lse, grad_output, grad_lse), None, None)

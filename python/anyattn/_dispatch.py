@@ -1,0 +1,63 @@
+"""Plans a call, allocates its results, and runs it on the chosen back end."""
+
+import torch
+from torch import Tensor
+
+from . import _native, _sliced
+from ._call import Call
+from ._layout import empty_in_order
+from ._libraries import bind_torch, locate_nvrtc
+from ._stats import BACKEND_NAMES, PRECISION_NAMES, count
+
+SLICED = _native.BACKENDS["sliced"]
+
+bind_torch()
+
+
+def plan(call: Call) -> int:
+    """Validates the call and gives its back end."""
+    if call.query.is_cuda:
+        locate_nvrtc()
+    backend, precision = _native.plan(call)
+    count(BACKEND_NAMES[backend], PRECISION_NAMES[precision])
+    return backend
+
+
+def empty_lse(query: Tensor) -> Tensor:
+    """Room for the log-sum-exp and, behind it, for what rounding to float32 took from it."""
+    batch, heads, queries, _ = query.shape
+    return query.new_empty((2, batch, heads, queries), dtype=torch.float32)
+
+
+def forward(call: Call, backend: int, seeds: Tensor | None, lse: Tensor | None) -> Tensor:
+    """Gives the output, and fills `lse` (from `empty_lse`) if that is given."""
+    if backend == SLICED:
+        output, rows = _sliced.forward(call, seeds)
+        if lse is not None:
+            lse[0], lse[1] = rows, 0
+        return output
+    output = empty_in_order(call.query, call.value.shape[3])
+    _native.forward(call, output, lse)
+    return output
+
+
+def backward(
+    call: Call,
+    backend: int,
+    seeds: Tensor | None,
+    output: Tensor,
+    lse: Tensor,
+    grad_output: Tensor | None,
+    grad_lse: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Gives the gradients of query, key, value and mask. `grad_lse` has the shape of `lse`."""
+    if grad_output is None:
+        grad_output = torch.zeros_like(output)
+    if backend == SLICED:
+        return _sliced.backward(call, seeds, grad_output, None if grad_lse is None else grad_lse[0])
+    query, key, value, _, _ = call
+    channels = query.shape[3]
+    gradients = empty_in_order(query, channels), empty_in_order(key, channels), empty_in_order(value, value.shape[3])
+    grad_lse = None if grad_lse is None else grad_lse[:1].contiguous()
+    _native.backward(call, output, lse, grad_output, grad_lse, *gradients)
+    return (*gradients, None)

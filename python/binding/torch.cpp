@@ -1,0 +1,167 @@
+#include "torch.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <stdexcept>
+#include <string>
+
+namespace anyattn::python {
+namespace {
+
+/// The table of DLPack 1.x's C exchange protocol.
+struct ExchangeApi {
+  uint32_t major, minor;
+  const ExchangeApi* previous;
+  void (*unused[3])();
+  int (*view)(void* object, nb::dlpack::dltensor* result);  // may be null
+};
+
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                                void* argument);
+
+struct DTypeName {
+  anyattn_dtype id;
+  const char* name;
+  nb::dlpack::dtype_code code;
+  int bits;
+};
+
+constexpr DTypeName kDTypes[] = {
+    {ANYATTN_BFLOAT16, "bfloat16", nb::dlpack::dtype_code::Bfloat, 16},
+    {ANYATTN_FLOAT16, "float16", nb::dlpack::dtype_code::Float, 16},
+    {ANYATTN_FLOAT32, "float32", nb::dlpack::dtype_code::Float, 32},
+    {ANYATTN_FLOAT64, "float64", nb::dlpack::dtype_code::Float, 64},
+    {ANYATTN_BOOL, "bool", nb::dlpack::dtype_code::Bool, 8},
+};
+
+/// These references are never released, as static destructors run after the interpreter has gone.
+struct Torch {
+  nb::handle module, tensor_type, is_neg, uint8, get_num_threads, current_stream;
+  nb::handle new_empty_name, data_ptr_name;
+  bool is_rocm = false;  // ROCm builds call their devices "cuda" too
+  const ExchangeApi* exchange_api = nullptr;
+  ParallelFor parallel_for = nullptr;
+};
+Torch torch;
+
+void* data_pointer(nb::handle tensor) {
+  return std::bit_cast<void*>(nb::cast<uintptr_t>(tensor.attr(torch.data_ptr_name)()));
+}
+
+/// The fast way. It leaves every unusual tensor, and every error message, to read_through_methods.
+bool read_through_dlpack(nb::handle tensor, anyattn_tensor& result) {
+  if (torch.exchange_api == nullptr || !tensor.type().is(torch.tensor_type)) return false;
+  nb::dlpack::dltensor view;
+  if (torch.exchange_api->view(tensor.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const auto* dtype = std::find_if(std::begin(kDTypes), std::end(kDTypes), [&](const DTypeName& known) {
+    return view.dtype.code == uint8_t(known.code) && view.dtype.bits == known.bits && view.dtype.lanes == 1;
+  });
+  const bool on_cuda = view.device.device_type == nb::device::cuda::value;
+  const bool on_cpu = view.device.device_type == nb::device::cpu::value;
+  if (dtype == std::end(kDTypes) || !(on_cuda || on_cpu) || view.ndim != 4 || view.strides == nullptr) return false;
+  result.data = static_cast<char*>(view.data) + view.byte_offset;
+  result.dtype = dtype->id;
+  result.device_type = on_cuda ? ANYATTN_DEVICE_CUDA : ANYATTN_DEVICE_CPU;
+  result.device_index = view.device.device_id;
+  std::copy_n(view.shape, 4, result.shape);
+  std::copy_n(view.strides, 4, result.strides);
+  return true;
+}
+
+anyattn_dtype read_dtype(const char* name, nb::handle tensor) {
+  const nb::object dtype = tensor.attr("dtype");
+  for (const DTypeName& known : kDTypes) {
+    if (dtype.is(nb::getattr(torch.module, known.name))) return known.id;
+  }
+  throw std::invalid_argument(std::string(name) + " is " + nb::str(dtype).c_str() +
+                              "; cast it to float16, bfloat16, float32 or float64 (a mask may also be bool)");
+}
+
+void read_through_methods(const char* name, nb::handle tensor, bool needs_data, anyattn_tensor& result) {
+  if (!nb::getattr(tensor, "layout").is(nb::getattr(torch.module, "strided"))) {
+    throw std::invalid_argument(std::string(name) + " is not a dense tensor; convert it with to_dense()");
+  }
+  result.dtype = read_dtype(name, tensor);
+  const nb::object device = tensor.attr("device");
+  const auto type = nb::cast<std::string>(device.attr("type"));
+  const nb::object index = device.attr("index");
+  result.device_type = ANYATTN_DEVICE_OTHER;
+  if (type == "cpu") result.device_type = ANYATTN_DEVICE_CPU;
+  if (type == "cuda" && !torch.is_rocm) result.device_type = ANYATTN_DEVICE_CUDA;
+  result.device_index = index.is_none() ? 0 : nb::cast<int32_t>(index);
+  using Extents = std::array<int64_t, 4>;
+  std::copy_n(nb::cast<Extents>(tensor.attr("shape")).data(), 4, result.shape);
+  std::copy_n(nb::cast<Extents>(tensor.attr("stride")()).data(), 4, result.strides);
+  if (needs_data) result.data = data_pointer(tensor);
+}
+
+void run_on_torch_threads(void* /*self*/, int32_t count, void (*task)(void*), void* argument) {
+  struct Call {
+    void (*task)(void*);
+    void* argument;
+  } call{task, argument};
+  const auto body = [](int64_t begin, int64_t end, void* raw) {
+    const Call& call = *static_cast<Call*>(raw);
+    for (int64_t index = begin; index < end; ++index) call.task(call.argument);
+  };
+  if (torch.parallel_for(0, count, 1, body, &call) != 0) throw std::runtime_error("torch_parallel_for failed");
+}
+
+}  // namespace
+
+void bind_torch(uintptr_t parallel_for, nb::handle exchange_api) {
+  torch.module = nb::module_::import_("torch").release();
+  torch.tensor_type = nb::getattr(torch.module, "Tensor").release();
+  torch.is_neg = nb::getattr(torch.tensor_type, "is_neg").release();
+  torch.uint8 = nb::getattr(torch.module, "uint8").release();
+  torch.get_num_threads = nb::getattr(torch.module, "get_num_threads").release();
+  torch.current_stream = nb::getattr(torch.module.attr("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
+  torch.new_empty_name = PyUnicode_InternFromString("new_empty");
+  torch.data_ptr_name = PyUnicode_InternFromString("data_ptr");
+  torch.is_rocm = !nb::getattr(torch.module.attr("version"), "hip", nb::none()).is_none();
+  torch.parallel_for = std::bit_cast<ParallelFor>(parallel_for);
+
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  const ExchangeApi* api = nullptr;
+  if (PyCapsule_IsValid(exchange_api.ptr(), kCapsuleName) != 0) {
+    api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(exchange_api.ptr(), kCapsuleName));
+  }
+  while (api != nullptr && api->major != 1) api = api->previous;
+  torch.exchange_api = api != nullptr && api->view != nullptr ? api : nullptr;
+}
+
+anyattn_tensor TensorReader::operator()(const char* name, nb::handle tensor) {
+  anyattn_tensor result{};
+  if (tensor.is_none()) return result;
+  // A lazily negated view, such as z.conj().imag, has the opposite sign in memory.
+  if (needs_data_ && nb::cast<bool>(torch.is_neg(tensor))) tensor = copies_.emplace_back(tensor.attr("resolve_neg")());
+  if (!read_through_dlpack(tensor, result)) read_through_methods(name, tensor, needs_data_, result);
+  return result;
+}
+
+anyattn_context context_for(const anyattn_tensor& tensor) {
+  anyattn_context context{.size = sizeof(anyattn_context)};
+  if (tensor.device_type == ANYATTN_DEVICE_CUDA) {
+    context.stream = std::bit_cast<void*>(nb::cast<uintptr_t>(torch.current_stream(tensor.device_index)));
+  } else {
+    context.executor.run = torch.parallel_for != nullptr ? run_on_torch_threads : nullptr;
+    context.executor.threads = nb::cast<int32_t>(torch.get_num_threads());
+  }
+  return context;
+}
+
+nb::object allocate_bytes(nb::handle like, size_t bytes, void** data) {
+  nb::object tensor = like.attr(torch.new_empty_name)(bytes, nb::arg("dtype") = torch.uint8);
+  *data = data_pointer(tensor);
+  return tensor;
+}
+
+}  // namespace anyattn::python
