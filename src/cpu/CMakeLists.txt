@@ -1,1 +1,40 @@
-target_sources(anyattn_objects PRIVATE backend.cpp)
+include(CheckCXXSourceCompiles)
+
+target_sources(anyattn_objects PRIVATE backend.cpp backward.cpp forward.cpp schedule.cpp targets.cpp visibility.cpp)
+
+# Compiles targets/<name>.cpp with the flags that follow the name.
+function(anyattn_cpu_target name)
+  set(flags ${ARGN})
+  if(NOT MSVC)
+    # The kernels say where they fuse a product and a sum. GCC also warns falsely inside its own AVX-512 headers.
+    list(APPEND flags -ffp-contract=off $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+                $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+  endif()
+  string(TOUPPER ${name} upper)
+  target_sources(anyattn_objects PRIVATE targets/${name}.cpp)
+  set_property(SOURCE targets/${name}.cpp TARGET_DIRECTORY anyattn_objects PROPERTY COMPILE_OPTIONS ${flags})
+  set_property(SOURCE targets.cpp TARGET_DIRECTORY anyattn_objects APPEND PROPERTY COMPILE_DEFINITIONS
+               ANYATTN_HAS_${upper})
+endfunction()
+
+anyattn_cpu_target(scalar)
+
+check_cxx_source_compiles("#if !defined(__x86_64__) && !defined(_M_X64)\n#error\n#endif\nint main() {}" ANYATTN_X86_64)
+if(ANYATTN_X86_64 AND MSVC)
+  anyattn_cpu_target(avx2 /arch:AVX2)
+  anyattn_cpu_target(avx512 /arch:AVX512)
+elseif(ANYATTN_X86_64)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  anyattn_cpu_target(avx2 ${avx2})
+  anyattn_cpu_target(avx512 ${avx512})
+  # An older assembler lacks these instructions, and the library then does without them.
+  check_cxx_source_compiles("int main() { asm(\"vdpbf16ps %zmm0, %zmm1, %zmm2\"); }" ANYATTN_ASSEMBLES_BF16)
+  check_cxx_source_compiles("int main() { asm(\"tdpbf16ps %tmm0, %tmm1, %tmm2\"); }" ANYATTN_ASSEMBLES_AMX)
+  if(ANYATTN_ASSEMBLES_BF16)
+    anyattn_cpu_target(avx512_bf16 ${avx512} -mavx512bf16)
+  endif()
+  if(ANYATTN_ASSEMBLES_BF16 AND ANYATTN_ASSEMBLES_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    anyattn_cpu_target(amx ${avx512} -mavx512bf16)
+  endif()
+endif()

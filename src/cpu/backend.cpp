@@ -1,14 +1,58 @@
 #include "cpu/backend.hpp"
-#include "cuda/nvrtc.hpp"
+
+#include "core/error.hpp"
+#include "cpu/passes.hpp"
+#include "cpu/targets.hpp"
+
 namespace anyattn::cpu {
-struct None : Backend {
-  std::optional<std::string> refusal(const Problem&, int) const override { return "it is not built"; }
-  std::string describe(const Problem&, int) const override { return {}; }
-  size_t workspace(const Problem&, const ForwardTensors&, const Context&) const override { return 0; }
-  size_t workspace(const Problem&, const BackwardTensors&, const Context&) const override { return 0; }
-  void run(const Problem&, const ForwardTensors&, const Context&) const override {}
-  void run(const Problem&, const BackwardTensors&, const Context&) const override {}
-};
-const Backend& backend() { static None none; return none; }
-std::string target_names() { return ""; }
+namespace {
+
+constexpr int64_t kMaxHeadSize = 512;
+
+template <class Tensors>
+size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Context& context, bool measure_only) {
+  const Tiling tiling{problem, instruction_set().kernels(problem.dtype())};
+  const Workspace workspace = measure_only ? Workspace() : Workspace(context.workspace);
+  return run_pass(tiling, tensors, context.executor, workspace, measure_only);
 }
+
+class CpuBackend final : public Backend {
+ public:
+  std::optional<std::string> refusal(const Problem& problem, int /*architecture*/) const override {
+    if (problem.dtype() == DType::float64) return "it has no float64 kernel";
+    if (problem.dropout > 0) return "it has no dropout";
+    if (problem.mask_gradient) return "it does not give the mask's gradient";
+    const int64_t largest = std::max(problem.head_size, problem.value_size);
+    if (largest > kMaxHeadSize) return concat("its largest head size is ", kMaxHeadSize, ", and this call has ", largest);
+    return std::nullopt;
+  }
+
+  std::string describe(const Problem& problem, int /*architecture*/) const override {
+    const InstructionSet& set = instruction_set();
+    const Kernels& kernels = set.kernels(problem.dtype());
+    return concat("cpu: instruction set ", set.name, ", ", kernels.arithmetic, "\ntiles of ", kernels.query_tile,
+                  " queries by ", kernels.key_tile, " keys");
+  }
+
+  size_t workspace(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {
+    return measure_or_run(problem, tensors, context, true);
+  }
+  size_t workspace(const Problem& problem, const BackwardTensors& tensors, const Context& context) const override {
+    return measure_or_run(problem, tensors, context, true);
+  }
+  void run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {
+    measure_or_run(problem, tensors, context, false);
+  }
+  void run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const override {
+    measure_or_run(problem, tensors, context, false);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,102 @@
+// What each instruction set provides: operations on one tile. The loops over tiles are compiled once and call these.
+//
+// The files in targets/ include this one and are compiled with their own instruction-set flags. They must emit no
+// function that another file could emit too, because the linker keeps only one copy and might keep the AVX-512 one. So
+// the structs here are plain data, and kernels/ and simd/ hold only static functions and templates over a target's
+// private type, and call no inline function of the core or the standard library.
+#pragma once
+
+#include <cstdint>
+
+#include "core/tensor.hpp"
+
+namespace anyattn::cpu {
+
+/// A rectangle of the caller's memory: tokens by channels, or a mask's queries by keys. Strides count elements.
+struct Block {
+  void* data;
+  DType dtype;
+  int64_t row_stride, column_stride;
+  int rows, columns;
+};
+
+/// A matrix of 32-bit words in the workspace. A word is one float or, in a product's operands, may be two bf16 values
+/// that are neighbours along the summed axis. Rows are aligned to 64 bytes.
+struct Matrix {
+  float* data;
+  int64_t stride;
+};
+
+/// Kernels may touch a Matrix up to the next multiple of this many rows and words.
+constexpr int kPadding = 16;
+constexpr int kMaxKeyTile = 256;
+
+/// How to pack a Block as an operand of `multiply`.
+struct Packing {
+  bool sum_over_tokens;  // else over channels
+  bool transposed;       // channels index the rows of the result
+  bool finite;           // write 0 for NaN and infinity; only with sum_over_tokens
+};
+
+/// Scores, with a row for each key and a column for each query: the softmax then needs no sum across a vector.
+struct Scores {
+  Matrix values;
+  int keys;
+  int lanes;    // queries, rounded up to Kernels::lane_step
+  float scale;  // the factor that `values` still lack
+};
+
+/// The softmax of a tile of queries over the keys seen so far.
+struct SoftmaxState {
+  float* maximum;  // starts at the lowest finite float, so that subtracting it from -inf gives no NaN
+  float* sum;      // of exp(score - maximum)
+  Matrix output;   // channels by queries, not yet divided by the sum
+  int channels;
+};
+
+/// What the backward knows of each query: probability = exp(score - lse) * correction.
+struct RowTerms {
+  float* lse;
+  float* correction;
+  float* delta;  // sum(grad_output * output) - grad_lse
+};
+
+struct Kernels {
+  const char* arithmetic;  // for `explain`
+  int query_tile, key_tile;
+  int lane_step;
+  int values_per_word;
+
+  /// Bracket a thread's calls of `multiply`.
+  void (*enter)();
+  void (*leave)();
+
+  void (*pack)(const Block& from, Packing packing, Matrix to);
+  /// to = factor * from, or its transpose.
+  void (*store)(Matrix from, bool transposed, float factor, const Block& to);
+
+  /// result (+)= left (rows x depth) * right (depth x columns).
+  void (*multiply)(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate);
+  /// The dot product of each column of `a` with the same column of `b`, summed in the order that `multiply` uses.
+  void (*column_dots)(float* result, Matrix a, Matrix b, int columns, int depth);
+  /// Divides each column by its divisor, and clears it if that is 0.
+  void (*divide_columns)(Matrix matrix, int rows, int columns, const float* divisors);
+
+  /// These three apply the pending scale, and set it to 1. `slopes`, if not null, receives the cap's derivative.
+  void (*apply_scale)(Scores& scores);
+  void (*apply_softcap)(Scores& scores, float softcap, float* slopes);
+  void (*apply_mask)(Scores& scores, const Block& mask);
+
+  /// Adds a tile of scores, whose scale must be positive, to the state's maximum and sum, and rescales its output.
+  /// Overwrites the scores with their weights, as a right operand.
+  void (*softmax_step)(const Scores& scores, const SoftmaxState& state);
+  /// Overwrites the scores with probabilities, and `gradients` (those of the probabilities) with those of the scores,
+  /// both as left operands. Returns the latter as a right operand too, for which it may use `spare`.
+  Matrix (*softmax_gradient)(const Scores& scores, Matrix gradients, const RowTerms& terms, const float* slopes,
+                             Matrix spare);
+};
+
+// One for each file in targets/.
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kAmxKernels;
+
+}  // namespace anyattn::cpu

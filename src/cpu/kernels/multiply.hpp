@@ -1,0 +1,94 @@
+// The matrix product in vector registers.
+#pragma once
+
+#include "cpu/kernels/floats.hpp"
+
+namespace anyattn::cpu {
+
+/// Rows x Vectors sums stay in registers. Each step loads Vectors vectors and Rows words for Rows * Vectors products.
+template <class Format, int Rows, int Vectors>
+ANYATTN_INLINE void multiply_block(Matrix result, Matrix left, Matrix right, int words, bool accumulate) {
+  using V = typename Format::V;
+  // The sums start at zero and join the result at the end, so a long sum over many tiles gathers less rounding error.
+  V sums[Rows * Vectors];
+  ANYATTN_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    ANYATTN_UNROLL
+    for (int i = 0; i < Vectors; ++i) sums[row * Vectors + i] = V::all(0);
+  }
+  for (int word = 0; word < words; ++word) {
+    V columns[Vectors];
+    ANYATTN_UNROLL
+    for (int i = 0; i < Vectors; ++i) columns[i] = V::load(at(right, word, i * V::kLanes));
+    ANYATTN_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const V factor = V::all(*at(left, row, word));
+      ANYATTN_UNROLL
+      for (int i = 0; i < Vectors; ++i) {
+        sums[row * Vectors + i] = Format::dot(factor, columns[i], sums[row * Vectors + i]);
+      }
+    }
+  }
+  ANYATTN_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    ANYATTN_UNROLL
+    for (int i = 0; i < Vectors; ++i) {
+      float* to = at(result, row, i * V::kLanes);
+      (accumulate ? sums[row * Vectors + i] + V::load(to) : sums[row * Vectors + i]).store(to);
+    }
+  }
+}
+
+/// A panel of Vectors vectors, Rows rows at a time. The right operand's panel stays in the first-level cache.
+template <class Format, int Rows, int Vectors>
+ANYATTN_NOINLINE void multiply_panel(Matrix result, Matrix left, Matrix right, int rows, int words, bool accumulate) {
+  for (; rows >= Rows; rows -= Rows) {
+    multiply_block<Format, Rows, Vectors>(result, left, right, words, accumulate);
+    result.data += Rows * result.stride;
+    left.data += Rows * left.stride;
+  }
+  if constexpr (Rows > 1) {
+    if (rows > 0) multiply_panel<Format, Rows - 1, Vectors>(result, left, right, rows, words, accumulate);
+  }
+}
+
+/// Picks the panel kernel for a width of at most Vectors.
+template <class Format, int Vectors>
+void multiply_width(int width, Matrix result, Matrix left, Matrix right, int rows, int words, bool accumulate) {
+  if constexpr (Vectors > 1) {
+    if (width < Vectors) {
+      return multiply_width<Format, Vectors - 1>(width, result, left, right, rows, words, accumulate);
+    }
+  }
+  // One register holds the left operand's word. More than 8 rows would run out of address registers.
+  constexpr int kFit = (Format::V::kRegisters - Vectors - 1) / Vectors;
+  multiply_panel<Format, (kFit < 8 ? kFit : 8), Vectors>(result, left, right, rows, words, accumulate);
+}
+
+template <class Format>
+void multiply(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate) {
+  using V = typename Format::V;
+  int vectors = steps(columns, V::kLanes);
+  // Panels of nearly equal widths, as a narrow one is bound by its loads.
+  for (int panels = steps(vectors, V::kWidest); panels > 0; --panels) {
+    const int width = steps(vectors, panels);
+    multiply_width<Format, V::kWidest>(width, result, left, right, rows, depth_words<Format>(depth), accumulate);
+    result.data += width * V::kLanes;
+    right.data += width * V::kLanes;
+    vectors -= width;
+  }
+}
+
+template <class Format>
+void column_dots(float* result, Matrix a, Matrix b, int columns, int depth) {
+  using V = typename Format::V;
+  for (int column = 0; column < columns; column += V::kLanes) {
+    V sum = V::all(0);
+    for (int word = 0; word < steps(depth, Format::kPerWord); ++word) {
+      sum = Format::dot(V::load(at(a, word, column)), V::load(at(b, word, column)), sum);
+    }
+    sum.store(result + column);
+  }
+}
+
+}  // namespace anyattn::cpu

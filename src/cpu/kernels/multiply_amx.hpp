@@ -1,0 +1,56 @@
+// The matrix product in AMX's tile registers.
+#pragma once
+
+#include "cpu/kernels/floats.hpp"
+#include "cpu/simd/amx.hpp"
+
+namespace anyattn::cpu {
+
+/// One or two tiles down and across. Registers 0-3 hold the sums, 4-5 the left operand and 6-7 the right one.
+template <class Tiles, bool Tall, bool Wide>
+void multiply_tile_block(Matrix result, Matrix left, Matrix right, int words, bool accumulate) {
+  constexpr int kSide = Tiles::kSide;
+  const auto each_sum = [&](const auto& action) {
+    action.template operator()<0>(at(result, 0, 0));
+    if constexpr (Wide) action.template operator()<1>(at(result, 0, kSide));
+    if constexpr (Tall) action.template operator()<2>(at(result, kSide, 0));
+    if constexpr (Tall && Wide) action.template operator()<3>(at(result, kSide, kSide));
+  };
+  each_sum([&]<int Tile>(const float* from) {
+    return accumulate ? Tiles::template load<Tile>(from, result.stride) : Tiles::template zero<Tile>();
+  });
+  // Tile registers are not renamed, so each is loaded as late as possible, while other products run.
+  for (int word = 0; word < words; word += kSide) {
+    Tiles::template load<4>(at(left, 0, word), left.stride);
+    Tiles::template load<6>(at(right, word, 0), right.stride);
+    Tiles::template multiply_add<0, 4, 6>();
+    if constexpr (Wide) {
+      Tiles::template load<7>(at(right, word, kSide), right.stride);
+      Tiles::template multiply_add<1, 4, 7>();
+    }
+    if constexpr (Tall) {
+      Tiles::template load<5>(at(left, kSide, word), left.stride);
+      Tiles::template multiply_add<2, 5, 6>();
+    }
+    if constexpr (Tall && Wide) Tiles::template multiply_add<3, 5, 7>();
+  }
+  each_sum([&]<int Tile>(float* to) { Tiles::template store<Tile>(to, result.stride); });
+}
+
+template <class Format, class Tiles>
+void multiply_tiles(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate) {
+  constexpr int kSide = Tiles::kSide;
+  static_assert(Format::kDepthStep == kSide && kPadding == kSide);
+  constexpr decltype(&multiply_tile_block<Tiles, true, true>) kBlocks[2][2] = {
+      {multiply_tile_block<Tiles, false, false>, multiply_tile_block<Tiles, false, true>},
+      {multiply_tile_block<Tiles, true, false>, multiply_tile_block<Tiles, true, true>}};
+  for (int row = 0; row < rows; row += 2 * kSide) {
+    for (int column = 0; column < columns; column += 2 * kSide) {
+      kBlocks[rows - row > kSide][columns - column > kSide](
+          {at(result, row, column), result.stride}, {at(left, row, 0), left.stride},
+          {at(right, 0, column), right.stride}, depth_words<Format>(depth), accumulate);
+    }
+  }
+}
+
+}  // namespace anyattn::cpu

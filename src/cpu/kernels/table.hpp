@@ -1,0 +1,38 @@
+// Gathers the kernels of one operand format.
+#pragma once
+
+#include "cpu/kernels/adjust.hpp"
+#include "cpu/kernels/multiply.hpp"
+#include "cpu/kernels/pack.hpp"
+#include "cpu/kernels/softmax.hpp"
+
+namespace anyattn::cpu {
+
+/// Both tile sizes must be multiples of kPadding words.
+template <class Format, int QueryTile, int KeyTile>
+constexpr Kernels make_kernels(const char* arithmetic) {
+  using V = typename Format::V;
+  static_assert(QueryTile % (kPadding * Format::kPerWord) == 0 && KeyTile % (kPadding * Format::kPerWord) == 0);
+  static_assert(KeyTile <= kMaxKeyTile);
+  return {
+      .arithmetic = arithmetic,
+      .query_tile = QueryTile,
+      .key_tile = KeyTile,
+      .lane_step = V::kLanes * Format::kPerWord,
+      .values_per_word = Format::kPerWord,
+      .enter = [] {},
+      .leave = [] {},
+      .pack = pack<Format>,
+      .store = store<Format>,
+      .multiply = multiply<Format>,
+      .column_dots = column_dots<Format>,
+      .divide_columns = divide_columns<V>,
+      .apply_scale = apply_scale<V>,
+      .apply_softcap = apply_softcap<V>,
+      .apply_mask = apply_mask<Format>,
+      .softmax_step = softmax_step<Format>,
+      .softmax_gradient = softmax_gradient<Format>,
+  };
+}
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,58 @@
+#include "cpu/targets.hpp"
+
+#include <vector>
+
+#include "core/error.hpp"
+#include "core/process.hpp"
+#include "cpu/backend.hpp"
+
+#if defined(ANYATTN_HAS_AVX2)
+#include "cpu/simd/features.hpp"
+#endif
+
+namespace anyattn::cpu {
+namespace {
+
+/// Best first.
+std::vector<InstructionSet> find_available() {
+  std::vector<InstructionSet> sets{{"scalar", &kScalarKernels, &kScalarKernels}};
+#if defined(ANYATTN_HAS_AVX2)
+  const Features features = detect_features();
+  if (features.avx2) sets.insert(sets.begin(), {"avx2", &kAvx2Kernels, &kAvx2Kernels});
+  if (features.avx512) sets.insert(sets.begin(), {"avx512", &kAvx512Kernels, &kAvx512Kernels});
+#endif
+#if defined(ANYATTN_HAS_AVX512_BF16)
+  // Intel's bf16 dot product is no faster than two float32 FMAs, which are more accurate. AMD's is twice as fast.
+  if (features.avx512_bf16) {
+    sets.insert(sets.begin() + (features.intel ? 1 : 0), {"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Kernels});
+  }
+#endif
+#if defined(ANYATTN_HAS_AMX)
+  if (features.amx) sets.insert(sets.begin(), {"amx", &kAvx512Kernels, &kAmxKernels});
+#endif
+  return sets;
+}
+
+const std::vector<InstructionSet>& available() {
+  static const std::vector<InstructionSet> sets = find_available();
+  return sets;
+}
+
+}  // namespace
+
+std::string target_names() {
+  std::string names;
+  for (const InstructionSet& set : available()) names.append(names.empty() ? "" : " ").append(set.name);
+  return names;
+}
+
+const InstructionSet& instruction_set() {
+  const std::string_view wanted = environment("ANYATTN_CPU_TARGET");
+  for (const InstructionSet& set : available()) {
+    if (wanted.empty() || wanted == set.name) return set;
+  }
+  fail("ANYATTN_CPU_TARGET is \"", wanted, "\", which is not an instruction set that this machine can run; unset it, ",
+       "or set it to one of: ", target_names());
+}
+
+}  // namespace anyattn::cpu

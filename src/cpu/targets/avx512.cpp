@@ -1,0 +1,11 @@
+#include "cpu/kernels/table.hpp"
+#include "cpu/simd/avx512.hpp"
+
+namespace anyattn::cpu {
+namespace {
+struct Target;  // makes every instantiation private to this file
+}  // namespace
+
+constinit const Kernels kAvx512Kernels = make_kernels<Floats<Avx512<Target>>, 64, 96>("float32 products");
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,121 @@
+// Cuts a problem into tiles, and shapes their buffers.
+#pragma once
+
+#include <algorithm>
+
+#include "core/problem.hpp"
+#include "core/workspace.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/simd/float_mode.hpp"
+
+namespace anyattn::cpu {
+
+/// Consecutive tokens of one head.
+struct Tile {
+  int64_t batch, head, first;
+  int count;
+};
+
+inline Block block_of(const Tensor& tensor, const Tile& tile) {
+  return {tensor.empty() ? nullptr : tensor.row(tile.batch, tile.head, tile.first),
+          tensor.dtype,
+          tensor.strides[2],
+          tensor.strides[3],
+          tile.count,
+          int(tensor.shape[3])};
+}
+
+// The four forms of a product's operand.
+constexpr Packing kLeftOverChannels{.sum_over_tokens = false, .transposed = false, .finite = false};
+constexpr Packing kRightOverChannels{.sum_over_tokens = false, .transposed = true, .finite = false};
+constexpr Packing kLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = false};
+constexpr Packing kRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = false};
+
+/// The size of a Matrix.
+struct Shape {
+  int64_t rows, stride;
+
+  int64_t words() const { return rows * stride; }
+  Matrix take(Workspace& workspace) const { return {workspace.take<float>(words()), stride}; }
+};
+
+/// The unit of work is a key head with the query heads that use it. Their query tiles are numbered as one sequence.
+struct Tiling {
+  static constexpr int kMaxChunk = 8;
+
+  const Problem& problem;
+  const Kernels& kernels;
+  int head_size = int(problem.head_size);
+  int value_size = int(problem.value_size);
+  int64_t units = problem.batch * problem.kv_heads;
+  int64_t tiles_per_head = ceil_div(problem.queries, kernels.query_tile);
+  int64_t query_tiles = tiles_per_head * problem.group();
+  int64_t key_tiles = ceil_div(problem.keys, kernels.key_tile);
+
+  Tile query_tile(int64_t unit, int64_t index) const {
+    const int64_t first = index % tiles_per_head * kernels.query_tile;
+    return {unit / problem.kv_heads, unit % problem.kv_heads * problem.group() + index / tiles_per_head, first,
+            int(std::min<int64_t>(kernels.query_tile, problem.queries - first))};
+  }
+  Tile key_tile(int64_t unit, int64_t index) const {
+    const int64_t first = index * kernels.key_tile;
+    return {unit / problem.kv_heads, unit % problem.kv_heads, first,
+            int(std::min<int64_t>(kernels.key_tile, problem.keys - first))};
+  }
+  /// Where the tile starts in `lse` and the arrays like it.
+  int64_t first_row(const Tile& queries) const {
+    return (queries.batch * problem.heads + queries.head) * problem.queries + queries.first;
+  }
+  int lanes(const Tile& queries) const { return int(round_up(queries.count, kernels.lane_step)); }
+
+  /// For sums, which a product reads only once.
+  static Shape dense(int64_t rows, int64_t columns) { return {round_up(rows, kPadding), round_up(columns, kPadding)}; }
+  /// For operands. Rows of an odd number of cache lines spread a column over all of the cache's sets.
+  static Shape staggered(int64_t rows, int64_t columns) {
+    return {round_up(rows, kPadding), round_up(columns, kPadding) | kPadding};
+  }
+  Shape scores() const { return staggered(kernels.key_tile, kernels.query_tile); }
+  Shape operand(Packing packing, int tokens, int channels) const {
+    int& depth = packing.sum_over_tokens ? tokens : channels;
+    depth = int(ceil_div(depth, kernels.values_per_word));
+    return packing.transposed ? staggered(channels, tokens) : staggered(tokens, channels);
+  }
+};
+
+/// Scratch memory for each thread. Scratch is constructed from its arguments and a Workspace.
+template <class Scratch>
+class PerThread {
+ public:
+  PerThread(const Tiling& tiling, int chunk, int64_t threads, Workspace& workspace) : tiling_(tiling), chunk_(chunk) {
+    Workspace one;
+    [[maybe_unused]] const Scratch measured(tiling, chunk, one);
+    bytes_ = int64_t(one.bytes());
+    memory_ = workspace.take<std::byte>(bytes_ * threads);
+  }
+
+  Scratch of(int worker) const {
+    Workspace own(memory_ + worker * bytes_);
+    return Scratch(tiling_, chunk_, own);
+  }
+
+ private:
+  const Tiling& tiling_;
+  int chunk_;
+  int64_t bytes_ = 0;
+  std::byte* memory_ = nullptr;
+};
+
+/// Readies the thread for the kernels while it lives.
+class KernelScope {
+ public:
+  explicit KernelScope(const Kernels& kernels) : kernels_(kernels) { kernels.enter(); }
+  ~KernelScope() { kernels_.leave(); }
+  KernelScope(const KernelScope&) = delete;
+  KernelScope& operator=(const KernelScope&) = delete;
+
+ private:
+  FloatMode mode_;
+  const Kernels& kernels_;
+};
+
+}  // namespace anyattn::cpu
