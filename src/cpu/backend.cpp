@@ -23,7 +23,8 @@ class CpuBackend final : public Backend {
     if (problem.dropout > 0) return "it has no dropout";
     if (problem.mask_gradient) return "it does not give the mask's gradient";
     const int64_t largest = std::max(problem.head_size, problem.value_size);
-    if (largest > kMaxHeadSize) return concat("its largest head size is ", kMaxHeadSize, ", and this call has ", largest);
+    if (largest > kMaxHeadSize)
+      return concat("its largest head size is ", kMaxHeadSize, ", and this call has ", largest);
     return std::nullopt;
   }
 

@@ -247,7 +247,8 @@ class Backward {
 
   void store_shared(int64_t index) const {
     const FloatMode mode;
-    if (index < queries_.count) return store_queries(index / queries_.tiles, index % queries_.tiles, queries_.total(index));
+    if (index < queries_.count)
+      return store_queries(index / queries_.tiles, index % queries_.tiles, queries_.total(index));
     index -= queries_.count;
     store_keys(index / keys_.tiles, index % keys_.tiles, keys_.total(index));
   }

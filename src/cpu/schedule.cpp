@@ -7,7 +7,9 @@ namespace {
 constexpr int64_t kCopyBytes = int64_t{16} << 20;
 
 /// The share of the threads' time that equal items fill.
-double occupancy(int64_t items, int threads) { return items == 0 ? 1 : double(items) / double(round_up(items, threads)); }
+double occupancy(int64_t items, int threads) {
+  return items == 0 ? 1 : double(items) / double(round_up(items, threads));
+}
 
 /// The fewest parts to cut each of `items` into so that they keep the threads busy, or the best up to `limit`.
 int64_t parts_to_fill(int64_t items, int threads, int64_t limit) {

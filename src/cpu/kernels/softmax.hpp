@@ -1,7 +1,7 @@
 // The softmax of a tile and its gradient.
 //
-// A score is scaled and rounded before anything is subtracted from it. One fused operation would leave the largest score
-// up to half an ulp from the maximum, and the exponential of that overflows where scores are huge.
+// A score is scaled and rounded before anything is subtracted from it. One fused operation would leave the largest
+// score up to half an ulp from the maximum, and the exponential of that overflows where scores are huge.
 #pragma once
 
 #include "cpu/kernels/floats.hpp"

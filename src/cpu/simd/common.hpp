@@ -1,8 +1,8 @@
 // What the vector types share.
 //
 // A vector type V holds V::kLanes floats and has: all, load, store, + - * /, fma, max (which returns its second
-// argument if either is NaN), if_less and if_equal (lane-wise choices), shifted_to_exponent (bits << 23), transpose, and
-// read and write, which convert the first `count` elements at an address and touch no others. V::kRegisters and
+// argument if either is NaN), if_less and if_equal (lane-wise choices), shifted_to_exponent (bits << 23), transpose,
+// and read and write, which convert the first `count` elements at an address and touch no others. V::kRegisters and
 // V::kWidest (the most vectors across a register block) shape the matrix product.
 #pragma once
 

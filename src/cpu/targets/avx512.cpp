@@ -1,5 +1,5 @@
-#include "cpu/kernels/table.hpp"
 #include "cpu/simd/avx512.hpp"
+#include "cpu/kernels/table.hpp"
 
 namespace anyattn::cpu {
 namespace {

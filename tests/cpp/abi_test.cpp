@@ -1,0 +1,161 @@
+// Validation, size tags and planning, through the C ABI.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <string>
+
+#include "call.hpp"
+
+extern "C" anyattn_status mean_from_c(float first, float second, float* mean);
+
+namespace anyattn::test {
+namespace {
+
+void expect_error(anyattn_status status, anyattn_status expected, const std::string& text) {
+  EXPECT_EQ(status, expected) << text;
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, text, anyattn_last_error());
+}
+
+/// A valid call, for each test to spoil.
+class Abi : public testing::Test {
+ protected:
+  anyattn_status run_forward() { return anyattn_forward(&problem, &forward, &context); }
+  anyattn_status run_backward() { return anyattn_backward(&problem, &backward, &context); }
+
+  Call call{ANYATTN_FLOAT32, {.batch = 2, .heads = 4, .queries = 5, .keys = 6, .head_size = 8}};
+  anyattn_problem problem = call.problem();
+  anyattn_forward_tensors forward = call.forward_tensors();
+  anyattn_backward_tensors backward = call.backward_tensors();
+  std::vector<std::byte> workspace = std::vector<std::byte>(1 << 20);
+  anyattn_context context{sizeof context, workspace.data(), workspace.size(), nullptr, {.threads = 1}};
+  anyattn_plan plan{.size = sizeof plan};
+};
+
+struct Fault {
+  const char* message;
+  void (*spoil)(anyattn_problem&);
+};
+
+TEST_F(Abi, WorksFromC) {
+  float mean = NAN;
+  ASSERT_EQ(mean_from_c(3, 5, &mean), ANYATTN_OK) << anyattn_last_error();
+  EXPECT_EQ(mean, 4);
+}
+
+TEST_F(Abi, ErrorsNameTheArgumentAndItsValue) {
+  const Fault faults[] = {
+      {"query is missing", [](auto& p) { p.query.dtype = ANYATTN_ABSENT; }},
+      {"key has the unknown dtype 99", [](auto& p) { p.key.dtype = 99; }},
+      {"value is float16 but query is float32", [](auto& p) { p.value.dtype = ANYATTN_FLOAT16; }},
+      {"key is on cuda:0 but query is on cpu", [](auto& p) { p.key.device_type = ANYATTN_DEVICE_CUDA; }},
+      {"same head size, but have 8 and 9", [](auto& p) { p.key.shape[3] = 9; }},
+      {"same number of tokens, but have 6 and 7", [](auto& p) { p.value.shape[2] = 7; }},
+      {"multiple of key's 3", [](auto& p) { p.key.shape[1] = p.value.shape[1] = 3; }},
+      {"below 2^31", [](auto& p) { p.query.shape[2] = int64_t{1} << 31; }},
+      {"query has shape (2, 4, -1, 8)", [](auto& p) { p.query.shape[2] = -1; }},
+      {"attn_mask has shape (2, 4, 5, 8)", [](auto& p) { p.mask = p.query; }},
+      {"dropout_p is 1.5", [](auto& p) { p.dropout = 1.5; }},
+      {"softcap is -1", [](auto& p) { p.softcap = -1; }},
+      {"scale is inf", [](auto& p) { p.flags = ANYATTN_HAS_SCALE, p.scale = INFINITY; }},
+      {"window is (-2, 0)", [](auto& p) { p.flags = ANYATTN_HAS_WINDOW, p.window_left = -2; }},
+      {"unknown bits", [](auto& p) { p.flags = 1U << 30; }},
+      {"backend 77", [](auto& p) { p.backend = 77; }},
+      {"data pointer is null", [](auto& p) { p.value.data = nullptr; }},
+      {"not a multiple of the size", [](auto& p) { p.key.data = static_cast<char*>(p.key.data) + 1; }},
+  };
+  ASSERT_EQ(run_forward(), ANYATTN_OK) << anyattn_last_error();
+  for (const Fault& fault : faults) {
+    problem = call.problem();
+    fault.spoil(problem);
+    expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, fault.message);
+    expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, fault.message);
+  }
+}
+
+TEST_F(Abi, OutputsAreChecked) {
+  forward.output.shape[2] = 6;
+  expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "must have shape (2, 4, 5, 8)");
+  backward.grad_key.strides[1] = 0;
+  expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, "grad_key is written to");
+  backward.lse = nullptr;
+  expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, "lse is null");
+}
+
+TEST_F(Abi, NullPointersAreErrors) {
+  expect_error(anyattn_forward(nullptr, &forward, &context), ANYATTN_INVALID_ARGUMENT, "problem is null");
+  expect_error(anyattn_forward(&problem, nullptr, &context), ANYATTN_INVALID_ARGUMENT, "tensors is null");
+  expect_error(anyattn_backward(&problem, &backward, nullptr), ANYATTN_INVALID_ARGUMENT, "context is null");
+  expect_error(anyattn_forward_workspace(&problem, &forward, &context, nullptr), ANYATTN_INVALID_ARGUMENT,
+               "bytes is null");
+}
+
+TEST_F(Abi, AMissingSizeTagIsAnError) {
+  context.size = 0;
+  expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "context.size is 0");
+  problem.size = 8;
+  expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "problem.size is 8");
+}
+
+TEST_F(Abi, ANewerStructPassesWhileItsNewFieldsAreZero) {
+  struct {
+    anyattn_problem known;
+    int64_t added;
+  } newer{problem, 0};
+  newer.known.size = sizeof newer;
+  EXPECT_EQ(anyattn_make_plan(&newer.known, &plan), ANYATTN_OK);
+  newer.added = 1;
+  expect_error(anyattn_make_plan(&newer.known, &plan), ANYATTN_UNSUPPORTED, "upgrade the library");
+}
+
+TEST_F(Abi, ATooSmallWorkspaceIsRefusedBeforeAnythingIsWritten) {
+  size_t needed = 0;
+  ASSERT_EQ(anyattn_forward_workspace(&problem, &forward, &context, &needed), ANYATTN_OK);
+  context.workspace_bytes = needed - 1;
+  const auto before = call.output.bytes();
+  expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "needs " + std::to_string(needed));
+  EXPECT_TRUE(call.output.bytes() == before);
+  context.workspace_bytes = workspace.size();
+  context.workspace = nullptr;
+  expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, "the workspace has 0 bytes");
+}
+
+TEST_F(Abi, WhatTheCpuRefusesIsLeftToSliced) {
+  const Fault refusals[] = {
+      {"float64", [](auto& p) { p.query.dtype = p.key.dtype = p.value.dtype = ANYATTN_FLOAT64; }},
+      {"dropout", [](auto& p) { p.dropout = 0.1; }},
+      {"mask's gradient", [](auto& p) { p.flags = ANYATTN_MASK_GRADIENT; }},
+      {"this call has 513", [](auto& p) { p.value.shape[3] = 513; }},
+  };
+  ASSERT_EQ(anyattn_make_plan(&problem, &plan), ANYATTN_OK);
+  EXPECT_EQ(plan.backend, ANYATTN_BACKEND_CPU);
+  for (const Fault& refusal : refusals) {
+    problem = call.problem();
+    refusal.spoil(problem);
+    const char* reasons = nullptr;
+    ASSERT_EQ(anyattn_explain(&problem, 0, &plan, &reasons), ANYATTN_OK);
+    EXPECT_EQ(plan.backend, ANYATTN_BACKEND_SLICED);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, refusal.message, reasons);
+    problem.backend = ANYATTN_BACKEND_CPU;
+    expect_error(anyattn_make_plan(&problem, &plan), ANYATTN_UNSUPPORTED, refusal.message);
+  }
+}
+
+TEST_F(Abi, TheInstructionSetCanBeForced) {
+  const char* reasons = nullptr;
+  setenv("ANYATTN_CPU_TARGET", "scalar", 1);
+  ASSERT_EQ(anyattn_explain(&problem, 0, &plan, &reasons), ANYATTN_OK);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "scalar", reasons);
+  setenv("ANYATTN_CPU_TARGET", "sse9", 1);
+  expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "ANYATTN_CPU_TARGET is \"sse9\"");
+  expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, anyattn_cpu_targets());
+  unsetenv("ANYATTN_CPU_TARGET");
+}
+
+TEST_F(Abi, NegativeThreadsAreAnError) {
+  context.executor.threads = -1;
+  expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "executor.threads is -1");
+}
+
+}  // namespace
+}  // namespace anyattn::test

@@ -1,0 +1,336 @@
+// The cpu back end against float64, in each dtype on each instruction set.
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstdlib>
+#include <string>
+
+#include "reference.hpp"
+
+namespace anyattn::test {
+namespace {
+
+constexpr Layout kLayouts[] = {Layout::contiguous, Layout::heads_inside_tokens, Layout::padded,
+                               Layout::channels_outermost, Layout::reversed};
+
+/// The largest and the root-mean-square size of some numbers. A NaN makes the second NaN.
+struct Spread {
+  double largest = 0, typical = 0;
+};
+
+/// Of values - expected, where equal infinities agree.
+Spread errors(const Values& values, const Values& expected) {
+  Spread spread;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double error = values[i] == expected[i] ? 0 : std::abs(values[i] - expected[i]);
+    spread.largest = std::max(spread.largest, error);
+    spread.typical += error * error / double(values.size());
+  }
+  return {spread.largest, std::sqrt(spread.typical)};
+}
+
+double epsilon(anyattn_dtype dtype) {
+  if (dtype == ANYATTN_FLOAT32) return FLT_EPSILON;
+  return dtype == ANYATTN_FLOAT16 ? 0x1p-10 : 0x1p-7;
+}
+
+/// The "exact" promise: at most twice the error of plain operations, plus a floor of the dtype's rounding.
+/// `cancelled` is the size of float32 terms that cancel in the result, whose rounding is part of that floor.
+void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain,
+                  double cancelled = 0) {
+  const Spread size = errors(exact, Values(exact.size()));
+  const Spread allowed = errors(plain, exact);
+  const Spread error = errors(array.values(), exact);
+  const auto dtype = anyattn_dtype(array.raw.dtype);
+  const double floor = epsilon(dtype) + 3 * FLT_EPSILON;
+  EXPECT_LE(error.typical, 2 * allowed.typical + floor * size.typical) << name;
+  EXPECT_LE(error.largest, 2 * allowed.largest + 2 * (floor * size.largest + FLT_EPSILON * cancelled)) << name;
+  EXPECT_TRUE(array.gaps_untouched()) << name;
+}
+
+void expect_close_lse(const Call& call, const Values& exact, const Values& plain) {
+  const double allowed = 2 * errors(plain, exact).largest;
+  for (size_t row = 0; row < exact.size(); ++row) {
+    if (exact[row] == -INFINITY) {
+      ASSERT_EQ(call.lse[row], -INFINITY) << "row " << row;
+      ASSERT_EQ(call.lse_residual[row], 0) << "row " << row;
+    } else {
+      ASSERT_NEAR(call.lse[row], exact[row], allowed + 4 * FLT_EPSILON * (1 + std::abs(exact[row]))) << "row " << row;
+    }
+  }
+}
+
+void expect_exact(Call& call, double cancelled_in_grad_query = 0) {
+  const Results exact = exact_results(call);
+  const Results plain = plain_results(call);
+  const auto inputs = [&] {
+    return std::array{call.query.bytes(), call.key.bytes(), call.value.bytes(), call.grad_output.bytes()};
+  };
+  const auto before = inputs();
+  call.forward();
+  call.backward();
+  expect_close("output", call.output, exact.output, plain.output);
+  expect_close_lse(call, exact.lse, plain.lse);
+  expect_close("grad_query", call.grad_query, exact.grad_query, plain.grad_query, cancelled_in_grad_query);
+  expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key);
+  expect_close("grad_value", call.grad_value, exact.grad_value, plain.grad_value);
+  EXPECT_TRUE(before == inputs()) << "an input was written to";
+}
+
+std::array<Values, 4> run(Call& call) {
+  call.forward();
+  call.backward();
+  return {call.output.values(), call.grad_query.values(), call.grad_key.values(), call.grad_value.values()};
+}
+
+class Cpu : public testing::TestWithParam<std::tuple<std::string, anyattn_dtype>> {
+ protected:
+  void SetUp() override {
+    const std::string target = std::get<0>(GetParam());
+    if ((" " + std::string(anyattn_cpu_targets()) + " ").find(" " + target + " ") == std::string::npos) {
+      GTEST_SKIP() << "this machine cannot run " << target;
+    }
+    setenv("ANYATTN_CPU_TARGET", target.c_str(), 1);
+  }
+  void TearDown() override { unsetenv("ANYATTN_CPU_TARGET"); }
+
+  static anyattn_dtype dtype() { return std::get<1>(GetParam()); }
+};
+
+TEST_P(Cpu, HeadSizes) {
+  for (const int size : {1, 7, 40, 64, 72, 80, 128, 160, 383, 512}) {
+    SCOPED_TRACE(size);
+    Call call(dtype(), {.queries = 101, .keys = size < 100 ? 133 : 77, .head_size = size}, Layout::padded);
+    expect_exact(call);
+  }
+}
+
+TEST_P(Cpu, EmptyAxes) {
+  for (const Sizes& sizes :
+       {Sizes{0, 2, 5, 6, 8}, Sizes{2, 0, 5, 6, 8}, Sizes{2, 0, 5, 6, 8, 8, 2}, Sizes{1, 1, 0, 300, 8},
+        Sizes{1, 1, 300, 0, 8}, Sizes{1, 2, 5, 6, 0, 8}, Sizes{1, 2, 5, 6, 8, 0}}) {
+    Call call(dtype(), sizes);
+    call.executor.threads = 3;
+    expect_exact(call);
+  }
+}
+
+void add_random_mask(Call& call) {
+  const auto pick = [&](int64_t count) { return int64_t(call.random() % count); };
+  const Sizes& sizes = call.sizes;
+  Index shape{sizes.batch, sizes.heads, sizes.queries, sizes.keys};
+  for (int64_t& extent : shape) extent = pick(3) == 0 ? 1 : extent;
+  const anyattn_dtype type = std::array{ANYATTN_BOOL, ANYATTN_FLOAT32, call.dtype}[pick(3)];
+  const int64_t pattern = pick(4);
+  const int64_t edge = pick(sizes.keys + 1);
+  const bool biased = pick(2) == 0;
+  const auto entry = [&](const Index& at) -> double {
+    const bool visible = std::array{pick(4) != 0, at[3] <= edge + 9 * at[1], at[3] >= edge - 9 * at[0],
+                                    at[2] / 128 == at[3] / 128}[pattern];
+    if (type == ANYATTN_BOOL) return visible ? double(1 + pick(255)) : 0;
+    if (!visible) return -INFINITY;
+    return biased ? call.normal() : 0;
+  };
+  call.set_mask(type, shape, entry, kLayouts[pick(5)]);
+}
+
+TEST_P(Cpu, RandomCalls) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](int64_t count) { return int64_t(random() % count); };
+    const auto length = [&] { return 2 + pick(pick(3) == 0 ? 20 : 300); };
+    const int64_t kv_heads = 1 + pick(2);
+    const Sizes sizes{1 + pick(2), kv_heads * (1 + pick(2)), length(), length(), 2 + pick(40), 2 + pick(40), kv_heads};
+    Call call(dtype(), sizes, kLayouts[pick(5)], seed);
+    call.executor.threads = int(1 + pick(7));
+    if (pick(3) != 0) add_random_mask(call);
+    if (pick(4) == 0) call.options.flags |= ANYATTN_CAUSAL;
+    if (pick(4) == 0) call.set_window(pick(120) - 1, pick(120) - 1);
+    if (pick(4) == 0) call.set_scale(std::array{0.0, -0.25, 0.5}[pick(3)]);
+    if (pick(4) == 0) call.options.softcap = std::array{0.5, 3.0, 1e30}[pick(3)];
+    if (pick(3) == 0)
+      std::generate_n(std::back_inserter(call.grad_lse), call.lse.size(), [&] { return call.normal(); });
+    expect_exact(call);
+  }
+}
+
+TEST_P(Cpu, EverySplitOfTheWorkIsExactAndRepeatable) {
+  // Whole heads and a rest; many queries; many keys.
+  for (const Sizes& sizes : {Sizes{1, 6, 200, 200, 8}, Sizes{1, 1, 1500, 77, 8}, Sizes{1, 1, 5, 2500, 8}}) {
+    Call call(dtype(), sizes);
+    call.options.flags |= ANYATTN_DETERMINISTIC;
+    call.executor.threads = 5;
+    expect_exact(call);
+    const auto first = run(call);
+    for (int repeat = 0; repeat < 3; ++repeat) EXPECT_TRUE(run(call) == first);
+  }
+}
+
+TEST_P(Cpu, ItemsThatTakeTurnsAreExact) {
+  // Copies of these wide gradients for each thread would be too large. The window keeps the reference quick.
+  for (const Sizes& sizes : {Sizes{1, 1, 1500, 700, 512}, Sizes{1, 1, 900, 2000, 512, 8}}) {
+    Call call(dtype(), sizes);
+    call.set_window(3, 2);
+    call.executor.threads = 16;
+    expect_exact(call);
+  }
+}
+
+TEST_P(Cpu, RowsWithNoVisibleKeyGiveZeros) {
+  Call call(dtype(), {.queries = 8, .keys = 8, .head_size = 8});
+  call.set_mask(ANYATTN_BOOL, {1, 1, 8, 8}, [](const Index& at) { return at[2] < 4 && at[3] < 4; });
+  expect_exact(call);
+  for (const Values& values : run(call)) EXPECT_EQ(Values(values.begin() + 32, values.end()), Values(32));
+}
+
+TEST_P(Cpu, TheLowestFiniteMaskAbsorbsScores) {
+  Call call(dtype(), {.queries = 40, .keys = 441, .head_size = 16});
+  call.set_mask(ANYATTN_FLOAT32, {1, 1, 40, 441},
+                [](const Index& at) { return at[3] < 128 || at[2] == 7 ? -FLT_MAX : 0; });
+  for (const int threads : {1, 2}) {
+    call.executor.threads = threads;
+    expect_exact(call);
+    EXPECT_EQ(call.lse[7], -FLT_MAX);
+    EXPECT_NEAR(call.lse_residual[7], std::log(441), 1e-6);
+  }
+}
+
+TEST_P(Cpu, HiddenKeysCannotSpoilAnything) {
+  const auto hidden = [](int64_t key) { return key % 7 == 3 || key >= 140; };
+  for (const int64_t mask_rows : {1, 37}) {
+    for (const double softcap : {0.0, 5.0}) {
+      Call call(dtype(), {.queries = 37, .keys = 150, .head_size = 24});
+      call.options.softcap = softcap;
+      call.set_mask(ANYATTN_BOOL, {1, 1, mask_rows, 150}, [&](const Index& at) { return !hidden(at[3]); });
+      const auto clean = run(call);
+      call.value.fill([&](const Index& at) { return hidden(at[2]) ? 100 : call.value.get(at); });
+      for (const double spoiler : {NAN, INFINITY}) {
+        call.key.fill([&](const Index& at) { return hidden(at[2]) ? spoiler : call.key.get(at); });
+        EXPECT_TRUE(run(call) == clean);
+      }
+    }
+  }
+}
+
+TEST_P(Cpu, ANanThatIsSeenShows) {
+  Call call(dtype(), {.queries = 300, .keys = 300, .head_size = 8});
+  call.options.flags |= ANYATTN_CAUSAL;
+  call.executor.threads = 16;
+  call.query.set({0, 0, 5, 1}, NAN);
+  call.key.set({0, 0, 250, 2}, NAN);
+  run(call);
+  for (int64_t row = 0; row < 300; ++row) {
+    const bool spoiled = row == 5 || row >= 250;
+    EXPECT_EQ(std::isnan(call.output.get({0, 0, row, 0})), spoiled) << row;
+    EXPECT_EQ(std::isnan(call.lse[row]), spoiled) << row;
+    EXPECT_EQ(std::isnan(call.grad_query.get({0, 0, row, 0})), spoiled) << row;
+  }
+  EXPECT_TRUE(std::isnan(call.grad_key.get({0, 0, 3, 0})));
+  EXPECT_TRUE(std::isnan(call.grad_value.get({0, 0, 3, 0})));
+}
+
+TEST_P(Cpu, VeryNegativeScores) {
+  Call call(dtype(), {.queries = 192, .keys = 192, .head_size = 64});
+  call.query.fill([&](const Index& at) { return at[3] == 0 ? 1 : 0.1 * call.normal(); });
+  call.key.fill([&](const Index& at) { return at[3] == 0 ? -960 : 0.1 * call.normal(); });
+  call.set_mask(ANYATTN_BOOL, {1, 1, 192, 192}, [](const Index& at) { return at[3] <= at[2]; });
+  // dQ's first channel is 960 * scale * (sum(P dP) - sum(dO O)), where each sum is about sqrt(D) = 1 / scale.
+  expect_exact(call, 960);
+}
+
+TEST_P(Cpu, HugeScores) {
+  Call call(dtype(), {.queries = 100, .keys = 200, .head_size = 64});
+  call.set_scale(1e12 / 3);
+  for (const Values& values : run(call)) EXPECT_TRUE(std::isfinite(errors(values, Values(values.size())).typical));
+  EXPECT_TRUE(call.output.values() == exact_results(call).output);
+}
+
+TEST_P(Cpu, OneKeyGivesItsValueBitForBit) {
+  // Every exponent of the dtype, fp16's subnormal numbers included.
+  const int limit = dtype() == ANYATTN_FLOAT16 ? 24 : 120;
+  Call call(dtype(), {.queries = 1, .keys = 1, .head_size = 4, .value_size = 500});
+  call.value.fill(
+      [&](const Index& at) { return std::ldexp(1.3 - double(at[3] % 2) * 3, int(at[3]) % (2 * limit) - limit); });
+  call.forward();
+  EXPECT_TRUE(call.output.values() == call.value.values());
+}
+
+TEST_P(Cpu, LseAndItsResidualAreOptional) {
+  Call call(dtype(), {.queries = 50, .keys = 60, .head_size = 16});
+  const Results exact = exact_results(call);
+  const Results plain = plain_results(call);
+  Call bare = call;
+  bare.lse = std::vector<float>();
+  bare.lse_residual = std::vector<float>();
+  bare.forward();
+  expect_close("output", bare.output, exact.output, plain.output);
+  call.lse_residual = std::vector<float>();
+  run(call);
+  expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key);
+}
+
+TEST_P(Cpu, OffsetsPast32Bits) {
+  constexpr int64_t kStride = int64_t{1} << 24;
+  constexpr size_t kBytes = 258 * kStride * sizeof(float);
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) GTEST_SKIP() << "cannot reserve 17 GB of address space";
+#if defined(MADV_NOHUGEPAGE)
+  madvise(memory, kBytes, MADV_NOHUGEPAGE);
+#endif
+  Call call(dtype(), {.queries = 258, .keys = 258, .head_size = 8});
+  call.set_mask(ANYATTN_FLOAT32, {1, 1, 258, 258}, [&](const Index&) { return call.normal(); });
+  const auto expected = run(call);
+  auto* next = static_cast<float*>(memory);
+  for (Array* array : {&call.query, &call.key, &call.value, &call.grad_output, &call.output, &call.grad_query,
+                       &call.grad_key, &call.grad_value, &call.mask}) {
+    const Array original = *array;
+    array->raw.data = next;
+    array->raw.strides[2] = kStride;
+    array->fill([&](const Index& at) { return original.get(at); });
+    next += 8;
+  }
+  EXPECT_TRUE(run(call) == expected);
+  munmap(memory, kBytes);
+}
+
+TEST_P(Cpu, LongSequencesNeedLittleMemory) {
+  constexpr int64_t kTokens = 30000;
+  Call call(dtype(), {.head_size = 40});
+  for (Array* array : {&call.query, &call.key, &call.value, &call.grad_output, &call.output, &call.grad_query,
+                       &call.grad_key, &call.grad_value}) {
+    array->raw.shape[2] = kTokens;  // measuring reads no data
+  }
+  const anyattn_problem problem = call.problem();
+  const anyattn_forward_tensors forward = call.forward_tensors();
+  const anyattn_backward_tensors backward = call.backward_tensors();
+  for (const int threads : {1, 2, 16, 64}) {
+    call.executor.threads = threads;
+    const anyattn_context context = call.context();
+    size_t forward_bytes = 0;
+    size_t backward_bytes = 0;
+    ASSERT_EQ(anyattn_forward_workspace(&problem, &forward, &context, &forward_bytes), ANYATTN_OK);
+    ASSERT_EQ(anyattn_backward_workspace(&problem, &backward, &context, &backward_bytes), ANYATTN_OK);
+    // With 24 MiB of outputs and gradients, this stays under 80 MiB.
+    EXPECT_LT(std::max(forward_bytes, backward_bytes), size_t{48} << 20) << threads << " threads";
+  }
+}
+
+std::string case_name(const testing::TestParamInfo<Cpu::ParamType>& info) {
+  return std::get<0>(info.param) + std::array{"", "_float32", "_float16", "_bfloat16"}[std::get<1>(info.param)];
+}
+
+INSTANTIATE_TEST_SUITE_P(Floats, Cpu,
+                         testing::Combine(testing::Values("scalar", "avx2", "avx512"),
+                                          testing::Values(ANYATTN_FLOAT32, ANYATTN_FLOAT16, ANYATTN_BFLOAT16)),
+                         case_name);
+// In the other dtypes these two run the kernels of avx512.
+INSTANTIATE_TEST_SUITE_P(Pairs, Cpu,
+                         testing::Combine(testing::Values("avx512_bf16", "amx"), testing::Values(ANYATTN_BFLOAT16)),
+                         case_name);
+
+}  // namespace
+}  // namespace anyattn::test

@@ -1,0 +1,12 @@
+# The linker keeps one copy of a weak function. If that came from the AVX-512 file, other processors would crash in it.
+list(FILTER OBJECTS INCLUDE REGEX "cpu/targets/")
+if(NOT OBJECTS)
+  message(FATAL_ERROR "found no object file of src/cpu/targets")
+endif()
+foreach(object IN LISTS OBJECTS)
+  execute_process(COMMAND ${NM} -C ${object} OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL " [WT] [^\n]*" shared "${symbols}")
+  if(shared)
+    message(FATAL_ERROR "${object} has functions that other files could use: ${shared}")
+  endif()
+endforeach()

@@ -1,0 +1,120 @@
+#include "reference.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace anyattn::test {
+namespace {
+
+bool in_band(const anyattn_problem& options, int64_t query, int64_t key) {
+  if ((options.flags & ANYATTN_CAUSAL) != 0 && key > query) return false;
+  if ((options.flags & ANYATTN_HAS_WINDOW) == 0) return true;
+  return (options.window_left < 0 || key >= query - options.window_left) &&
+         (options.window_right < 0 || key <= query + options.window_right);
+}
+
+/// `Real` is the type of scores and sums, and `round` is applied to all else that plain operations would store.
+template <class Real, class Round>
+class Reference {
+ public:
+  Reference(const Call& call, Round round) : call_(call), sizes_(call.sizes), round_(round) {}
+
+  Results run() {
+    for (int64_t row = 0; row < int64_t(call_.lse.size()); ++row) run_row(row);
+    const auto finished = [&](const std::vector<Real>& sums) {
+      Values values(sums.size());
+      std::transform(sums.begin(), sums.end(), values.begin(), round_);
+      return values;
+    };
+    return {finished(output_), lse_, finished(grad_query_), finished(grad_key_), finished(grad_value_)};
+  }
+
+ private:
+  struct Visible {
+    int64_t token;  // the row of `key` and `value`
+    Real score, slope, probability, gradient;
+  };
+
+  static std::vector<Real> read(const Array& array) {
+    const Values values = array.values();
+    return {values.begin(), values.end()};
+  }
+  static Real dot(const std::vector<Real>& a, int64_t a_row, const std::vector<Real>& b, int64_t b_row, int64_t size) {
+    Real sum = 0;
+    for (int64_t i = 0; i < size; ++i) sum += a[a_row * size + i] * b[b_row * size + i];
+    return sum;
+  }
+  static void add(std::vector<Real>& to, int64_t to_row, Real factor, const std::vector<Real>& from, int64_t from_row,
+                  int64_t size) {
+    for (int64_t i = 0; i < size; ++i) to[to_row * size + i] += factor * from[from_row * size + i];
+  }
+
+  std::vector<Visible> visible_keys(int64_t row) const {
+    const int64_t query = row % sizes_.queries;
+    const int64_t head = row / sizes_.queries % sizes_.heads;
+    const int64_t batch = row / sizes_.queries / sizes_.heads;
+    const int64_t first_token = (batch * sizes_.kv_heads + head / (sizes_.heads / sizes_.kv_heads)) * sizes_.keys;
+    const auto cap = Real(call_.options.softcap);
+    std::vector<Visible> keys;
+    for (int64_t key = 0; key < sizes_.keys; ++key) {
+      double bias = call_.mask.raw.dtype == ANYATTN_ABSENT ? 0 : call_.mask.get({batch, head, query, key});
+      if (call_.mask.raw.dtype == ANYATTN_BOOL) bias = bias != 0 ? 0 : -INFINITY;
+      if (bias == -INFINITY || !in_band(call_.options, query, key)) continue;
+      const Real score = dot(query_, row, key_, first_token + key, sizes_.head_size) * scale_;
+      const Real tangent = cap > 0 ? std::tanh(score / cap) : 0;
+      keys.push_back({first_token + key, (cap > 0 ? cap * tangent : score) + Real(bias), 1 - tangent * tangent});
+    }
+    return keys;
+  }
+
+  void run_row(int64_t row) {
+    std::vector<Visible> keys = visible_keys(row);
+    Real maximum = -INFINITY;
+    for (const Visible& key : keys) maximum = std::max(maximum, key.score);
+    Real sum = 0;
+    for (Visible& key : keys) sum += key.probability = std::exp(key.score - maximum);
+    lse_.push_back(maximum + std::log(sum));
+
+    Real delta = call_.grad_lse.empty() ? 0 : -call_.grad_lse[row];
+    for (Visible& key : keys) {
+      key.probability = round_(key.probability / sum);
+      key.gradient = round_(dot(grad_output_, row, value_, key.token, sizes_.value_size));
+      delta += key.probability * key.gradient;
+    }
+    for (const Visible& key : keys) {
+      const Real gradient = round_(key.probability * (key.gradient - delta) * key.slope) * scale_;
+      add(output_, row, key.probability, value_, key.token, sizes_.value_size);
+      add(grad_value_, key.token, key.probability, grad_output_, row, sizes_.value_size);
+      add(grad_query_, row, gradient, key_, key.token, sizes_.head_size);
+      add(grad_key_, key.token, gradient, query_, row, sizes_.head_size);
+    }
+  }
+
+  const Call& call_;
+  Sizes sizes_;
+  Round round_;
+  Real scale_ =
+      Real((call_.options.flags & ANYATTN_HAS_SCALE) != 0 ? call_.options.scale
+                                                          : 1 / std::sqrt(std::max(1.0, double(sizes_.head_size))));
+  std::vector<Real> query_ = read(call_.query), key_ = read(call_.key), value_ = read(call_.value);
+  std::vector<Real> grad_output_ = read(call_.grad_output);
+  std::vector<Real> output_ = std::vector<Real>(grad_output_.size());
+  std::vector<Real> grad_query_ = std::vector<Real>(query_.size());
+  std::vector<Real> grad_key_ = std::vector<Real>(key_.size());
+  std::vector<Real> grad_value_ = std::vector<Real>(value_.size());
+  Values lse_;
+};
+
+}  // namespace
+
+Results exact_results(const Call& call) {
+  const auto keep = [](double value) { return value; };
+  return Reference<double, decltype(keep)>(call, keep).run();
+}
+
+Results plain_results(const Call& call) {
+  const auto round = [&](float value) { return float(rounded(value, call.dtype)); };
+  return Reference<float, decltype(round)>(call, round).run();
+}
+
+}  // namespace anyattn::test
