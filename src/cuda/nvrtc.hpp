@@ -1,3 +1,22 @@
+// NVRTC, loaded on first use.
 #pragma once
+
 #include <string>
-namespace anyattn::cuda { void set_nvrtc_path(const std::string& path); }
+
+namespace anyattn::cuda {
+
+struct Compiled {
+  std::string cubin;
+  std::string report;  // registers, spills and warnings
+};
+
+/// Has no effect once NVRTC is loaded.
+void set_nvrtc_path(const std::string& path);
+
+/// The compiler's version and options: with the sources, all that decides the result of `compile`.
+std::string compiler_identity(int architecture);
+
+/// `source` may include any of the embedded kernel sources.
+Compiled compile(const std::string& source, int architecture);
+
+}  // namespace anyattn::cuda

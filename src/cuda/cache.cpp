@@ -1,0 +1,75 @@
+#include "cuda/cache.hpp"
+
+#include <filesystem>
+#include <fstream>
+#include <iomanip>
+#include <random>
+
+#include "core/error.hpp"
+#include "core/process.hpp"
+
+namespace anyattn::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A file is: the checksum of the rest, the key, a zero byte, the report, a zero byte, the cubin.
+constexpr int kChecksumDigits = 16;
+
+/// FNV-1a, in hexadecimal.
+std::string checksum(std::string_view bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char byte : bytes) hash = (hash ^ uint8_t(byte)) * 0x100000001b3;
+  return concat(std::hex, std::setfill('0'), std::setw(kChecksumDigits), hash);
+}
+
+/// Empty if the user has no cache folder.
+fs::path folder() {
+  if (const auto chosen = environment("ANYATTN_CACHE_DIR"); !chosen.empty()) return chosen;
+#if defined(_WIN32)
+  if (const auto local = environment("LOCALAPPDATA"); !local.empty()) return fs::path(local) / "anyattn";
+#else
+  if (const auto cache = environment("XDG_CACHE_HOME"); !cache.empty()) return fs::path(cache) / "anyattn";
+  if (const auto home = environment("HOME"); !home.empty()) return fs::path(home) / ".cache" / "anyattn";
+#endif
+  return {};
+}
+
+fs::path path_of(const std::string& key) {
+  const fs::path root = folder();
+  return root.empty() ? root : root / (checksum(key) + ".kernel");
+}
+
+}  // namespace
+
+std::optional<Compiled> read_cached(const std::string& key) {
+  std::ostringstream contents;
+  contents << std::ifstream(path_of(key), std::ios::binary).rdbuf();
+  const std::string bytes = contents.str();
+  if (bytes.size() < kChecksumDigits) return std::nullopt;
+
+  std::string_view body = std::string_view(bytes).substr(kChecksumDigits);
+  if (!bytes.starts_with(checksum(body)) || !body.starts_with(key + '\0')) return std::nullopt;
+  body.remove_prefix(key.size() + 1);
+  const size_t report_end = body.find('\0');
+  return Compiled{std::string(body.substr(report_end + 1)), std::string(body.substr(0, report_end))};
+}
+
+void write_cached(const std::string& key, const Compiled& kernel) {
+  const fs::path path = path_of(key);
+  if (path.empty()) return;
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+
+  // Several processes, on several machines too, may write one entry at once; each renames a whole file into place.
+  fs::path temporary = path;
+  temporary += concat(".", process_id(), ".", std::random_device()());
+  const std::string body = key + '\0' + kernel.report + '\0' + kernel.cubin;
+  std::ofstream file(temporary, std::ios::binary);
+  file << checksum(body) << body;
+  file.close();
+  if (file) fs::rename(temporary, path, error);
+  if (!file || error) fs::remove(temporary, error);
+}
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,54 @@
+// The CUDA driver, loaded on first use, so that the library builds and loads without CUDA.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "cuda/kernels/params.hpp"
+
+namespace anyattn::cuda {
+
+/// All that planning knows about a card.
+struct Card {
+  int architecture;  // 90 for sm_90
+  int multiprocessors;
+};
+
+/// The card at `device_index`, or, if `architecture` is not 0, a typical one of that kind.
+Card find_card(int device_index, int architecture);
+
+/// Makes a context of the device current while it lives: the thread's own if that is on the device, else the primary
+/// one. Threads of an autograd engine may have none.
+class ContextScope {
+ public:
+  explicit ContextScope(int device_index);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+
+  /// Unique within the process, even after the context is destroyed.
+  uint64_t id() const { return id_; }
+
+ private:
+  bool pushed_ = false;
+  unsigned long long id_ = 0;
+};
+
+struct Geometry {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+/// Loads a kernel into the current context, and returns its CUfunction.
+void* load_function(const std::string& cubin, const char* name, int shared_bytes);
+
+/// With `overlap`, the kernel may start before the stream's last one ends, and must wait for that one itself.
+void launch_function(void* function, const Geometry& geometry, const void* params, void* stream, bool overlap);
+
+/// Describes 16-bit elements to TMA, innermost axis first. A box is `box_rows` rows of `swizzle_bytes` each.
+kernels::TensorMap encode_tensor_map(void* data, const std::array<uint64_t, 4>& sizes,
+                                     const std::array<uint64_t, 3>& byte_strides, int box_rows, int swizzle_bytes);
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,82 @@
+// The tiles, shared memory and register budget of the backward. Config is a hopper::BackwardConfig.
+#pragma once
+
+#include "hopper/pipeline.cuh"
+#include "hopper/tile.cuh"
+
+namespace anyattn::kernels::hopper {
+
+/// One tile of keys under one query head, against a range of query tiles.
+struct BackwardJob {
+  int batch, head, first_key;
+  int first_tile, tiles;  // tiles is negative when no job is left
+  int sum_slot;           // the tile of key and value sums to add to; negative to write the gradients directly
+  int partial;            // whether any key is hidden, biased or past the end
+};
+
+/// Adds a fragment to the blocks of a SumSlab from `first` on.
+template <int Columns>
+DEVICE void add_to_slab(const Fragment<Columns>& x, float4* first) {
+#pragma unroll
+  for (int i = 0; i < Fragment<Columns>::size; i += 4) {
+    ptx::add_global(first + 8 * i + lane(), x[i], x[i + 1], x[i + 2], x[i + 3]);
+  }
+}
+
+template <class Config>
+struct BackwardLayout {
+  static constexpr int kQueries = Config::tile_queries;
+  static constexpr int kKeys = Config::tile_keys;
+  static constexpr int kKeyColumns = round_up(Config::head_size, 8);
+  static constexpr int kValueColumns = round_up(Config::value_size, 8);
+
+  /// With 64 keys a tile, two warpgroups share them: one sums the values' gradient and the other the keys'.
+  static constexpr bool kSplitRoles = kKeys == 64;
+  static constexpr int kKeyWarpgroups = kSplitRoles ? 2 : kKeys / 64;
+  static constexpr int kThreads = 128 * (kKeyWarpgroups + 2);
+
+  /// The queries' gradient is made in pieces of this many columns.
+  static constexpr int kPieceColumns = kKeyColumns <= 96 ? kKeyColumns : 64;
+
+  static constexpr int kLaunchRegisters = launch_registers(kKeyWarpgroups + 2);
+  static constexpr int kLoadRegisters = 24;
+  static constexpr int kSpareRegisters = (kKeyWarpgroups + 2) * kLaunchRegisters - kLoadRegisters;
+  static constexpr int kKeyRegisters = (kSpareRegisters - kPieceColumns / 2 - 26) / kKeyWarpgroups / 8 * 8;
+  static constexpr int kQueryRegisters = kSpareRegisters - kKeyWarpgroups * kKeyRegisters;
+
+  using KeyTileData = Tile<kKeys, Config::head_size, Config::swizzle>;
+  using ValueTile = Tile<kKeys, Config::value_size, Config::swizzle>;
+  using QueryTile = Tile<kQueries, Config::head_size, Config::swizzle>;
+  using GradOutputTile = Tile<kQueries, Config::value_size, Config::swizzle>;
+  using GradScoresTile = Tile<kKeys, kQueries, 128>;
+  using Statistics = RowStatistics<kQueries>;
+
+  static constexpr int kJobStages = Config::job_stages;
+  static constexpr int kScoreStages = 2;
+  static constexpr int kStagedPieces = Config::staged_pieces;
+
+  // Queries take the memory that the rest leaves.
+  static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTileData) + sizeof(ValueTile)) -
+                               kScoreStages * int(sizeof(GradScoresTile)) -
+                               kStagedPieces * 4 * int(sizeof(SumSlab<kPieceColumns>));
+  static constexpr int kQueryStages =
+      smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + sizeof(Statistics)), 6);
+  static_assert(kQueryStages >= 2, "the tiles do not fit in shared memory");
+
+  struct Shared {
+    KeyTileData key[kJobStages];
+    ValueTile value[kJobStages];
+    QueryTile query[kQueryStages];
+    GradOutputTile grad_output[kQueryStages];
+    GradScoresTile grad_scores[kScoreStages];
+    float4 staging[kStagedPieces * 4 * kPieceColumns * 4 + 1];
+    Statistics statistics[kQueryStages];
+    BackwardJob job[kJobStages];
+    Ring<kJobStages> job_ring;        // job, key and value
+    Ring<kQueryStages> query_ring;    // query, grad_output and statistics
+    Ring<kScoreStages> scores_ring;
+  };
+  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+};
+
+}  // namespace anyattn::kernels::hopper

@@ -1,0 +1,51 @@
+// Conversions and special functions.
+#pragma once
+
+#include "base.cuh"
+
+namespace anyattn::kernels::ptx {
+
+DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Emits nothing, but stops the compiler from folding a value into its uses or hoisting them out of a loop.
+DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+/// `condition ? a : b`, which the compiler cannot turn into predicated copies of the work that makes `b`.
+DEVICE float select(bool condition, float a, float b) {
+  float y;
+  asm("{.reg .pred p; setp.ne.b32 p, %1, 0; selp.f32 %0, %2, %3, p;}" : "=f"(y) : "r"(int(condition)), "f"(a), "f"(b));
+  return y;
+}
+
+/// Rounds two floats to 16 bits each.
+template <DType Element>
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (Element == DType::bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+/// The low (0) or high (1) half of a pair.
+template <DType Element>
+DEVICE float widen(u32 pair, int half) {
+  if constexpr (Element == DType::bfloat16) {
+    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000);
+  } else {
+    float low, high;
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}" : "=f"(low), "=f"(high) : "r"(pair));
+    return half == 0 ? low : high;
+  }
+}
+
+}  // namespace anyattn::kernels::ptx

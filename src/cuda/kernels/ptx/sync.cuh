@@ -1,0 +1,58 @@
+// Barriers, fences, register limits and the order between kernels.
+#pragma once
+
+#include "base.cuh"
+
+namespace anyattn::kernels::ptx {
+
+/// A barrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  /// Returns once the phase of this parity has ended. A new barrier counts as having ended a phase of parity 1.
+  DEVICE void wait(u32 parity) {
+    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
+                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
+};
+
+DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+/// Makes this thread's writes to shared memory visible to TMA and wgmma.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Ends a basic block, with a branch that is never taken. The assembler moves arithmetic across a wgmma wait without
+/// knowing the warpgroup's register limit; it moves none across this.
+DEVICE void scheduling_fence() {
+  asm volatile("{.reg .pred never; .reg .u32 blocks; mov.u32 blocks, %nctaid.z; setp.eq.u32 never, blocks, 2;"
+               "@never trap;}" ::: "memory");
+}
+
+/// Moves a warpgroup from `From` registers a thread to `To`.
+template <int From, int To>
+DEVICE void set_registers() {
+  if constexpr (To > From) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(To));
+  if constexpr (To < From) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(To));
+}
+
+/// Kernels of one call overlap their start with the end of the one before. Every thread calls this before it first
+/// touches global memory: it lets the next kernel start, and waits until the one before has finished.
+DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace anyattn::kernels::ptx

@@ -1,0 +1,100 @@
+// Softmax over a row's tiles, one after another.
+//
+// Softmax needs some reference near the row's maximum, not the maximum itself. So most tiles take the quick step, which
+// keeps the reference and saves the maximum and the rescaling. Its sums show afterwards whether a weight grew too large;
+// then the kernel computes the tile's products again and takes the careful step, which is the usual online softmax.
+#pragma once
+
+#include "fragment.cuh"
+
+namespace anyattn::kernels {
+
+/// Past this size of a reference or a log-sum-exp, fusing its subtraction with the scaling costs over 1e-4 of a weight.
+constexpr float kModerateScore = 1024.f;
+
+/// 2^(127 - 253 u) for u in [0, 1], to 1e-4, without the special function unit. The caller's saturating multiply-add is
+/// the clamp; it turns a NaN into 0, and so into a huge weight that sends the tile to the careful step.
+DEVICE float exp2_polynomial(float u) {
+  constexpr float kRounder = 12582912.f + 127.f;  // 1.5 * 2^23 leaves the nearest integer in the low bits
+  const float whole = fmaf(u, -253.f, kRounder);
+  const float fraction = fmaf(u, -253.f, kRounder - whole);
+  const float power = fmaf(fmaf(fmaf(0.05500893f, fraction, 0.24221096f), fraction, 0.69328293f), fraction, 1.f);
+  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
+}
+
+/// The state of a thread's two rows. Of every 8 quick exponentials, `PolynomialEighths` use the polynomial.
+template <DType Element, int PolynomialEighths>
+class Softmax {
+ public:
+  /// Whether the next tile may take the quick step.
+  DEVICE bool settled() const { return settled_; }
+
+  /// Turns products into weights. Returns false, with the state untouched, if one is too large to round to Element.
+  template <int Columns>
+  DEVICE bool quick_step(Fragment<Columns>& x, float scale) {
+    const float scale2 = scale * kLog2e;
+    float sum[2];
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; ++i) {
+      const float offset = reference_[half_of(i)] * -kLog2e;
+      x[i] = i % 8 < PolynomialEighths
+                 ? exp2_polynomial(__saturatef(fmaf(x[i], scale2 * (-1 / 253.f), (127.f - offset) * (1 / 253.f))))
+                 : ptx::exp2(fmaf(x[i], scale2, offset));
+      sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
+    }
+    if (any_lane(sum[0] + sum[1] > kWeightLimit)) return false;
+    sum_[0] += sum[0];
+    sum_[1] += sum[1];
+    return true;
+  }
+
+  /// Turns masked scores into weights. Whatever was summed with earlier weights must be multiplied by `shrink`.
+  template <int Columns>
+  DEVICE void careful_step(Fragment<Columns>& x, float (&shrink)[2]) {
+    float top[2] = {reference_[0], reference_[1]};
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; ++i) top[half_of(i)] = fmaxf(top[half_of(i)], x[i]);
+
+    bool restless = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float previous = reference_[half];
+      reference_[half] = quad_max(top[half]);
+      top[half] = reference_[half] == -infinity() ? 0.f : reference_[half];
+      shrink[half] = ptx::exp2((previous - top[half]) * kLog2e);
+      sum_[half] *= shrink[half];
+      // Scores that climb along the keys would fail one quick step after another.
+      const bool climbing = previous != -infinity() && reference_[half] > previous + 1.f;
+      restless |= climbing || fabsf(reference_[half]) > kModerateScore;
+    }
+    settled_ = !any_lane(restless);
+
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; ++i) {
+      x[i] = ptx::exp2((x[i] - top[half_of(i)]) * kLog2e);
+      sum_[half_of(i)] += x[i];
+    }
+  }
+
+  struct Row {
+    float normaliser;  // 0 if no key was visible
+    float lse, lse_residual;
+  };
+
+  DEVICE Row finish(int half) const {
+    const float sum = quad_sum(sum_[half]);
+    if (sum == 0.f) return {0.f, -infinity(), 0.f};
+    const float log_sum = __logf(sum);
+    const float lse = reference_[half] + log_sum;
+    return {__fdividef(1.f, sum), lse, (reference_[half] - lse) + log_sum};
+  }
+
+ private:
+  static constexpr float kWeightLimit = Element == DType::float16 ? 6e4f : 1e9f;
+
+  float reference_[2] = {-infinity(), -infinity()};
+  float sum_[2] = {};  // this thread's part
+  bool settled_ = false;
+};
+
+}  // namespace anyattn::kernels
