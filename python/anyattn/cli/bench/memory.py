@@ -1,6 +1,7 @@
 """Peak memory, as torch's allocator sees it. anyattn takes its outputs and workspace from that allocator too."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import torch
@@ -15,7 +16,8 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     # The CPU allocator keeps no totals, but tells the profiler of each block. The process's resident size would not
     # do: it hides whatever fits in pages that malloc kept from earlier work.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler logs each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())

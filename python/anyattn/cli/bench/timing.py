@@ -81,7 +81,7 @@ class GraphTimer:
         graph.replay()  # the first replay also uploads the graph
 
     def _replay(self) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         self._graph.replay()
         end.record()

@@ -1,0 +1,168 @@
+"""The options of `anyattn bench`, and its main loop."""
+
+import argparse
+import contextlib
+import dataclasses
+import fnmatch
+import itertools
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from anyattn.cli.bench import machine, report
+from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, Case
+from anyattn.cli.bench.measure import Row, Settings, measure
+from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS
+from anyattn.cli.bench.timing import ROUNDS
+from anyattn.cli.errors import UsageError
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_PASSES = {"forward": (False,), "training": (True,), "both": (False, True)}
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "time anyattn beside PyTorch's attention back ends, after checking each result against float64"
+    parser = subcommands.add_parser("bench", help=summary, description=summary)
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("--cases", nargs="+", metavar="NAME", help="names or patterns such as 'sd15-*' (default: all)")
+    add("--shape", type=_shape, action="append", default=[], metavar="B,H,L,S,D", help="your own case; may be repeated")
+    add("--causal", action="store_true", help="make the --shape cases causal")
+    add("--list", action="store_true", help="show the cases and stop")
+    add("--size", choices=("full", "small"), help="the set of cases (default: full on a GPU, small on a CPU)")
+    add("--dtypes", nargs="+", type=_dtype, choices=_DTYPES, help="default: bfloat16 on a GPU, all three on a CPU")
+    add("--passes", choices=_PASSES, default="both", help="training is forward + backward (default: both)")
+    add("--peers", nargs="*", choices=PEERS, help="default: all but math on a GPU, flash and math on a CPU")
+    add("--backend", help="force one of anyattn's back ends")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add("--threads", type=_positive, help="CPU threads, for all candidates alike (default: torch's)")
+    add("--rounds", type=_positive, default=ROUNDS, help="samples of each candidate (default: %(default)s)")
+    add("--seed", type=int, help="of the inputs and the heads that are checked (default: a fresh one)")
+    add("--json", type=Path, metavar="FILE", help="write the results, the machine and the versions")
+    add("--plot", type=Path, metavar="FILE", help=f"draw the results ({', '.join(_PLOT_SUFFIXES)})")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Gives 1 if anyattn failed or gave a wrong result."""
+    device = _device(arguments.device)
+    on_gpu = device.type == "cuda"
+    cases = _cases(arguments, on_gpu)
+    console = Console(highlight=False, markup=False)
+    if arguments.list:
+        report.print_cases(console, cases)
+        return 0
+    _prepare_outputs(arguments.json, arguments.plot)
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    peers = DEFAULT_PEERS[device.type] if arguments.peers is None else tuple(dict.fromkeys(arguments.peers))
+    seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
+    settings = Settings(device, peers, arguments.backend, arguments.rounds, seed)
+    dtypes = list(dict.fromkeys(arguments.dtypes or _default_dtypes(device)))
+    facts = machine.describe(device)
+    console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
+
+    rows: list[Row] = []
+    try:
+        with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
+            _measure_all(rows, cases, dtypes, _PASSES[arguments.passes], settings)
+    finally:  # an interrupt or a crash keeps the rows that were finished
+        if rows:
+            report.print_results(console, rows, on_gpu)
+        if rows and arguments.json:
+            timer = "CUDA graph replay" if on_gpu else "wall clock"
+            report.write_json(arguments.json, rows, facts, {"timer": timer, "rounds": settings.rounds, "seed": seed})
+    if arguments.plot:
+        from anyattn.cli.bench.plot import write_plot  # matplotlib is slow to import
+
+        write_plot(arguments.plot, rows, machine.caption(facts), on_gpu)
+    return int(any(row.failed for row in rows))
+
+
+def _measure_all(
+    rows: list[Row], cases: Sequence[Case], dtypes: Sequence[str], passes: Sequence[bool], settings: Settings
+) -> None:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    console = Console(stderr=True)
+    # Refreshing on a timer takes a thread, which would compete with the calls being timed.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task("", total=len(dtypes) * len(cases) * len(passes))
+        for dtype, case in itertools.product(dtypes, cases):
+            progress.update(task, description=f"{case.name}, {dtype}", refresh=True)
+            for row in measure(case, dtype, passes, settings):
+                rows.append(row)
+                progress.update(task, advance=1, refresh=True)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _dtype(text: str) -> str:
+    return _SHORT_DTYPES.get(text, text)
+
+
+def _shape(text: str) -> Case:
+    parts = re.split(r"\s*[,x]\s*", text.strip())
+    if len(parts) != 5:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} should be batch,heads,queries,keys,head size, such as 1,8,4096,77,40"
+        )
+    batch, heads, queries, keys, head_size = map(_positive, parts)
+    return Case("x".join(parts), batch, heads, queries, keys, head_size)
+
+
+def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise UsageError(f"--device should be cpu, cuda or cuda:N, not {name!r}")
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (device.index or 0) >= count:
+        raise UsageError(f"--device is {name}, but torch sees {count} CUDA device(s)")
+    return torch.device("cuda", device.index or 0)
+
+
+def _default_dtypes(device: torch.device) -> Sequence[str]:
+    if device.type == "cpu":
+        return _DTYPES
+    return ("bfloat16",) if torch.cuda.get_device_capability(device) >= (8, 0) else ("float16",)
+
+
+def _cases(arguments: argparse.Namespace, on_gpu: bool) -> list[Case]:
+    size = arguments.size or ("full" if on_gpu else "small")
+    known = GPU_CASES if size == "full" else CPU_CASES
+    if arguments.causal and not arguments.shape:
+        raise UsageError("--causal applies to the cases given with --shape, and there are none")
+    chosen: list[Case] = []
+    for pattern in arguments.cases or ([] if arguments.shape else ["*"]):
+        names = fnmatch.filter(known, pattern)
+        if not names:
+            raise UsageError(f"no case matches {pattern!r}; those of --size {size} are {', '.join(known)}")
+        chosen += [known[name] for name in names]
+    for case in arguments.shape:
+        chosen.append(dataclasses.replace(case, name=f"{case.name}-causal", causal=True) if arguments.causal else case)
+    return list(dict.fromkeys(chosen))
+
+
+def _prepare_outputs(json: Path | None, plot: Path | None) -> None:
+    """A bad path should fail now, not after the run."""
+    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise UsageError(f"--plot {plot} should end in one of {', '.join(_PLOT_SUFFIXES)}")
+    for path in filter(None, (json, plot)):
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; give a file name")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,43 @@
+"""Describes where the benchmark ran."""
+
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+import anyattn
+
+
+def describe(device: torch.device) -> dict[str, object]:
+    facts: dict[str, object] = {
+        "device": str(device),
+        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        "cpu": _cpu_name(),
+        "threads": torch.get_num_threads(),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "anyattn": anyattn.__version__,
+        "environment": {name: value for name, value in os.environ.items() if name.startswith("ANYATTN_")},
+    }
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        facts["architecture"] = f"sm_{major}{minor}"
+        facts["cuda"] = torch.version.cuda
+        facts["cudnn"] = torch.backends.cudnn.version()
+    return facts
+
+
+def caption(facts: dict[str, object]) -> str:
+    detail = f"cuDNN {facts['cudnn']}" if "cudnn" in facts else f"{facts['threads']} threads"
+    return f"{facts['name']}, {detail}, torch {facts['torch']}, anyattn {facts['anyattn']}"
+
+
+def _cpu_name() -> str:
+    # platform.processor() says only "x86_64", or nothing, on Linux.
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

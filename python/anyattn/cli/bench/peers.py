@@ -1,0 +1,49 @@
+"""PyTorch's attention back ends, each on its own."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from anyattn.cli.bench.cases import Attention, Case
+
+PEERS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+DEFAULT_PEERS = {"cuda": ("cudnn", "flash", "efficient"), "cpu": ("flash", "math")}
+
+# On a CPU, running out of memory kills the process instead of raising, so the math back end gets a fixed allowance.
+_CPU_MATH_BYTES = 4 << 30
+
+
+class RefusedError(RuntimeError):
+    """The back end does not take this call."""
+
+
+def peer_attention(name: str) -> Attention:
+    """torch's scaled_dot_product_attention, held to one back end."""
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        with sdpa_kernel(PEERS[name]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # a refusal comes with a warning for each back end that is switched off
+            try:
+                return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+            except RuntimeError as error:
+                if "No available kernel" in str(error) or "No viable backend" in str(error):
+                    raise RefusedError(str(error)) from None
+                raise
+
+    return attention
+
+
+def fits(name: str, case: Case, device: torch.device) -> bool:
+    """The math back end holds about five float32 arrays of all the scores."""
+    if name != "math":
+        return True
+    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_MATH_BYTES
+    return 5 * 4 * case.batch * case.heads * case.queries * case.keys <= room

@@ -1,0 +1,112 @@
+"""The benchmark's tables and JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from anyattn.cli.bench.cases import Case
+from anyattn.cli.bench.measure import OURS, Measurement, Row
+
+_SHAPE_HEADER = "B,H,L,S,D"
+_UNBOUNDED = 1000
+
+
+def group(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
+    """Rows by dtype and pass."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row.dtype, row.pass_name), []).append(row)
+    return groups
+
+
+def print_cases(console: Console, cases: Sequence[Case]) -> None:
+    table = Table("case", _SHAPE_HEADER, "hidden keys", box=box.SIMPLE_HEAD)
+    for case in cases:
+        table.add_row(case.name, _shape(case), f"{case.hidden[0]}-{case.hidden[1] - 1}" if case.hidden else "")
+    console.print(table)
+
+
+def print_results(console: Console, rows: Sequence[Row], on_gpu: bool) -> None:
+    for (dtype, pass_name), members in group(rows).items():
+        title = f"{dtype}, {pass_name}, in {'microseconds' if on_gpu else 'milliseconds'}"
+        table = _table(title, members, on_gpu, shapes=True)
+        if console.is_terminal and _width(console, table) > console.width:
+            table = _table(title, members, on_gpu, shapes=False)
+        table.width = _width(console, table)  # a line that wraps is better than a number that is cut short
+        console.print(table, crop=False)
+    console.print("Speed-up and the second figure of peak memory are against the fastest peer.", style="dim")
+    for row in rows:
+        for name, measurement in row.measurements.items():
+            if measurement.status in ("wrong", "fails"):
+                line = f"! {name}, {row.case.name}, {row.dtype}, {row.pass_name}: {measurement.detail}"
+                console.print(Text(line, style="bold red" if name == OURS else "yellow"), soft_wrap=True)
+
+
+def write_json(path: Path, rows: Sequence[Row], machine: dict[str, object], method: dict[str, object]) -> None:
+    document = {"machine": machine, "method": method, "rows": [_row_json(row) for row in rows]}
+    path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def _row_json(row: Row) -> dict[str, object]:
+    candidates = {
+        name: {
+            **dataclasses.asdict(measurement),
+            "errors": {key: share if math.isfinite(share) else None for key, share in measurement.errors.items()},
+            "tflops": row.case.flops(row.backward) / measurement.seconds / 1e12 if measurement.seconds else None,
+        }
+        for name, measurement in row.measurements.items()
+    }
+    return {
+        "case": dataclasses.asdict(row.case),
+        "dtype": row.dtype,
+        "pass": row.pass_name,
+        "backend": row.backend,
+        "best_peer": row.best_peer,
+        "speedup": row.speedup,
+        "candidates": candidates,
+    }
+
+
+def _width(console: Console, table: Table) -> int:
+    return console.measure(table, options=console.options.update_width(_UNBOUNDED)).maximum
+
+
+def _table(title: str, rows: Sequence[Row], on_gpu: bool, shapes: bool) -> Table:
+    names = list(rows[0].measurements)
+    labels = ["case", _SHAPE_HEADER, "back end"] if shapes else ["case", "back end"]
+    table = Table(*labels, title=title, title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for header in (*names, "speed-up", "peak MiB"):
+        table.add_column(header, justify="right")
+    for row in rows:
+        label_cells = [row.case.name, _shape(row.case), row.backend] if shapes else [row.case.name, row.backend]
+        times = [_time(row.measurements[name], on_gpu) for name in names]
+        speedup = row.speedup
+        lead = Text("-") if speedup is None else Text(f"{speedup:.2f}x", style="green" if speedup >= 1 else "red")
+        peaks = [row.measurements[name].peak_bytes if name else None for name in (OURS, row.best_peer)]
+        table.add_row(*label_cells, *times, lead, " / ".join(map(_mebibytes, peaks)))
+    return table
+
+
+def _shape(case: Case) -> str:
+    return ",".join(map(str, case.shape))
+
+
+def _time(measurement: Measurement, on_gpu: bool) -> Text:
+    if measurement.seconds is None:
+        return Text(measurement.status, style="bold red" if measurement.status in ("wrong", "fails") else "dim")
+    value = measurement.seconds * (1e6 if on_gpu else 1e3)
+    text = f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    return Text(text) if measurement.status == "ok" else Text(f"! {text}", style="yellow")
+
+
+def _mebibytes(count: int | None) -> str:
+    if count is None:
+        return "-"
+    return f"{count / 2**20:.{0 if count >= 10 * 2**20 else 1}f}"

@@ -1,0 +1,186 @@
+"""`anyattn bench`: its checker, its timers, and the command from end to end."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+
+import anyattn
+from anyattn.cli import main
+from anyattn.cli.bench import check
+from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, Case, make_call, make_inputs
+from anyattn.cli.bench.check import NAMES, Checker
+from anyattn.cli.bench.memory import peak_bytes
+from anyattn.cli.bench.timing import GraphTimer, median_seconds
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+PLAIN = Case("plain", 2, 3, 150, 77, 40)
+MASKED = Case("masked", 2, 2, 90, 120, 72, hidden=(30, 110))
+CAUSAL = Case("causal", 1, 2, 100, 130, 64, causal=True)
+TINY = ["bench", "--device", "cpu", "--shape", "1,2,64,77,40", "--rounds", "1"]
+
+
+def exact(query, key, value, attn_mask=None, is_causal=False, scale=None, backend=None):
+    scores = query.double() @ key.double().mT * (scale or query.shape[-1] ** -0.5)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -torch.inf)
+    return (scores.softmax(-1) @ value.double()).to(query.dtype)
+
+
+def test_inputs_are_laid_out_as_diffusers_does():
+    inputs = make_inputs(MASKED, torch.bfloat16, "cpu")
+    assert inputs.query.shape == (2, 2, 90, 72)
+    assert inputs.value.transpose(1, 2).is_contiguous()
+    assert inputs.mask.shape == (2, 1, 1, 120)
+    assert inputs.mask[1, 0, 0].tolist() == [True] * 30 + [False] * 80 + [True] * 10
+
+
+def test_cpu_cases_keep_the_head_sizes_and_masks():
+    for name, case in CPU_CASES.items():
+        assert (case.head_size, case.hidden is None) == (GPU_CASES[name].head_size, GPU_CASES[name].hidden is None)
+
+
+def test_flops_count_visible_scores():
+    assert MASKED.flops(backward=False) == 4 * 4 * 90 * 40 * 72
+    assert CAUSAL.flops(backward=True) == 14 * 2 * 5050 * 64
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("case", [PLAIN, MASKED, CAUSAL], ids=lambda case: case.name)
+def test_checker_accepts_right_results_over_several_blocks(case, dtype, monkeypatch):
+    monkeypatch.setitem(check._BLOCK_SCORES, "cpu", 37 * case.keys)
+    inputs = make_inputs(case, dtype, "cpu")
+    verdict = Checker(inputs)(make_call(exact, inputs, backward=True)())
+    assert verdict.ok, verdict
+    assert tuple(verdict.shares) == NAMES
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("index", range(4), ids=NAMES)
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x[-1, -1, -1].zero_(), lambda x: x.mul_(1.03), lambda x: x[0, 1, 5, 3].fill_(torch.nan)],
+    ids=["last row lost", "3% bias", "one NaN"],
+)
+def test_checker_catches_a_wrong_tensor(spoil, index, dtype, monkeypatch):
+    monkeypatch.setitem(check._SAMPLED_SCORES, "cpu", 0)  # only the first and last head, as in the largest cases
+    inputs = make_inputs(PLAIN, dtype, "cpu")
+    results = make_call(exact, inputs, backward=True)()
+    spoil(results[index])
+    verdict = Checker(inputs)(results)
+    assert not verdict.ok
+    assert NAMES[index] in str(verdict)
+
+
+@pytest.mark.parametrize("case", [MASKED, CAUSAL], ids=lambda case: case.name)
+def test_checker_catches_a_dropped_mask(case):
+    inputs = make_inputs(case, torch.bfloat16, "cpu")
+    assert not Checker(inputs)([exact(inputs.query, inputs.key, inputs.value)]).ok
+
+
+def test_candidates_take_turns_and_give_medians():
+    order = []
+
+    class Scripted:
+        def __init__(self, name, samples):
+            self.name, self.samples = name, iter(samples)
+
+        def sample(self):
+            order.append(self.name)
+            return next(self.samples)
+
+    timers = {"a": Scripted("a", [9, 1, 2]), "b": Scripted("b", [4, 6, None])}
+    assert median_seconds(timers, rounds=3) == {"a": 2, "b": 5}
+    assert "".join(order) == "abbaab"
+
+
+def test_cpu_peak_memory_sees_temporaries():
+    def work():
+        torch.empty(3 << 20, dtype=torch.uint8)
+        return torch.empty(1 << 20, dtype=torch.uint8)
+
+    assert peak_bytes(work, torch.device("cpu")) == 3 << 20
+
+
+def test_command_reports_every_candidate(tmp_path, capsys):
+    results, plot = tmp_path / "new" / "bench.json", tmp_path / "bench.png"
+    options = ["--dtypes", "fp32", "bfloat16", "--peers", "flash", "math", "cudnn"]
+    assert main([*TINY, *options, "--json", str(results), "--plot", str(plot)]) == 0
+    document = json.loads(results.read_text())
+    assert document["machine"]["torch"] == torch.__version__
+    assert document["machine"]["threads"] == torch.get_num_threads()
+    assert len(document["rows"]) == 4
+    for row in document["rows"]:
+        ours, flash, math, cudnn = row["candidates"].values()
+        assert (row["backend"], ours["status"], cudnn["status"]) == ("cpu", "ok", "refuses")
+        assert len(ours["errors"]) == (1 if row["pass"] == "forward" else 4)
+        assert ours["peak_bytes"] >= 2 * 64 * 40 * 2
+        assert row["speedup"] == pytest.approx(min(flash["seconds"], math["seconds"]) / ours["seconds"])
+    table = capsys.readouterr().out
+    assert "bfloat16, forward + backward" in table
+    assert "…" not in table
+    with Image.open(plot) as image:
+        assert image.format == "PNG"
+
+
+def test_command_names_the_back_end_that_served(tmp_path):
+    assert main([*TINY, "--dtypes", "fp32", "--peers", "--backend", "sliced", "--json", str(tmp_path / "b.json")]) == 0
+    assert {row["backend"] for row in json.loads((tmp_path / "b.json").read_text())["rows"]} == {"sliced"}
+
+
+def test_a_wrong_result_fails_the_command_and_gets_no_time(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(anyattn, "attention", lambda *tensors, **options: exact(*tensors, **options, scale=0.2))
+    outputs = ["--json", str(tmp_path / "b.json"), "--plot", str(tmp_path / "b.svg")]
+    assert main([*TINY, "--dtypes", "bf16", *outputs]) == 1
+    for row in json.loads((tmp_path / "b.json").read_text())["rows"]:
+        assert (row["candidates"]["anyattn"]["status"], row["speedup"]) == ("wrong", None)
+    assert "times the error allowed" in capsys.readouterr().out
+
+
+def test_an_error_in_anyattn_fails_the_command(capsys):
+    assert main([*TINY, "--dtypes", "bf16", "--backend", "hopper"]) == 1
+    assert "hopper" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--cases", "sd16"], "no case matches 'sd16'"),
+        (["--device", "tpu"], "'tpu'"),
+        (["--device", "cuda:99"], "CUDA device"),
+        (["--plot", "bench.doc"], ".png"),
+        (["--json", "."], "is a folder"),
+        (["--causal"], "--shape"),
+    ],
+)
+def test_bad_options_name_the_cause(options, message, capsys):
+    assert main(["bench", *options]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", ["1,2,3", "1,2,0,4,5", "1,2,a,4,5"])
+def test_bad_shapes_are_refused(shape, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--shape", shape])
+    assert "--shape" in capsys.readouterr().err
+
+
+def test_module_runs_as_a_program():
+    command = [sys.executable, "-m", "anyattn.cli", "bench", "--list", "--size", "full", "--cases", "flux*"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "60-511" in listing
+    assert "sd15" not in listing
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_graph_replay_gives_the_checked_results(backward):
+    inputs = make_inputs(MASKED, torch.float16, "cuda")
+    timer = GraphTimer(make_call(anyattn.attention, inputs, backward))
+    assert Checker(inputs)(timer.results).ok
+    assert timer.sample() > 0
