@@ -1,0 +1,203 @@
+"""The float64 reference, and what "exact" means.
+
+A result is exact if its largest error against float64 is at most twice that of plain, unfused PyTorch in the same
+dtype, plus a rounding floor. The floor is one unit of the dtype's precision (and eight of the accumulator's) on the
+largest element, or on the root sum of squares of an element's terms where those cancel.
+"""
+
+import contextlib
+import math
+import warnings
+
+import torch
+
+import anyattn
+
+INPUTS = ("query", "key", "value", "attn_mask")
+
+
+@contextlib.contextmanager
+def poisoned():
+    """Torch fills every new tensor with NaN, and every byte of a workspace with 0xFF, in deterministic mode."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?i).*deterministic")
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def plain_attention(query, key, value, attn_mask=None, *, dropout_factors=None, **options):
+    """Unfused attention in the inputs' dtype. Gives the output and the log-sum-exp."""
+    weights, lse = _plain_weights(query, key, attn_mask, **options)
+    if dropout_factors is not None:
+        weights = weights * dropout_factors.to(weights.dtype)
+    output = _product(weights, _per_query_head(value, query, options)).to(query.dtype)
+    return output, lse.expand(output.shape[:-1])
+
+
+def check_exact(query, key, value, attn_mask=None, *, backend, grad_output=None, lse_gradient=False, **options):
+    """Runs anyattn forward and backward on poisoned memory, and asserts that every result is exact.
+
+    The mask's gradient is checked if it requires one. Gives the results by name.
+    """
+    inputs = (query, key, value, attn_mask)
+    copies = [tensor if tensor is None else tensor.detach().clone() for tensor in inputs]
+    leaves = _leaves(inputs)
+    with poisoned():
+        output, lse = anyattn.attention(
+            *leaves, backend=backend, return_lse=True, **{"deterministic": False, **options}
+        )
+        if grad_output is None:
+            grad_output = torch.randn(output.shape, device=output.device).to(output.dtype)
+        grad_lse = torch.randn_like(lse) if lse_gradient else None
+        results = _differentiate(leaves, output, lse, grad_output, grad_lse)
+    for name, tensor, copy in zip(INPUTS, inputs, copies, strict=True):
+        assert tensor is None or torch.allclose(tensor, copy, 0, 0, equal_nan=True), f"{name} was written to"
+    options.pop("deterministic", None)
+    assert_exact(results, inputs, grad_output, grad_lse, **options)
+    return results
+
+
+def assert_exact(results, inputs, grad_output=None, grad_lse=None, **options):
+    """Checks `results`, which holds any of output, lse, grad_query, grad_key, grad_value and grad_attn_mask."""
+    inputs = (*inputs, None)[:4]
+    dtype = inputs[0].dtype
+    accumulator = torch.promote_types(dtype, torch.float32)
+    reference = _run_plain(inputs, torch.float64, grad_output, grad_lse, options)
+    plain = _run_plain(inputs, dtype, grad_output, grad_lse, options)
+    terms = _term_sizes(inputs, grad_output, grad_lse, options)
+    for name, result in results.items():
+        wanted = reference[name]
+        assert result.shape == wanted.shape, f"{name} has shape {result.shape}, not {wanted.shape}"
+        if name == "lse":
+            _assert_lse(result, wanted, _run_plain(inputs, accumulator, None, None, options)["lse"], dtype)
+            continue
+        assert result.dtype == plain[name].dtype, f"{name} is {result.dtype}"
+        limits = torch.finfo(result.dtype if result.dtype.itemsize < dtype.itemsize else dtype)
+        unit = limits.eps + 8 * torch.finfo(accumulator).eps
+        floor = unit * max(_largest(wanted), _largest(terms[name]), limits.tiny)
+        if name == "grad_query":
+            floor += 8 * torch.finfo(accumulator).eps * _largest(terms["row_sum"])
+        error, plain_error = _largest(result - wanted), _largest(plain[name] - wanted)
+        assert math.isfinite(plain_error), f"plain PyTorch gives no bound for {name}"
+        assert error <= 2 * plain_error + floor, (
+            f"{name} is off by {error:.3g}; plain PyTorch is off by {plain_error:.3g} and the floor is {floor:.3g}"
+        )
+
+
+def _assert_lse(lse, wanted, plain, dtype):
+    """Scores are float32 in every dtype, so `plain` is too; only the weights that are summed may be coarser."""
+    assert lse.dtype == torch.float32
+    empty = wanted == -math.inf
+    assert torch.equal(lse == -math.inf, empty), "lse must be -inf in just the rows with no visible key"
+    lse, wanted, plain = lse[~empty], wanted[~empty], plain[~empty]
+    floor = torch.finfo(dtype).eps + 8 * torch.finfo(torch.float32).eps * wanted.abs().clamp(min=1)
+    error = (lse - wanted).abs()
+    assert (error <= 2 * _largest(plain - wanted) + floor).all(), f"lse is off by {_largest(error):.3g}"
+
+
+def _largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def _per_query_head(tensor, query, options):
+    if not options.get("enable_gqa") or tensor.shape[-3] == query.shape[-3]:
+        return tensor
+    return tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], dim=-3)
+
+
+def _product(left, right):
+    """Torch's 16-bit product, before its one rounding. Its own is very slow on most CPUs."""
+    accumulator = torch.promote_types(left.dtype, torch.float32)
+    return left.to(accumulator) @ right.to(accumulator)
+
+
+def _scale(query, scale):
+    return 1 / math.sqrt(max(1, query.shape[-1])) if scale is None else scale
+
+
+def _plain_weights(query, key, mask, *, is_causal=False, scale=None, window=None, softcap=None, enable_gqa=False):
+    key = _per_query_head(key, query, {"enable_gqa": enable_gqa})
+    scores = _product(query, key.mT)
+    if scores.to(query.dtype).isfinite().all():  # an overflow of float16 would allow any error
+        scores = scores.to(query.dtype)
+    scores = scores * _scale(query, scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    rows, columns = (torch.arange(length, device=query.device) for length in scores.shape[-2:])
+    distance = columns - rows[:, None]
+    left, right = (math.inf if side < 0 else side for side in window or (-1, -1))
+    visible = (distance >= -left) & (distance <= (0 if is_causal else right))
+    if mask is not None and mask.dtype == torch.bool:
+        visible = visible & mask
+    elif mask is not None:
+        scores = scores + mask
+    scores = torch.where(visible, scores, -math.inf)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    # Taking the peak out keeps log(sum) from vanishing beside a huge one, which would spoil the gradient.
+    peak = scores.detach().amax(-1, keepdim=True) if scores.shape[-1] else 0
+    lse = (peak + (scores - peak).logsumexp(-1, keepdim=True)).masked_fill(empty, -math.inf)
+    return scores.softmax(-1).masked_fill(empty, 0).to(query.dtype), lse.squeeze(-1)
+
+
+def _leaves(inputs, dtype=None):
+    """Fresh leaves with the inputs' strides. A mask is only ever widened, and takes a gradient if it did before."""
+    *tensors, mask = inputs
+    leaves = [tensor.detach().to(dtype or tensor.dtype).requires_grad_() for tensor in tensors]
+    if mask is not None and mask.is_floating_point():
+        wide = torch.promote_types(mask.dtype, dtype or mask.dtype)
+        mask = mask.detach().to(wide if dtype != tensors[0].dtype else mask.dtype).requires_grad_(mask.requires_grad)
+    return [*leaves, mask]
+
+
+def _gradients(leaves, outputs, grad_outputs):
+    wanted = {f"grad_{n}": leaf for n, leaf in zip(INPUTS, leaves, strict=True) if getattr(leaf, "requires_grad", 0)}
+    return dict(zip(wanted, torch.autograd.grad(outputs, list(wanted.values()), grad_outputs), strict=True))
+
+
+def _differentiate(leaves, output, lse, grad_output, grad_lse):
+    results = {"output": output.detach(), "lse": lse.detach()}
+    if grad_output is None:
+        return results
+    if grad_lse is None:
+        return results | _gradients(leaves, output, grad_output.to(output.dtype))
+    return results | _gradients(leaves, (output, lse), (grad_output.to(output.dtype), grad_lse.to(lse.dtype)))
+
+
+def _run_plain(inputs, dtype, grad_output, grad_lse, options):
+    leaves = _leaves(inputs, dtype)
+    return _differentiate(leaves, *plain_attention(*leaves, **options), grad_output, grad_lse)
+
+
+def _term_sizes(inputs, grad_output, grad_lse, options):
+    """For each element of each result, the root sum of squares of the terms that are added to make it."""
+    options = dict(options)
+    factors = options.pop("dropout_factors", None)
+    leaves = _leaves(inputs, torch.float64)
+    with torch.no_grad():
+        weights, _ = _plain_weights(leaves[0], leaves[1], leaves[3], **options)
+    squares = [leaf.detach().square().requires_grad_() for leaf in leaves[:3]]
+    query, key, value = squares[0], *(_per_query_head(tensor, squares[0], options) for tensor in squares[1:])
+    output = (weights if factors is None else weights * factors).square() @ value
+    sizes = {"output": output.detach()}
+    if grad_output is not None:
+        grad_squares = grad_output.double().square()
+        grad_weights = grad_output.double() @ _per_query_head(leaves[2].detach(), query, options).mT
+        grad_weights = torch.maximum(grad_weights.abs(), (grad_squares @ value.detach().mT).sqrt())
+        grad_weights *= 1 if factors is None else factors
+        row_terms = (weights * grad_weights).sum(-1, keepdim=True)
+        row_terms += 0 if grad_lse is None else grad_lse.abs()[..., None]
+        grad_scores = (weights * (grad_weights + row_terms)).square()
+        # Differentiating these bilinear forms adds up the squared terms, over broadcast axes too.
+        scores = query @ key.mT * _scale(query, options.get("scale")) ** 2
+        if getattr(leaves[3], "requires_grad", False):
+            scores = scores + leaves[3]
+        sizes |= _gradients([*squares, leaves[3]], (output, scores.expand_as(grad_scores)), (grad_squares, grad_scores))
+        # The softmax's backward takes one sum from a whole row, so that sum's rounding adds up over the keys.
+        mean_key = weights @ _per_query_head(leaves[1].detach(), query, options)
+        sizes["row_sum"] = (row_terms * mean_key * _scale(query, options.get("scale"))).square()
+    return {name: size.sqrt() for name, size in sizes.items()}

@@ -1,0 +1,101 @@
+"""Strides, offsets and alignment of inputs, and the layout of results."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import anyattn
+from anyattn import _libraries, _native
+from exactness import check_exact
+
+
+def strided_copy(tensor, order, steps, padding, offset):
+    """The same values inside a buffer of NaN, with the axes stored in `order`."""
+    strides, extent = [0] * 4, 1
+    for axis in reversed(order):
+        strides[axis] = extent * steps[axis]
+        extent = strides[axis] * tensor.shape[axis] + padding
+    return tensor.new_full((offset + extent,), math.nan).as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+layouts = st.tuples(
+    st.permutations(range(4)) | st.permutations(range(3)).map(lambda order: [*order, 3]),
+    st.just((1, 1, 1, 1)) | st.tuples(*[st.integers(1, 2)] * 4),
+    st.sampled_from([0, 1, 8]),
+    st.sampled_from([0, 1, 4, 8]),
+)
+
+
+@given(layouts=st.tuples(*[layouts] * 4), head_size=st.sampled_from([40, 64]))
+def test_any_strides_and_offsets(rig, layouts, head_size):
+    tensors = [*rig.inputs(2, 2, 37, 75, head_size), rig.randn(2, 2, 37, head_size)]
+    *inputs, grad_output = (strided_copy(tensor, *layout) for tensor, layout in zip(tensors, layouts, strict=True))
+    rig.check(*inputs, grad_output=grad_output)
+
+
+@given(expanded=st.tuples(*[st.sets(st.integers(0, 3))] * 4))
+def test_expanded_inputs_and_gradients(rig, expanded):
+    def expand(tensor, axes):
+        return tensor[tuple(slice(0, 1 if axis in axes else None) for axis in range(4))].expand(tensor.shape)
+
+    *inputs, grad_output = map(expand, [*rig.inputs(2, 3, 37, 75), rig.randn(2, 3, 37, 64)], expanded)
+    rig.check(*inputs, grad_output=grad_output)
+
+
+@pytest.mark.parametrize("head_size", [40, 72])
+def test_slices_of_one_fused_projection(rig, head_size):
+    rig.check(*rig.randn(2, 150, 3, 4, head_size).permute(2, 0, 3, 1, 4).unbind())
+
+
+def test_overlapping_rows(rig):
+    windows = rig.randn(1, 2, 150 + 63).unfold(2, 64, 1)
+    rig.check(windows, windows, windows)
+
+
+@pytest.mark.parametrize("tokens", [130, 258])
+def test_offsets_past_32_bits(rig, tokens):
+    if rig.dtype != torch.bfloat16 or rig.backend == "sliced":
+        pytest.skip("gigabytes of address space are spent only on fused back ends, in one dtype")
+    memory = torch.empty(tokens, 2**24, dtype=rig.dtype, device=rig.device)
+    views = memory[:, : 4 * 128].copy_(rig.randn(tokens, 4 * 128))[None, None].chunk(4, dim=3)
+    rig.check(*views[:3], grad_output=views[3])
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2), (3, 2, 1, 0)], ids=str)
+@pytest.mark.parametrize(("value_size", "padding"), [(64, 0), (64, 3), (128, 0)])
+def test_results_are_dense_in_their_inputs_order(rig, order, value_size, padding):
+    inputs = rig.inputs(2, 3, 10, 20, value_size=value_size)
+    results = rig.check(*(strided_copy(tensor, order, (1, 1, 1, 1), padding, 0) for tensor in inputs))
+    assert results.pop("lse").is_contiguous()
+    for result in results.values():
+        assert result.permute(*(axis for axis in order if axis != 3), 3).is_contiguous()
+
+
+def test_results_of_broadcast_inputs_are_dense(rig):
+    results = rig.check(*(tensor.expand(2, 3, -1, -1) for tensor in rig.inputs(1, 3, 10, 20)))
+    del results["lse"]
+    assert all(result.transpose(1, 2).is_contiguous() for result in results.values())
+
+
+def test_lazily_negated_views():
+    query, key, value, grad_output = (torch.randn(1, 2, 9, 8, dtype=torch.complex64).conj().imag for _ in range(4))
+    assert query.is_neg()
+    check_exact(query, key, value, grad_output=grad_output, backend="cpu")
+
+
+@pytest.fixture
+def _old_torch():
+    """Before 2.10, torch has neither the DLPack C functions nor torch_parallel_for."""
+    assert anyattn.attention  # its first use binds torch
+    _native.bind_torch(0, None)
+    yield
+    _libraries.bind_torch()
+
+
+@pytest.mark.usefixtures("_old_torch")
+def test_without_the_c_interfaces_of_newer_torch(rig):
+    query, key, value = rig.inputs(2, 3, 70, 90)
+    rig.check(query[:, :, 3:], key, value, rig.keep(2, 1, 1, 90))
