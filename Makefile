@@ -1,6 +1,7 @@
 # Without PYTHON, every target sets up .venv first. With PYTHON=/path/to/python it uses that environment as it is.
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+PYTEST_ARGS ?= -n auto --maxprocesses 12 --dist worksteal
 
 ifeq ($(origin PYTHON),undefined)
 PYTHON := $(CURDIR)/.venv/bin/python
@@ -9,13 +10,44 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: build
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DANYATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
+SOURCES = $(shell find include src python tests -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: build demo test test-cpp test-python lint lint-python lint-cpp configure-tests
+.NOTPARALLEL:
 
 # Puts the library and the module into python/anyattn, for use with PYTHONPATH=python.
 build: $(ENVIRONMENT)
-	cmake -S . -B $(BUILD) -G Ninja -DANYATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
+	$(CONFIGURE)
 	cmake --build $(BUILD) -j $(JOBS) --target _native
 	cmake --install $(BUILD) --component python --prefix python
+
+demo: build
+	$(PYTHON) examples/train_lora.py $(DEMO_ARGS)
+
+test: test-cpp test-python
+
+test-cpp: configure-tests
+	cmake --build $(BUILD) -j $(JOBS)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+test-python: build
+	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+lint: lint-python lint-cpp
+
+lint-python: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+lint-cpp: configure-tests
+	@command -v clang-format && command -v clang-tidy || { echo "Install clang-format and clang-tidy 14"; exit 1; }
+	clang-format --dry-run --Werror $(SOURCES)
+	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet
+
+configure-tests: $(ENVIRONMENT)
+	$(CONFIGURE) -DANYATTN_BUILD_TESTS=ON
 
 .venv/installed: pyproject.toml
 	test -x $(PYTHON) || python3 -m venv .venv

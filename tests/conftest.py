@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, register_random, settings
 
 import anyattn
 from anyattn._explain import cpu_targets
@@ -13,6 +13,18 @@ settings.register_profile(
     "anyattn", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("anyattn")
+
+
+class TorchRandom:
+    """Lets Hypothesis seed torch for each example, so that a failure repeats while it shrinks."""
+
+    seed = staticmethod(torch.manual_seed)
+    getstate = staticmethod(torch.get_rng_state)
+    setstate = staticmethod(torch.set_rng_state)
+
+
+TORCH_RANDOM = TorchRandom()  # Hypothesis keeps only a weak reference
+register_random(TORCH_RANDOM)
 
 # Parallel workers share the cores.
 torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))

@@ -36,11 +36,18 @@ def test_any_strides_and_offsets(rig, layouts, head_size):
     rig.check(*inputs, grad_output=grad_output)
 
 
-@given(expanded=st.tuples(*[st.sets(st.integers(0, 3))] * 4))
-def test_expanded_inputs_and_gradients(rig, expanded):
+@given(
+    expanded=st.lists(st.sets(st.integers(0, 1)), min_size=4, max_size=4),
+    which=st.integers(0, 3),
+    more=st.sets(st.integers(2, 3)),
+)
+def test_expanded_inputs_and_gradients(rig, expanded, which, more):
+    """Only one tensor repeats along tokens or channels: with several, whole gradients are zero, and prove nothing."""
+
     def expand(tensor, axes):
         return tensor[tuple(slice(0, 1 if axis in axes else None) for axis in range(4))].expand(tensor.shape)
 
+    expanded[which] |= more
     *inputs, grad_output = map(expand, [*rig.inputs(2, 3, 37, 75), rig.randn(2, 3, 37, 64)], expanded)
     rig.check(*inputs, grad_output=grad_output)
 

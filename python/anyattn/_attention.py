@@ -11,6 +11,8 @@ from . import _autograd, _dispatch, _operators, _sliced
 from ._arguments import read_arguments
 from ._call import Call
 
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch.jit is being removed
+
 
 @overload
 def attention(
@@ -98,7 +100,7 @@ def _route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
     """The eager route writes through raw pointers, which anything that watches torch's operators would miss."""
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return _run_transformed
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_jit_tracing():
         return _operators.run
     query, key, value, mask, _ = call
     if type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor):

@@ -1,0 +1,170 @@
+"""Autograd, autocast, checkpointing and torch.func."""
+
+import functools
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import CheckpointError, checkpoint
+
+import anyattn
+from exactness import assert_exact, plain_attention
+from rigs import not_on_hopper
+
+GRADIENTS = ("grad_query", "grad_key", "grad_value")
+
+
+def leaves(*shape, dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for _ in range(3)]
+
+
+@pytest.mark.parametrize("which", range(3), ids=GRADIENTS)
+def test_gradient_of_one_input(rig, which):
+    inputs = rig.inputs(1, 2, 70, 90)
+    output = anyattn.attention(
+        *inputs[:which], inputs[which].requires_grad_(), *inputs[which + 1 :], backend=rig.backend
+    )
+    output.sum().backward()
+    assert_exact({GRADIENTS[which]: inputs[which].grad}, inputs, torch.ones_like(output))
+
+
+def test_loss_on_lse_alone(rig):
+    inputs = [tensor.requires_grad_() for tensor in rig.inputs(2, 2, 70, 90)]
+    output, lse = anyattn.attention(*inputs, return_lse=True, backend=rig.backend)
+    gradients = dict(zip(GRADIENTS, torch.autograd.grad(lse.sum(), inputs), strict=True))
+    assert_exact(gradients, inputs, torch.zeros_like(output), torch.ones_like(lse))
+
+
+def test_backward_twice_through_one_graph(rig):
+    inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 70, 90)]
+    output = anyattn.attention(*inputs, backend=rig.backend)
+    for grad_output in rig.randn(2, *output.shape):
+        gradients = torch.autograd.grad(output, inputs, grad_output, retain_graph=True)
+        assert_exact(dict(zip(GRADIENTS, gradients, strict=True)), inputs, grad_output)
+
+
+def test_halves_of_the_keys_join_by_lse(rig):
+    query, key, value = inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 70, 256)]
+    halves = zip(key.chunk(2, 2), value.chunk(2, 2), strict=True)
+    outputs, lses = zip(
+        *(anyattn.attention(query, *half, return_lse=True, backend=rig.backend) for half in halves), strict=True
+    )
+    output = (torch.stack(lses).softmax(0)[..., None] * torch.stack(outputs)).sum(0).to(rig.dtype)
+    grad_output = rig.randn(*output.shape)
+    gradients = dict(zip(GRADIENTS, torch.autograd.grad(output, inputs, grad_output), strict=True))
+    assert_exact({"output": output.detach(), **gradients}, inputs, grad_output)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing(rig, use_reentrant):
+    inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 150, 150)]
+    grad_output = rig.randn(1, 2, 150, 64)
+    output = checkpoint(functools.partial(anyattn.attention, backend=rig.backend), *inputs, use_reentrant=use_reentrant)
+    output.backward(grad_output)
+    assert_exact({name: leaf.grad for name, leaf in zip(GRADIENTS, inputs, strict=True)}, inputs, grad_output)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sliced"])
+def test_recomputation_through_torch_is_an_error_not_a_wrong_gradient(backend):
+    def attend(*inputs):
+        return torch.nn.functional.scaled_dot_product_attention(*inputs)
+
+    with anyattn.enable(backend=backend):
+        output = checkpoint(attend, *leaves(1, 2, 9, 8), use_reentrant=False)
+    with pytest.raises(CheckpointError):
+        output.sum().backward()
+
+
+@not_on_hopper
+def test_deterministic_gives_the_same_bits(rig):
+    inputs, grad_output = rig.inputs(1, 1, 300, 600, 16), rig.randn(1, 1, 300, 16)
+    before = torch.get_num_threads()
+    torch.set_num_threads(3 if rig.backend == "cpu" else before)
+    try:
+        first, *others = (rig.check(*inputs, grad_output=grad_output, deterministic=True) for _ in range(4))
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+def test_writing_to_a_saved_tensor_is_noticed():
+    output = anyattn.attention(*leaves(1, 2, 9, 8))
+    output += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_inference_mode(rig):
+    with torch.inference_mode():
+        inputs = rig.inputs(1, 2, 70, 90)
+        output = anyattn.attention(*inputs, backend=rig.backend)
+    assert_exact({"output": output.clone()}, [tensor.clone() for tensor in inputs])
+
+
+def test_autocast_casts_mixed_inputs_and_the_mask(rig):
+    dtype = torch.bfloat16 if rig.dtype == torch.float32 else rig.dtype
+    query, key, value = rig.randn(4, 100, 64).float(), rig.randn(4, 77, 64), rig.randn(4, 77, 64)
+    inputs = [tensor.requires_grad_() for tensor in (query, key, value)]
+    mask, grad_output = torch.randn(4, 1, 77, device=rig.device), rig.randn(4, 100, 64).to(dtype)
+    with torch.autocast(rig.device, dtype):
+        output = anyattn.attention(*inputs, mask, backend=rig.backend)
+        gradients = torch.autograd.grad(output, inputs, grad_output)
+    assert [gradient.dtype for gradient in gradients] == [tensor.dtype for tensor in inputs]
+    results = {name: gradient.to(dtype) for name, gradient in zip(GRADIENTS, gradients, strict=True)}
+    assert_exact({"output": output.detach(), **results}, [tensor.to(dtype) for tensor in (*inputs, mask)], grad_output)
+
+
+def test_autocast_leaves_float64_alone():
+    with torch.autocast("cpu"):
+        assert anyattn.attention(*leaves(1, 2, 9, 8, dtype=torch.float64)).dtype == torch.float64
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "softcap": 2.0}, {"dropout_p": 0.3}], ids=str)
+def test_first_second_and_forward_derivatives_against_differences(options):
+    def attend(*inputs):
+        torch.manual_seed(0)
+        return anyattn.attention(*inputs, **options)
+
+    inputs = [*leaves(1, 2, 4, 3, dtype=torch.float64), torch.randn(4, 4, dtype=torch.float64, requires_grad=True)]
+    assert torch.autograd.gradcheck(attend, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(attend, inputs, fast_mode=True)
+
+
+def test_second_derivative_of_a_fused_call():
+    def penalty_gradients(attend):
+        first = torch.autograd.grad(attend(*inputs).square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+
+    inputs = leaves(1, 2, 9, 8)
+    wanted = penalty_gradients(lambda *tensors: plain_attention(*(tensor.double() for tensor in tensors))[0])
+    torch.testing.assert_close(penalty_gradients(anyattn.attention), wanted, rtol=1e-4, atol=1e-4)
+    assert anyattn.stats() == {("cpu", "exact"): 1}
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        penalty_gradients(functools.partial(anyattn.attention, backend="cpu"))
+
+
+def test_forward_mode_keeps_the_tangent():
+    inputs, tangents = torch.randn(2, 3, 1, 2, 9, 8)
+    wanted = torch.func.jvp(plain_attention, tuple(inputs), tuple(tangents))
+    attend = functools.partial(anyattn.attention, return_lse=True)
+    torch.testing.assert_close(torch.func.jvp(attend, tuple(inputs), tuple(tangents)), wanted)
+    with forward_ad.dual_level():
+        duals = list(map(forward_ad.make_dual, inputs, tangents))
+        torch.testing.assert_close(forward_ad.unpack_dual(anyattn.attention(*duals)).tangent, wanted[1][0])
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            anyattn.attention(*duals, backend="cpu")
+
+
+@pytest.mark.parametrize("mapped", range(4))
+def test_vmap_of_grad(mapped):
+    def loss(attend, *inputs):
+        return attend(*inputs).square().sum()
+
+    inputs = [*torch.randn(3, 5, 1, 2, 8, 8), torch.rand(5, 1, 1, 8, 8) < 0.7]
+    axes = tuple(0 if index == mapped else None for index in range(4))
+    given = [tensor if index == mapped else tensor[0] for index, tensor in enumerate(inputs)]
+    gradients = torch.func.vmap(torch.func.grad(functools.partial(loss, anyattn.attention)), axes)(*given)
+    for sample, gradient in enumerate(gradients):
+        tensors = [tensor[sample if index == mapped else 0] for index, tensor in enumerate(inputs)]
+        plain = functools.partial(loss, lambda *arguments: plain_attention(*arguments)[0])
+        torch.testing.assert_close(gradient, torch.func.grad(plain)(*tensors))
