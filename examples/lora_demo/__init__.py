@@ -1,0 +1,5 @@
+"""The parts of train_lora.py."""
+
+
+class InputError(Exception):
+    """The options or the files that they name cannot be used. Reported in one line, without a traceback."""

@@ -1,0 +1,58 @@
+"""Judges the two runs: did they take the same path, and did ours stay in fused kernels?"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from lora_demo.options import UNFUSED
+from lora_demo.training import Run
+
+# Rounding alone separates the runs. The loss is a blunt test, since a model learns something even from a wrong
+# gradient, so the first step's gradient is compared too. There the weights are still equal, and a wrong one is off by
+# about its own size. The float32 limit leaves room for TF32 convolutions, which torch uses on a GPU by default.
+_LOSS_LIMIT = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.03}
+_GRADIENT_LIMIT = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.2}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    loss_gap: float
+    """The mean distance between the loss curves, as a share of the mean loss."""
+    gradient_gap: float
+    """The distance between the first step's gradients, as a share of their norm."""
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, ours: Run, theirs: Run, dtype: torch.dtype) -> "Comparison":
+        losses, reference = (torch.tensor(run.losses, dtype=torch.float64) for run in (ours, theirs))
+        gradient_gap = (ours.first_gradient - theirs.first_gradient).norm() / theirs.first_gradient.norm()
+        return cls(((losses - reference).abs().mean() / reference.mean()).item(), gradient_gap.item(), dtype)
+
+    @property
+    def agree(self) -> bool:
+        return self.loss_gap <= _LOSS_LIMIT[self.dtype] and self.gradient_gap <= _GRADIENT_LIMIT[self.dtype]
+
+    def __str__(self) -> str:
+        return (
+            f"The runs {'agree' if self.agree else 'DISAGREE'}: "
+            f"the losses differ by {self.loss_gap:.1e} of their mean (limit {_LOSS_LIMIT[self.dtype]}), "
+            f"and the first gradients by {self.gradient_gap:.1e} of their norm (limit {_GRADIENT_LIMIT[self.dtype]})."
+        )
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What `anyattn.stats()` counted, beside the number of calls that the UNet's attention layers made."""
+
+    calls: Counter[tuple[str, str]]
+    expected: int
+
+    @property
+    def all_fused(self) -> bool:
+        return self.calls.total() == self.expected and not any(backend in UNFUSED for backend, _ in self.calls)
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} in {backend} ({precision})" for (backend, precision), count in self.calls.items())
+        verdict = "Every attention call was fused" if self.all_fused else "NOT every attention call was fused"
+        return f"{verdict}: the UNet made {self.expected}, and anyattn.stats() counts {counts or 'none'}."
