@@ -11,7 +11,7 @@ constexpr int64_t kMaxHeadSize = 512;
 
 template <class Tensors>
 size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Context& context, bool measure_only) {
-  const Tiling tiling{problem, instruction_set().kernels(problem.dtype())};
+  const Tiling tiling{problem, instruction_set().kernels(problem.dtype()), context.executor.threads()};
   const Workspace workspace = measure_only ? Workspace() : Workspace(context.workspace);
   return run_pass(tiling, tensors, context.executor, workspace, measure_only);
 }
@@ -31,7 +31,7 @@ class CpuBackend final : public Backend {
   std::string describe(const Problem& problem, int /*architecture*/) const override {
     const InstructionSet& set = instruction_set();
     const Kernels& kernels = set.kernels(problem.dtype());
-    return concat("cpu: instruction set ", set.name, ", ", kernels.arithmetic, "\ntiles of ", kernels.query_tile,
+    return concat("cpu: instruction set ", set.name, ", ", kernels.arithmetic, "\ntiles of up to ", kernels.query_tile,
                   " queries by ", kernels.key_tile, " keys");
   }
 

@@ -8,7 +8,7 @@
 
 #include "cpu/passes.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/visibility.hpp"
+#include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -19,9 +19,9 @@ constexpr Packing kFiniteLeftOverTokens{.sum_over_tokens = true, .transposed = t
 constexpr Packing kFiniteRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = true};
 
 /// The float32 sums of one tile's gradients: dQ^T for queries, and dK followed by dV for keys.
-Shape query_sums(const Tiling& tiling) { return Tiling::dense(tiling.head_size, tiling.kernels.query_tile); }
-Shape key_sums(const Tiling& tiling) { return Tiling::dense(tiling.kernels.key_tile, tiling.head_size); }
-Shape value_sums(const Tiling& tiling) { return Tiling::dense(tiling.kernels.key_tile, tiling.value_size); }
+Shape query_sums(const Tiling& tiling) { return Tiling::dense(tiling.head_size, tiling.tile_queries); }
+Shape key_sums(const Tiling& tiling) { return Tiling::dense(tiling.tile_keys, tiling.head_size); }
+Shape value_sums(const Tiling& tiling) { return Tiling::dense(tiling.tile_keys, tiling.value_size); }
 
 struct PackedQueries {
   Matrix query_over_channels, query_over_tokens;
@@ -30,9 +30,9 @@ struct PackedQueries {
 };
 
 struct Scratch {
-  Scratch(const Tiling& tiling, int chunk, Workspace& workspace) {
-    const int keys = tiling.kernels.key_tile;
-    const int lanes = tiling.kernels.query_tile;
+  Scratch(const Tiling& tiling, int slots, Workspace& workspace) {
+    const int keys = tiling.tile_keys;
+    const int lanes = tiling.tile_queries;
     const auto take = [&](Packing packing, int tokens, int channels) {
       return tiling.operand(packing, tokens, channels).take(workspace);
     };
@@ -44,8 +44,8 @@ struct Scratch {
     gradients = tiling.scores().take(workspace);
     if (tiling.kernels.values_per_word > 1) spare = take(kRightOverTokens, keys, lanes);
     if (tiling.problem.softcap != 0) slopes = tiling.scores().take(workspace).data;
-    grad_query = workspace.take<float>(chunk * query_sums(tiling).words());
-    for (int i = 0; i < chunk; ++i) {
+    grad_query = workspace.take<float>(slots * query_sums(tiling).words());
+    for (int i = 0; i < slots; ++i) {
       queries[i] = {take(kRightOverChannels, lanes, tiling.head_size),
                     take(kRightOverTokens, lanes, tiling.head_size),
                     take(kRightOverChannels, lanes, tiling.value_size),
@@ -58,7 +58,7 @@ struct Scratch {
   Matrix scores{}, gradients{}, spare{};
   float* slopes = nullptr;
   float* grad_query = nullptr;
-  std::array<PackedQueries, Tiling::kMaxChunk> queries{};
+  std::array<PackedQueries, Tiling::kMaxSlots> queries{};
 };
 
 /// The sums of one side that several items add to, by unit, tile and copy.
@@ -89,21 +89,21 @@ struct SharedSums {
 
 class Backward {
  public:
-  Backward(const Tiling& tiling, const BackwardTensors& tensors, const BackwardSplit& split, int chunk, int threads,
+  Backward(const Tiling& tiling, const BackwardTensors& tensors, const BackwardSplit& split, int slots,
            Workspace& workspace)
       : tiling_(tiling),
         problem_(tiling.problem),
         kernels_(tiling.kernels),
         tensors_(tensors),
         split_(split),
-        chunk_(chunk),
-        workers_(std::min<int64_t>(split.units * split.items, threads)),
-        scratch_(tiling, chunk, workers_, workspace),
+        slots_(slots),
+        workers_(std::min<int64_t>(split.units * split.items, tiling.threads)),
+        scratch_(tiling, slots, workers_, workspace),
         queries_(split.units, tiling.query_tiles, split.queries().copies, query_sums(tiling).words(), workspace),
         keys_(split.units, tiling.key_tiles, split.keys().copies, key_sums(tiling).words() + value_sums(tiling).words(),
               workspace),
-        own_key_words_(keys_.copies > 0 ? 0 : ceil_div(tiling.key_tiles, split.keys().parts) * keys_.words),
-        own_keys_(workspace.take<float>(workers_ * own_key_words_)) {}
+        own_key_tiles_(open_key_tiles()),
+        own_keys_(workspace.take<float>(workers_ * own_key_tiles_ * keys_.words)) {}
 
   void run(const Executor& executor) const {
     const int64_t shared_tiles = queries_.count + keys_.count;
@@ -117,93 +117,91 @@ class Backward {
   }
 
  private:
-  /// What one item works on.
-  struct Item {
+  /// What `sweep` does with the tiles of one item.
+  struct Steps {
+    const Backward& pass;
+    const Scratch& scratch;
     int64_t unit;  // counted from the split's first
-    BackwardSplit::Part queries, keys;
+    int64_t query_copy, key_copy;
     float* own_keys;
+    const Tiling& tiling = pass.tiling_;
+    const Kernels& kernels = pass.kernels_;
+
+    float* query_sums_of(int slot, const Tile& queries) const {
+      if (pass.queries_.copies > 0) return pass.queries_.at(unit, queries.index, query_copy);
+      return scratch.grad_query + slot * pass.queries_.words;
+    }
+    float* key_sums_of(int64_t tile) const {
+      if (pass.keys_.copies > 0) return pass.keys_.at(unit, tile, key_copy);
+      return own_keys + tile / pass.split_.keys().parts % pass.own_key_tiles_ * pass.keys_.words;
+    }
+
+    auto query_inputs() const {
+      return std::array{&pass.tensors_.output, &pass.tensors_.grad_output, &tiling.problem.query};
+    }
+
+    void begin(int slot, const Tile& queries) const {
+      pass.pack_queries(queries, scratch.queries[slot], scratch.output);
+      if (pass.queries_.copies == 0) std::fill_n(query_sums_of(slot, queries), pass.queries_.words, 0.0F);
+    }
+
+    void open(const Tile& keys) const {
+      if (pass.keys_.copies == 0) std::fill_n(key_sums_of(keys.index), pass.keys_.words, 0.0F);
+    }
+    void close(const Tile& keys) const {
+      if (pass.keys_.copies == 0) pass.store_keys(unit, keys.index, key_sums_of(keys.index));
+    }
+
+    void pack(const Tile& keys) const {
+      kernels.pack(block_of(tiling.problem.key, keys), kLeftOverChannels, scratch.key_over_channels);
+      kernels.pack(block_of(tiling.problem.key, keys), kFiniteLeftOverTokens, scratch.key_over_tokens);
+      kernels.pack(block_of(tiling.problem.value, keys), kLeftOverChannels, scratch.value_over_channels);
+    }
+
+    void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
+      const PackedQueries& packed = scratch.queries[slot];
+      const int rows = visibility.keys;
+      const int lanes = tiling.lanes(queries);
+      const int head_size = tiling.head_size;
+      const int value_size = tiling.value_size;
+      const auto multiply = [&](auto... arguments) { kernels.multiply(arguments..., lookahead); };
+      multiply(scratch.scores, scratch.key_over_channels, packed.query_over_channels, rows, lanes, head_size, false);
+      const Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes);
+      multiply(scratch.gradients, scratch.value_over_channels, packed.gradient_over_channels, rows, lanes, value_size,
+               false);
+      const Matrix as_right =
+          kernels.softmax_gradient(scores, scratch.gradients, packed.terms, scratch.slopes, scratch.spare);
+      float* sums = key_sums_of(keys.index);
+      multiply(pass.grad_value(sums), scratch.scores, packed.gradient_over_tokens, rows, value_size, queries.count,
+               true);
+      multiply(pass.grad_key(sums), scratch.gradients, packed.query_over_tokens, rows, head_size, queries.count, true);
+      multiply(pass.grad_query(query_sums_of(slot, queries)), scratch.key_over_tokens, as_right, head_size, lanes, rows,
+               true);
+    }
+
+    void end(int slot, const Tile& queries) const {
+      if (pass.queries_.copies == 0) pass.store_queries(unit, queries.index, query_sums_of(slot, queries));
+    }
   };
 
-  void run_item(int64_t index, int64_t round, int worker) const {
+  /// Where an item has its keys to itself, their sums are its thread's. If all its queries fit the slots, each key tile
+  /// closes before the next opens.
+  int64_t open_key_tiles() const {
+    if (keys_.copies > 0) return 0;
+    return tiling_.query_tiles <= slots_ ? 1 : ceil_div(tiling_.key_tiles, split_.keys().parts);
+  }
+
+  void run_item(int64_t item, int64_t round, int worker) const {
     const KernelScope scope(kernels_);
     const Scratch scratch = scratch_.of(worker);
-    const Item item{index / split_.items, split_.query_part(index % split_.items, round),
-                    split_.key_part(index % split_.items, round), own_keys_ + worker * own_key_words_};
-    std::fill_n(item.own_keys, own_key_words_, 0.0F);
+    const BackwardSplit::Part query_part = split_.query_part(item % split_.items, round);
+    const BackwardSplit::Part key_part = split_.key_part(item % split_.items, round);
+    const TileRange queries = TileRange::part(query_part.index, split_.queries().parts, tiling_.query_tiles);
+    const TileRange keys = TileRange::part(key_part.index, split_.keys().parts, tiling_.key_tiles);
+    const Steps steps{*this,           scratch,       item / split_.items,
+                      query_part.copy, key_part.copy, own_keys_ + worker * own_key_tiles_ * keys_.words};
 
-    const int64_t tiles = ceil_div(tiling_.query_tiles - item.queries.index, split_.queries().parts);
-    const int64_t chunks = ceil_div(tiles, chunk_);
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      const int64_t first = chunk * tiles / chunks;
-      run_chunk(item, first, int((chunk + 1) * tiles / chunks - first), scratch);
-    }
-
-    if (keys_.copies > 0) return;
-    for (int64_t tile = item.keys.index; tile < tiling_.key_tiles; tile += split_.keys().parts) {
-      store_keys(item.unit, tile, key_sums_of(item, tile));
-    }
-  }
-
-  float* key_sums_of(const Item& item, int64_t tile) const {
-    if (keys_.copies > 0) return keys_.at(item.unit, tile, item.keys.copy);
-    return item.own_keys + tile / split_.keys().parts * keys_.words;
-  }
-
-  /// Runs `count` of the item's query tiles, from its `first`, against all of its keys.
-  void run_chunk(const Item& item, int64_t first, int count, const Scratch& scratch) const {
-    const auto tile_index = [&](int i) { return item.queries.index + (first + i) * split_.queries().parts; };
-    const bool own_queries = queries_.copies == 0;
-    std::array<Tile, Tiling::kMaxChunk> queries{};
-    std::array<float*, Tiling::kMaxChunk> grad_query{};
-    for (int i = 0; i < count; ++i) {
-      queries[i] = tiling_.query_tile(split_.first_unit + item.unit, tile_index(i));
-      pack_queries(queries[i], scratch.queries[i], scratch.output);
-      grad_query[i] = own_queries ? scratch.grad_query + i * queries_.words
-                                  : queries_.at(item.unit, tile_index(i), item.queries.copy);
-    }
-    if (own_queries) std::fill_n(scratch.grad_query, count * queries_.words, 0.0F);
-
-    for (int64_t tile = item.keys.index; tile < tiling_.key_tiles; tile += split_.keys().parts) {
-      const Tile keys = tiling_.key_tile(split_.first_unit + item.unit, tile);
-      bool packed = false;
-      for (int i = 0; i < count; ++i) {
-        const Visibility visibility = find_visibility(problem_, queries[i], keys);
-        if (visibility.keys == 0) continue;
-        if (!packed) pack_keys(keys, scratch);
-        packed = true;
-        add_gradients(queries[i], keys, visibility, scratch.queries[i], scratch, grad_query[i],
-                      key_sums_of(item, tile));
-      }
-    }
-
-    if (!own_queries) return;
-    for (int i = 0; i < count; ++i) store_queries(item.unit, tile_index(i), grad_query[i]);
-  }
-
-  void add_gradients(const Tile& queries, const Tile& keys, Visibility visibility, const PackedQueries& packed,
-                     const Scratch& scratch, float* query_tile_sums, float* key_tile_sums) const {
-    const int rows = visibility.keys;
-    const int lanes = tiling_.lanes(queries);
-    const int head_size = tiling_.head_size;
-    const int value_size = tiling_.value_size;
-    kernels_.multiply(scratch.scores, scratch.key_over_channels, packed.query_over_channels, rows, lanes, head_size,
-                      false);
-    const Scores scores = make_scores(tiling_, scratch.scores, queries, keys, visibility, scratch.slopes);
-    kernels_.multiply(scratch.gradients, scratch.value_over_channels, packed.gradient_over_channels, rows, lanes,
-                      value_size, false);
-    const Matrix as_right =
-        kernels_.softmax_gradient(scores, scratch.gradients, packed.terms, scratch.slopes, scratch.spare);
-    kernels_.multiply(grad_value(key_tile_sums), scratch.scores, packed.gradient_over_tokens, rows, value_size,
-                      queries.count, true);
-    kernels_.multiply(grad_key(key_tile_sums), scratch.gradients, packed.query_over_tokens, rows, head_size,
-                      queries.count, true);
-    kernels_.multiply(grad_query(query_tile_sums), scratch.key_over_tokens, as_right, head_size, lanes, rows, true);
-  }
-
-  void pack_keys(const Tile& keys, const Scratch& scratch) const {
-    kernels_.pack(block_of(problem_.key, keys), kLeftOverChannels, scratch.key_over_channels);
-    kernels_.pack(block_of(problem_.key, keys), kFiniteLeftOverTokens, scratch.key_over_tokens);
-    kernels_.pack(block_of(problem_.value, keys), kLeftOverChannels, scratch.value_over_channels);
+    sweep(tiling_, split_.first_unit + steps.unit, queries, keys, slots_, steps);
   }
 
   void pack_queries(const Tile& queries, const PackedQueries& packed, Matrix output) const {
@@ -258,11 +256,11 @@ class Backward {
   const Kernels& kernels_;
   const BackwardTensors& tensors_;
   BackwardSplit split_;
-  int chunk_;
+  int slots_;
   int64_t workers_;
   PerThread<Scratch> scratch_;
   SharedSums queries_, keys_;
-  int64_t own_key_words_;  // where an item has its keys to itself, their sums are its thread's
+  int64_t own_key_tiles_;
   float* own_keys_;
 };
 
@@ -270,11 +268,11 @@ class Backward {
 
 size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
-  const BackwardSchedule schedule = schedule_backward(tiling, executor.threads());
+  const BackwardSchedule schedule = schedule_backward(tiling);
   size_t bytes = 0;
   for (const BackwardSplit& split : {schedule.whole, schedule.rest}) {
     Workspace reused = workspace;
-    const Backward backward(tiling, tensors, split, schedule.chunk, executor.threads(), reused);
+    const Backward backward(tiling, tensors, split, schedule.slots, reused);
     if (!measure_only) backward.run(executor);
     bytes = std::max(bytes, reused.bytes());
   }

@@ -6,49 +6,47 @@
 
 #include "cpu/passes.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/visibility.hpp"
+#include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
 namespace {
 
 /// A SoftmaxState is stored as its output's rows, then the maximum and the sum.
-int64_t state_words(const Tiling& tiling) {
-  return (round_up(tiling.value_size, kPadding) + 2) * tiling.kernels.query_tile;
-}
+int64_t state_words(const Tiling& tiling) { return (round_up(tiling.value_size, kPadding) + 2) * tiling.tile_queries; }
 
 SoftmaxState state_at(const Tiling& tiling, float* states, int64_t index) {
-  const int64_t lanes = tiling.kernels.query_tile;
+  const int64_t lanes = tiling.tile_queries;
   float* start = states + index * state_words(tiling);
   float* end = start + state_words(tiling);
   return {end - 2 * lanes, end - lanes, {start, lanes}, tiling.value_size};
 }
 
 struct Scratch {
-  Scratch(const Tiling& tiling, int chunk, Workspace& workspace)
-      : keys(tiling.operand(kLeftOverChannels, tiling.kernels.key_tile, tiling.head_size).take(workspace)),
-        values(tiling.operand(kLeftOverTokens, tiling.kernels.key_tile, tiling.value_size).take(workspace)),
+  Scratch(const Tiling& tiling, int slots, Workspace& workspace)
+      : keys(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.head_size).take(workspace)),
+        values(tiling.operand(kLeftOverTokens, tiling.tile_keys, tiling.value_size).take(workspace)),
         scores(tiling.scores().take(workspace)),
-        states(workspace.take<float>(chunk * state_words(tiling))) {
-    for (int i = 0; i < chunk; ++i) {
-      queries[i] = tiling.operand(kRightOverChannels, tiling.kernels.query_tile, tiling.head_size).take(workspace);
+        states(workspace.take<float>(slots * state_words(tiling))) {
+    for (int i = 0; i < slots; ++i) {
+      queries[i] = tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.head_size).take(workspace);
     }
   }
 
   Matrix keys, values, scores;
   float* states;
-  std::array<Matrix, Tiling::kMaxChunk> queries{};
+  std::array<Matrix, Tiling::kMaxSlots> queries{};
 };
 
 class Forward {
  public:
-  Forward(const Tiling& tiling, const ForwardTensors& tensors, int threads, Workspace& workspace)
+  Forward(const Tiling& tiling, const ForwardTensors& tensors, Workspace& workspace)
       : tiling_(tiling),
         problem_(tiling.problem),
         kernels_(tiling.kernels),
         tensors_(tensors),
-        schedule_(schedule_forward(tiling, threads)),
+        schedule_(schedule_forward(tiling)),
         items_(tiling.units * schedule_.chunks * schedule_.key_parts),
-        scratch_(tiling, schedule_.chunk, std::min<int64_t>(items_, threads), workspace) {
+        scratch_(tiling, schedule_.slots, std::min<int64_t>(items_, tiling.threads), workspace) {
     if (schedule_.key_parts > 1) {
       partial_states_ =
           workspace.take<float>(tiling.units * tiling.query_tiles * schedule_.key_parts * state_words(tiling));
@@ -63,47 +61,60 @@ class Forward {
   }
 
  private:
+  /// What `sweep` does with the tiles of one item.
+  struct Steps {
+    const Forward& pass;
+    const Scratch& scratch;
+    int64_t unit, part;
+    const Tiling& tiling = pass.tiling_;
+    const Kernels& kernels = pass.kernels_;
+
+    SoftmaxState state_of(int slot, const Tile& queries) const {
+      if (pass.partial_states_ == nullptr) return state_at(tiling, scratch.states, slot);
+      return pass.partial_state(unit * tiling.query_tiles + queries.index, part);
+    }
+
+    auto query_inputs() const { return std::array{&tiling.problem.query}; }
+
+    void begin(int slot, const Tile& queries) const {
+      kernels.pack(block_of(tiling.problem.query, queries), kRightOverChannels, scratch.queries[slot]);
+      const SoftmaxState state = state_of(slot, queries);
+      std::fill_n(state.output.data, state_words(tiling), 0.0F);
+      std::fill_n(state.maximum, tiling.tile_queries, std::numeric_limits<float>::lowest());
+    }
+
+    void open(const Tile& /*keys*/) const {}
+    void close(const Tile& /*keys*/) const {}
+
+    void pack(const Tile& keys) const {
+      kernels.pack(block_of(tiling.problem.key, keys), kLeftOverChannels, scratch.keys);
+      kernels.pack(block_of(tiling.problem.value, keys), kLeftOverTokens, scratch.values);
+    }
+
+    void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
+      const SoftmaxState state = state_of(slot, queries);
+      const int lanes = tiling.lanes(queries);
+      kernels.multiply(scratch.scores, scratch.keys, scratch.queries[slot], visibility.keys, lanes, tiling.head_size,
+                       false, lookahead);
+      kernels.softmax_step(make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr), state);
+      kernels.multiply(state.output, scratch.values, scratch.scores, tiling.value_size, lanes, visibility.keys, true,
+                       lookahead);
+    }
+
+    void end(int slot, const Tile& queries) const {
+      if (pass.partial_states_ == nullptr) pass.finish(queries, state_of(slot, queries));
+    }
+  };
+
   void run_item(int64_t item, const Scratch& scratch) const {
     const KernelScope scope(kernels_);
     const int64_t part = item % schedule_.key_parts;
     const int64_t chunk = item / schedule_.key_parts % schedule_.chunks;
     const int64_t unit = item / schedule_.key_parts / schedule_.chunks;
     const int64_t first = chunk * tiling_.query_tiles / schedule_.chunks;
-    const int count = int((chunk + 1) * tiling_.query_tiles / schedule_.chunks - first);
-
-    std::array<Tile, Tiling::kMaxChunk> queries{};
-    std::array<SoftmaxState, Tiling::kMaxChunk> states{};
-    for (int i = 0; i < count; ++i) {
-      queries[i] = tiling_.query_tile(unit, first + i);
-      kernels_.pack(block_of(problem_.query, queries[i]), kRightOverChannels, scratch.queries[i]);
-      states[i] = partial_states_ != nullptr ? partial_state(unit * tiling_.query_tiles + first + i, part)
-                                             : state_at(tiling_, scratch.states, i);
-      std::fill_n(states[i].output.data, state_words(tiling_), 0.0F);
-      std::fill_n(states[i].maximum, kernels_.query_tile, std::numeric_limits<float>::lowest());
-    }
-
-    for (int64_t index = part; index < tiling_.key_tiles; index += schedule_.key_parts) {
-      const Tile keys = tiling_.key_tile(unit, index);
-      bool packed = false;
-      for (int i = 0; i < count; ++i) {
-        const Visibility visibility = find_visibility(problem_, queries[i], keys);
-        if (visibility.keys == 0) continue;
-        if (!packed) {
-          kernels_.pack(block_of(problem_.key, keys), kLeftOverChannels, scratch.keys);
-          kernels_.pack(block_of(problem_.value, keys), kLeftOverTokens, scratch.values);
-          packed = true;
-        }
-        const int lanes = tiling_.lanes(queries[i]);
-        kernels_.multiply(scratch.scores, scratch.keys, scratch.queries[i], visibility.keys, lanes, tiling_.head_size,
-                          false);
-        kernels_.softmax_step(make_scores(tiling_, scratch.scores, queries[i], keys, visibility, nullptr), states[i]);
-        kernels_.multiply(states[i].output, scratch.values, scratch.scores, tiling_.value_size, lanes, visibility.keys,
-                          true);
-      }
-    }
-
-    if (partial_states_ != nullptr) return;
-    for (int i = 0; i < count; ++i) finish(queries[i], states[i]);
+    const TileRange queries{first, 1, (chunk + 1) * tiling_.query_tiles / schedule_.chunks - first};
+    sweep(tiling_, unit, queries, TileRange::part(part, schedule_.key_parts, tiling_.key_tiles), schedule_.slots,
+          Steps{*this, scratch, unit, part});
   }
 
   SoftmaxState partial_state(int64_t tile, int64_t part) const {
@@ -164,7 +175,7 @@ class Forward {
 
 size_t run_pass(const Tiling& tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
-  const Forward forward(tiling, tensors, executor.threads(), workspace);
+  const Forward forward(tiling, tensors, workspace);
   if (!measure_only) forward.run(executor);
   return workspace.bytes();
 }

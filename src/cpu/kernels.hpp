@@ -61,9 +61,22 @@ struct RowTerms {
   float* delta;  // sum(grad_output * output) - grad_lse
 };
 
+/// Rows of the caller's tensors that will be packed next. A product fetches them into the cache as it runs, last span
+/// first. The processor does not foresee them, as the rows of one head lie far apart.
+struct Lookahead {
+  static constexpr int kCapacity = 3;
+  struct Span {
+    const std::byte* data;
+    int64_t stride;
+    int rows, bytes;
+  };
+  Span spans[kCapacity];
+  int count;
+};
+
 struct Kernels {
-  const char* arithmetic;  // for `explain`
-  int query_tile, key_tile;
+  const char* arithmetic;    // for `explain`
+  int query_tile, key_tile;  // the most tokens in a tile
   int lane_step;
   int values_per_word;
 
@@ -76,7 +89,8 @@ struct Kernels {
   void (*store)(Matrix from, bool transposed, float factor, const Block& to);
 
   /// result (+)= left (rows x depth) * right (depth x columns).
-  void (*multiply)(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate);
+  void (*multiply)(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
+                   Lookahead& lookahead);
   /// The dot product of each column of `a` with the same column of `b`, summed in the order that `multiply` uses.
   void (*column_dots)(float* result, Matrix a, Matrix b, int columns, int depth);
   /// Divides each column by its divisor, and clears it if that is 0.

@@ -1,4 +1,4 @@
-// The loops over tiles. Each lays its buffers out in `workspace`, and computes unless `measure_only` is set.
+// The forward and the backward pass.
 #pragma once
 
 #include "core/executor.hpp"
@@ -6,7 +6,7 @@
 
 namespace anyattn::cpu {
 
-/// Both return the bytes of workspace that the call needs.
+/// Each lays its buffers out in `workspace`, computes unless `measure_only` is set, and returns the bytes it needs.
 size_t run_pass(const Tiling& tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only);
 size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,

@@ -22,28 +22,32 @@ int64_t parts_to_fill(int64_t items, int threads, int64_t limit) {
 }
 
 /// How many query tiles share a packed key tile. Faster products need more queries to hide the packing.
-int chunk_for(const Tiling& tiling, int queries) {
-  const int64_t tiles = queries * tiling.kernels.values_per_word / tiling.kernels.query_tile;
-  return int(std::clamp<int64_t>(std::min(tiles, tiling.query_tiles), 1, Tiling::kMaxChunk));
+int slots_for(const Tiling& tiling, int queries) {
+  if (tiling.key_tiles <= 1) return 1;
+  const int64_t tiles = queries * tiling.kernels.values_per_word / tiling.tile_queries;
+  return int(std::clamp<int64_t>(std::min(tiles, tiling.query_tiles), 1, Tiling::kMaxSlots));
 }
 
 }  // namespace
 
-ForwardSchedule schedule_forward(const Tiling& tiling, int threads) {
+ForwardSchedule schedule_forward(const Tiling& tiling) {
+  const int threads = tiling.threads;
   // Several items for each thread even out masks, and threads that the system interrupts.
   constexpr int kItemsPerThread = 4;
-  int chunk = chunk_for(tiling, 512);
+  const int slots = slots_for(tiling, 768);
+  int64_t chunk = tiling.key_tiles > 1 ? slots : 4 * Tiling::kMaxSlots;
   if (threads > 1) {
-    chunk = int(std::clamp<int64_t>(tiling.units * tiling.query_tiles / kItemsPerThread / threads, 1, chunk));
+    chunk = std::clamp<int64_t>(tiling.units * tiling.query_tiles / kItemsPerThread / threads, 1, chunk);
   }
   const int64_t chunks = ceil_div(tiling.query_tiles, chunk);
   const int64_t items = tiling.units * chunks;
   const bool few = items < int64_t{kItemsPerThread} * threads;
-  return {chunk, chunks, few ? parts_to_fill(items, threads, tiling.key_tiles / 2) : 1};
+  return {slots, chunks, few ? parts_to_fill(items, threads, tiling.key_tiles / 2) : 1};
 }
 
-BackwardSchedule schedule_backward(const Tiling& tiling, int threads) {
-  BackwardSchedule schedule{chunk_for(tiling, 288), {.units = tiling.units}, {}};
+BackwardSchedule schedule_backward(const Tiling& tiling) {
+  const int threads = tiling.threads;
+  BackwardSchedule schedule{slots_for(tiling, 288), {.units = tiling.units}, {}};
   BackwardSplit rest;
   rest.units = tiling.units % threads;
   rest.first_unit = tiling.units - rest.units;
@@ -52,8 +56,8 @@ BackwardSchedule schedule_backward(const Tiling& tiling, int threads) {
   if (rest.items == 1 || occupancy(tiling.units, threads) > 0.95) return schedule;
 
   const int64_t shorter_tiles = std::min(tiling.query_tiles, tiling.key_tiles);
-  const int64_t tile_words = rest.by_queries ? tiling.kernels.key_tile * (tiling.head_size + tiling.value_size)
-                                             : tiling.kernels.query_tile * tiling.head_size;
+  const int64_t tile_words = rest.by_queries ? tiling.tile_keys * (tiling.head_size + tiling.value_size)
+                                             : tiling.tile_queries * tiling.head_size;
   const int64_t copy_bytes = std::max<int64_t>(1, rest.units * shorter_tiles * tile_words * int64_t{sizeof(float)});
   const int64_t rounds = ceil_div(rest.items, std::max<int64_t>(1, kCopyBytes / copy_bytes));
   rest.rounds = std::max<int64_t>(1, std::min(rounds, shorter_tiles));

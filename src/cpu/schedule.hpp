@@ -6,14 +6,14 @@
 
 namespace anyattn::cpu {
 
-/// An item is one chunk of query tiles against every key_parts-th key tile. Each key tile is packed once for an item.
+/// An item is one chunk of query tiles against every key_parts-th key tile.
 struct ForwardSchedule {
-  int chunk;          // the most query tiles in an item
+  int slots;          // see `sweep`
   int64_t chunks;     // in each unit
   int64_t key_parts;  // above 1 only where queries are too few to fill the threads
 };
 
-ForwardSchedule schedule_forward(const Tiling& tiling, int threads);
+ForwardSchedule schedule_forward(const Tiling& tiling);
 
 /// Cuts each of some units into query_parts x key_parts blocks. A part is every n-th tile, which balances a causal
 /// band. Every block adds to the gradients of both its queries and its keys, so the longer side gets one part for each
@@ -50,10 +50,10 @@ struct BackwardSplit {
 
 /// Units that a thread takes whole, then those left over, which are split so that no thread idles.
 struct BackwardSchedule {
-  int chunk;
+  int slots;
   BackwardSplit whole, rest;
 };
 
-BackwardSchedule schedule_backward(const Tiling& tiling, int threads);
+BackwardSchedule schedule_backward(const Tiling& tiling);
 
 }  // namespace anyattn::cpu

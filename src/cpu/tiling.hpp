@@ -14,6 +14,7 @@ namespace anyattn::cpu {
 struct Tile {
   int64_t batch, head, first;
   int count;
+  int64_t index;  // among its unit's query tiles or key tiles
 };
 
 inline Block block_of(const Tensor& tensor, const Tile& tile) {
@@ -41,26 +42,36 @@ struct Shape {
 
 /// The unit of work is a key head with the query heads that use it. Their query tiles are numbered as one sequence.
 struct Tiling {
-  static constexpr int kMaxChunk = 8;
+  static constexpr int kMaxSlots = 8;
 
   const Problem& problem;
   const Kernels& kernels;
+  int threads;
   int head_size = int(problem.head_size);
   int value_size = int(problem.value_size);
   int64_t units = problem.batch * problem.kv_heads;
-  int64_t tiles_per_head = ceil_div(problem.queries, kernels.query_tile);
+  // Tiles shrink to fit a short sequence, and so that there is one for each thread.
+  int tile_keys = fitted(kernels.key_tile, problem.keys);
+  int tile_queries = fitted(
+      kernels.query_tile, std::min(problem.queries, ceil_div(problem.batch* problem.heads* problem.queries, threads)));
+  int64_t tiles_per_head = ceil_div(problem.queries, tile_queries);
   int64_t query_tiles = tiles_per_head * problem.group();
-  int64_t key_tiles = ceil_div(problem.keys, kernels.key_tile);
+  int64_t key_tiles = ceil_div(problem.keys, tile_keys);
+
+  static int fitted(int largest, int64_t tokens) {
+    constexpr int kStep = 2 * kPadding;
+    return int(std::clamp<int64_t>(round_up(tokens, kStep), kStep, largest));
+  }
 
   Tile query_tile(int64_t unit, int64_t index) const {
-    const int64_t first = index % tiles_per_head * kernels.query_tile;
+    const int64_t first = index % tiles_per_head * tile_queries;
     return {unit / problem.kv_heads, unit % problem.kv_heads * problem.group() + index / tiles_per_head, first,
-            int(std::min<int64_t>(kernels.query_tile, problem.queries - first))};
+            int(std::min<int64_t>(tile_queries, problem.queries - first)), index};
   }
   Tile key_tile(int64_t unit, int64_t index) const {
-    const int64_t first = index * kernels.key_tile;
+    const int64_t first = index * tile_keys;
     return {unit / problem.kv_heads, unit % problem.kv_heads, first,
-            int(std::min<int64_t>(kernels.key_tile, problem.keys - first))};
+            int(std::min<int64_t>(tile_keys, problem.keys - first)), index};
   }
   /// Where the tile starts in `lse` and the arrays like it.
   int64_t first_row(const Tile& queries) const {
@@ -74,7 +85,7 @@ struct Tiling {
   static Shape staggered(int64_t rows, int64_t columns) {
     return {round_up(rows, kPadding), round_up(columns, kPadding) | kPadding};
   }
-  Shape scores() const { return staggered(kernels.key_tile, kernels.query_tile); }
+  Shape scores() const { return staggered(tile_keys, tile_queries); }
   Shape operand(Packing packing, int tokens, int channels) const {
     int& depth = packing.sum_over_tokens ? tokens : channels;
     depth = int(ceil_div(depth, kernels.values_per_word));
@@ -86,21 +97,21 @@ struct Tiling {
 template <class Scratch>
 class PerThread {
  public:
-  PerThread(const Tiling& tiling, int chunk, int64_t threads, Workspace& workspace) : tiling_(tiling), chunk_(chunk) {
+  PerThread(const Tiling& tiling, int slots, int64_t threads, Workspace& workspace) : tiling_(tiling), slots_(slots) {
     Workspace one;
-    [[maybe_unused]] const Scratch measured(tiling, chunk, one);
+    [[maybe_unused]] const Scratch measured(tiling, slots, one);
     bytes_ = int64_t(one.bytes());
     memory_ = workspace.take<std::byte>(bytes_ * threads);
   }
 
   Scratch of(int worker) const {
     Workspace own(memory_ + worker * bytes_);
-    return Scratch(tiling_, chunk_, own);
+    return Scratch(tiling_, slots_, own);
   }
 
  private:
   const Tiling& tiling_;
-  int chunk_;
+  int slots_;
   int64_t bytes_ = 0;
   std::byte* memory_ = nullptr;
 };

@@ -2,8 +2,24 @@
 #pragma once
 
 #include "cpu/kernels/floats.hpp"
+#include "cpu/simd/prefetch.hpp"
 
 namespace anyattn::cpu {
+
+/// Fetches about `lines` cache lines: few enough to arrive during one block of a product, so that nothing waits.
+static ANYATTN_INLINE void advance(Lookahead& lookahead, int lines) {
+  constexpr int kLine = 64;
+  while (lookahead.count > 0 && lines > 0) {
+    Lookahead::Span& span = lookahead.spans[lookahead.count - 1];
+    for (int offset = 0; offset < span.bytes; offset += kLine, --lines) prefetch(span.data + offset);
+    prefetch(span.data + span.bytes - 1);
+    if (--span.rows == 0) {
+      --lookahead.count;
+    } else {
+      span.data += span.stride;
+    }
+  }
+}
 
 /// Rows x Vectors sums stay in registers. Each step loads Vectors vectors and Rows words for Rows * Vectors products.
 template <class Format, int Rows, int Vectors>
@@ -41,38 +57,43 @@ ANYATTN_INLINE void multiply_block(Matrix result, Matrix left, Matrix right, int
 
 /// A panel of Vectors vectors, Rows rows at a time. The right operand's panel stays in the first-level cache.
 template <class Format, int Rows, int Vectors>
-ANYATTN_NOINLINE void multiply_panel(Matrix result, Matrix left, Matrix right, int rows, int words, bool accumulate) {
+ANYATTN_NOINLINE void multiply_panel(Matrix result, Matrix left, Matrix right, int rows, int words, bool accumulate,
+                                     Lookahead& lookahead) {
   for (; rows >= Rows; rows -= Rows) {
+    advance(lookahead, Format::V::kLanes);
     multiply_block<Format, Rows, Vectors>(result, left, right, words, accumulate);
     result.data += Rows * result.stride;
     left.data += Rows * left.stride;
   }
   if constexpr (Rows > 1) {
-    if (rows > 0) multiply_panel<Format, Rows - 1, Vectors>(result, left, right, rows, words, accumulate);
+    if (rows > 0) multiply_panel<Format, Rows - 1, Vectors>(result, left, right, rows, words, accumulate, lookahead);
   }
 }
 
 /// Picks the panel kernel for a width of at most Vectors.
 template <class Format, int Vectors>
-void multiply_width(int width, Matrix result, Matrix left, Matrix right, int rows, int words, bool accumulate) {
+void multiply_width(int width, Matrix result, Matrix left, Matrix right, int rows, int words, bool accumulate,
+                    Lookahead& lookahead) {
   if constexpr (Vectors > 1) {
     if (width < Vectors) {
-      return multiply_width<Format, Vectors - 1>(width, result, left, right, rows, words, accumulate);
+      return multiply_width<Format, Vectors - 1>(width, result, left, right, rows, words, accumulate, lookahead);
     }
   }
   // One register holds the left operand's word. More than 8 rows would run out of address registers.
   constexpr int kFit = (Format::V::kRegisters - Vectors - 1) / Vectors;
-  multiply_panel<Format, (kFit < 8 ? kFit : 8), Vectors>(result, left, right, rows, words, accumulate);
+  multiply_panel<Format, (kFit < 8 ? kFit : 8), Vectors>(result, left, right, rows, words, accumulate, lookahead);
 }
 
 template <class Format>
-void multiply(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate) {
+void multiply(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
+              Lookahead& lookahead) {
   using V = typename Format::V;
   int vectors = steps(columns, V::kLanes);
   // Panels of nearly equal widths, as a narrow one is bound by its loads.
   for (int panels = steps(vectors, V::kWidest); panels > 0; --panels) {
     const int width = steps(vectors, panels);
-    multiply_width<Format, V::kWidest>(width, result, left, right, rows, depth_words<Format>(depth), accumulate);
+    multiply_width<Format, V::kWidest>(width, result, left, right, rows, depth_words<Format>(depth), accumulate,
+                                       lookahead);
     result.data += width * V::kLanes;
     right.data += width * V::kLanes;
     vectors -= width;

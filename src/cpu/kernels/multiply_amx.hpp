@@ -1,7 +1,7 @@
 // The matrix product in AMX's tile registers.
 #pragma once
 
-#include "cpu/kernels/floats.hpp"
+#include "cpu/kernels/multiply.hpp"
 #include "cpu/simd/amx.hpp"
 
 namespace anyattn::cpu {
@@ -38,7 +38,8 @@ void multiply_tile_block(Matrix result, Matrix left, Matrix right, int words, bo
 }
 
 template <class Format, class Tiles>
-void multiply_tiles(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate) {
+void multiply_tiles(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
+                    Lookahead& lookahead) {
   constexpr int kSide = Tiles::kSide;
   static_assert(Format::kDepthStep == kSide && kPadding == kSide);
   constexpr decltype(&multiply_tile_block<Tiles, true, true>) kBlocks[2][2] = {
@@ -46,6 +47,7 @@ void multiply_tiles(Matrix result, Matrix left, Matrix right, int rows, int colu
       {multiply_tile_block<Tiles, true, false>, multiply_tile_block<Tiles, true, true>}};
   for (int row = 0; row < rows; row += 2 * kSide) {
     for (int column = 0; column < columns; column += 2 * kSide) {
+      advance(lookahead, Format::V::kLanes);
       kBlocks[rows - row > kSide][columns - column > kSide](
           {at(result, row, column), result.stride}, {at(left, row, 0), left.stride},
           {at(right, 0, column), right.stride}, depth_words<Format>(depth), accumulate);

@@ -13,13 +13,15 @@ ANYATTN_NOINLINE typename Format::V gather(const T* from, int64_t stride, int co
 }
 
 /// One vector of words from a row of the block, starting at `column`. Zeros stand for what lies outside the block.
-template <class Format, class T>
+/// `Plain` promises that the row and the column lie inside it, and that its columns are adjacent.
+template <class Format, class T, bool Plain = false>
 ANYATTN_INLINE typename Format::V read_words(const Block& block, int row, int column) {
   using V = typename Format::V;
   const int count = lesser(block.columns - column, V::kLanes * Format::kPerWord);
-  if (row >= block.rows || count <= 0) return V::all(0);
-  const T* from = static_cast<const T*>(block.data) + row * block.row_stride + column * block.column_stride;
-  return block.column_stride == 1 ? Format::read(from, count) : gather<Format>(from, block.column_stride, count);
+  if (!Plain && (row >= block.rows || count <= 0)) return V::all(0);
+  const T* start = static_cast<const T*>(block.data) + row * block.row_stride;
+  if (Plain || block.column_stride == 1) return Format::read(start + column, count);
+  return gather<Format>(start + column * block.column_stride, block.column_stride, count);
 }
 
 template <class V, class T>
@@ -36,47 +38,61 @@ ANYATTN_INLINE void write_values(V vector, const Block& block, int row, int colu
   return block.column_stride == 1 ? vector.write(to, count) : scatter(vector, to, block.column_stride, count);
 }
 
-/// Fills `to`, or its transpose, with the vectors words(row, column).
+/// Fills `to`, or its transpose, with the vectors words<Plain>(row, column). The first `plain_rows` may be read as
+/// Plain.
 template <class V, class Words>
-ANYATTN_INLINE void fill(Matrix to, bool transposed, int rows, int columns, const Words& words) {
-  if (!transposed) {
-    for (int row = 0; row < rows; ++row) {
-      for (int column = 0; column < columns; column += V::kLanes) words(row, column).store(at(to, row, column));
+ANYATTN_INLINE void fill(Matrix to, bool transposed, int rows, int plain_rows, int columns, const Words& words) {
+  const auto copy_row = [&]<bool Plain>(int row) {
+    for (int column = 0; column < columns; column += V::kLanes) {
+      words.template operator()<Plain>(row, column).store(at(to, row, column));
     }
-    return;
-  }
-  for (int row = 0; row < rows; row += V::kLanes) {
+  };
+  const auto transpose_rows = [&]<bool Plain>(int row) {
     for (int column = 0; column < columns; column += V::kLanes) {
       V square[V::kLanes];
-      ANYATTN_UNROLL
-      for (int i = 0; i < V::kLanes; ++i) square[i] = words(row + i, column);
+      if constexpr (Plain) {
+        ANYATTN_UNROLL
+        for (int i = 0; i < V::kLanes; ++i) square[i] = words.template operator()<true>(row + i, column);
+      } else {
+        for (int i = 0; i < V::kLanes; ++i) square[i] = words.template operator()<false>(row + i, column);
+      }
       V::transpose(square);
       ANYATTN_UNROLL
       for (int i = 0; i < V::kLanes; ++i) square[i].store(at(to, column + i, row));
     }
+  };
+  int row = 0;
+  if (transposed) {
+    for (; row + V::kLanes <= plain_rows; row += V::kLanes) transpose_rows.template operator()<true>(row);
+    for (; row < rows; row += V::kLanes) transpose_rows.template operator()<false>(row);
+  } else {
+    for (; row < plain_rows; ++row) copy_row.template operator()<true>(row);
+    for (; row < rows; ++row) copy_row.template operator()<false>(row);
   }
 }
 
 // `from` is a copy, so that the compiler knows that the stores leave it alone.
 template <class Format, class T>
-void pack_as(const Block from, Packing packing, Matrix to) {
+ANYATTN_FLATTEN void pack_as(const Block from, Packing packing, Matrix to) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
+  const int plain_tokens = from.column_stride == 1 ? from.rows : 0;
   if (!packing.sum_over_tokens) {
     constexpr int kLaneStep = V::kLanes * kPerWord;
     const int tokens = packing.transposed ? steps(from.rows, kLaneStep) * kLaneStep : from.rows;
-    fill<V>(to, packing.transposed, tokens, depth_words<Format>(from.columns),
-            [&](int row, int word) { return read_words<Format, T>(from, row, word * kPerWord); });
+    fill<V>(to, packing.transposed, tokens, plain_tokens, depth_words<Format>(from.columns),
+            [&]<bool Plain>(int row, int word) { return read_words<Format, T, Plain>(from, row, word * kPerWord); });
     return;
   }
-  fill<V>(to, packing.transposed, depth_words<Format>(from.rows), from.columns, [&](int word, int column) {
-    V values[kPerWord];
-    for (int i = 0; i < kPerWord; ++i) {
-      const V value = read_words<Floats<V>, T>(from, word * kPerWord + i, column);
-      values[i] = packing.finite ? if_equal(value * V::all(0), V::all(0), value, V::all(0)) : value;
-    }
-    return Format::join_across(values);
-  });
+  fill<V>(to, packing.transposed, depth_words<Format>(from.rows), plain_tokens / kPerWord, from.columns,
+          [&]<bool Plain>(int word, int column) {
+            V values[kPerWord];
+            for (int i = 0; i < kPerWord; ++i) {
+              const V value = read_words<Floats<V>, T, Plain>(from, word * kPerWord + i, column);
+              values[i] = packing.finite ? if_equal(value * V::all(0), V::all(0), value, V::all(0)) : value;
+            }
+            return Format::join_across(values);
+          });
 }
 
 template <class V, class T>

@@ -11,10 +11,12 @@
 #if defined(__GNUC__)
 #define ANYATTN_INLINE inline __attribute__((always_inline))
 #define ANYATTN_NOINLINE __attribute__((noinline))
+#define ANYATTN_FLATTEN __attribute__((flatten))
 #define ANYATTN_UNROLL _Pragma("GCC unroll 16")
 #else
 #define ANYATTN_INLINE __forceinline
 #define ANYATTN_NOINLINE __declspec(noinline)
+#define ANYATTN_FLATTEN
 #define ANYATTN_UNROLL
 #endif
 

@@ -6,6 +6,6 @@ namespace {
 struct Target;  // makes every instantiation private to this file
 }  // namespace
 
-constinit const Kernels kScalarKernels = make_kernels<Floats<Portable<Target>>, 64, 96>("float32 products");
+constinit const Kernels kScalarKernels = make_kernels<Floats<Portable<Target>>, 64, 128>("float32 products");
 
 }  // namespace anyattn::cpu
