@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(anyattn VERSION 0.1.0 LANGUAGES CXX)
 
 option(ANYATTN_BUILD_TESTS "Build the C++ tests" OFF)
-option(ANYATTN_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(ANYATTN_BUILD_PYTHON "Build the Python module outside pip" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -45,7 +45,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(anyattn PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 endif()
 
-if(ANYATTN_BUILD_PYTHON)
+if(SKBUILD OR ANYATTN_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
 if(ANYATTN_BUILD_TESTS)

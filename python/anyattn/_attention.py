@@ -118,4 +118,4 @@ def _run_transformed(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | Non
 
 def _join(parts: list[Tensor], leading: tuple[int, ...]) -> Tensor:
     whole = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return whole.reshape(*leading, *whole.shape[2:])
+    return whole if whole.shape[:2] == leading else whole.reshape(*leading, *whole.shape[2:])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _dispatch, _sliced
-from ._call import Call, Options
+from ._call import Call
 from ._native import NEEDS_BACKWARD
 from ._stats import BACKEND_NAMES
 
@@ -14,8 +14,8 @@ from ._stats import BACKEND_NAMES
 def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     if call.options.flags & NEEDS_BACKWARD:
         if not return_lse:
-            return _Attention.apply(*call, False), None
-        output, lse = _Attention.apply(*call, True)
+            return _apply(call.query, call.key, call.value, call.mask, call, False), None
+        output, lse = _apply(call.query, call.key, call.value, call.mask, call, True)
     else:
         backend = _dispatch.plan(call)
         if not return_lse:
@@ -42,16 +42,15 @@ def require_sliced(call: Call, purpose: str) -> None:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, return_lse: bool
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call, return_lse: bool
     ) -> Tensor | tuple[Tensor, Tensor]:
-        call = Call(query, key, value, mask, options)
         backend = _dispatch.plan(call)
         seeds, lse = _sliced.draw_seeds(call), _dispatch.empty_lse(query)
         output = _dispatch.forward(call, backend, seeds, lse)
         # Checkpointing matches saved tensors by order and shape. With lse first, a recomputation that goes through
         # torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
         ctx.save_for_backward(lse, output, seeds, query, key, value, mask)
-        ctx.plan = options, backend
+        ctx.plan = call.options, backend
         if not return_lse:
             return output
         ctx.set_materialize_grads(False)
@@ -64,3 +63,7 @@ class _Attention(torch.autograd.Function):
         call = Call(query, key, value, mask, options)
         backend = backward_backend(call, backend)
         return (*_dispatch.backward(call, backend, seeds, output, lse, grad_output, grad_lse), None, None)
+
+
+# Function.apply is a Python wrapper for torch.func's transforms, which never come this way. It costs microseconds.
+_apply: Any = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]

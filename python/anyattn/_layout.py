@@ -22,6 +22,8 @@ def empty_in_order(like: Tensor, channels: int) -> Tensor:
 
 def compact(mask: Tensor) -> Tensor:
     """Shrinks expanded axes to size 1, so that a cast or a copy does not write them out."""
+    if 0 not in mask.stride():
+        return mask
     if mask.requires_grad and torch.is_grad_enabled():
         return mask  # each element has a gradient of its own
     return mask[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in mask.stride())]
@@ -43,7 +45,7 @@ def split_into_calls(
     batch = [_broadcast(sizes) for sizes in zip(query.shape[:-3], key.shape[:-3], value.shape[:-3], strict=True)]
     if min(batch) < 0:
         raise ValueError(f"{_shapes(*given)} differ in batch size; on each leading axis the sizes must be equal or 1")
-    query, key, value = (tensor.expand(*batch, -1, -1, -1) for tensor in (query, key, value))
+    query, key, value = (_with_batch(tensor, batch) for tensor in (query, key, value))
     if mask is not None:
         _check_mask(mask, (*query.shape[:-1], key.shape[-2])[-rank:])
         mask = _with_rank(compact(mask), query.ndim)
@@ -85,6 +87,10 @@ def _match_heads(
     return _with_heads(query, heads), _with_heads(key, shared), _with_heads(value, shared)
 
 
+def _with_batch(tensor: Tensor, batch: list[int]) -> Tensor:
+    return tensor if list(tensor.shape[:-3]) == batch else tensor.expand(*batch, -1, -1, -1)
+
+
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     if tensor.shape[-3] == heads:
         return tensor
@@ -103,6 +109,8 @@ def _check_mask(mask: Tensor, full: tuple[int, ...]) -> None:
 
 
 def _flatten_batch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> list[Call]:
+    if query.ndim == 4:
+        return [Call(query, key, value, mask, options)]
     if mask is None or math.prod(mask.shape[:-3]) in (1, math.prod(query.shape[:-3])):
         flat_mask = None if mask is None else mask.flatten(0, -4)
         return [Call(query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), flat_mask, options)]

@@ -34,21 +34,19 @@ def locate_nvrtc() -> None:
 
 
 def find_nvrtc(cuda_version: str | None) -> str | None:
-    """Prefers the major version that torch was built for, as the driver is known to run that one's code."""
+    """Prefers the copy that came with torch, as the driver is known to run the code of that major version."""
+    if cuda_version is not None:
+        # cuda-pathfinder cannot be asked for a version.
+        major = cuda_version.partition(".")[0]
+        packages = Path(torch.__file__).parent.parent
+        for folder in (f"nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib", "torch/lib"):
+            for name in (f"libnvrtc.so.{major}", f"nvrtc64_{major}0_0.dll"):
+                if (packages / folder / name).exists():
+                    return str(packages / folder / name)
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        found = load_nvidia_dynamic_lib("nvrtc").abs_path
+        path: str | None = load_nvidia_dynamic_lib("nvrtc").abs_path
     except (ImportError, OSError, RuntimeError):
-        found = None
-    if cuda_version is None:
-        return found
-    major = cuda_version.partition(".")[0]
-    names = (f"libnvrtc.so.{major}", f"nvrtc64_{major}0_0.dll")
-    if found is not None and Path(found).name.startswith(names):
-        return found
-    # cuda-pathfinder cannot be asked for a version, so look where torch's own wheels put theirs.
-    packages = Path(torch.__file__).parent.parent
-    folders = (f"nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib", "torch/lib")
-    candidates = (packages / folder / name for folder in folders for name in names)
-    return next((str(path) for path in candidates if path.exists()), found)
+        return None
+    return path
