@@ -13,6 +13,7 @@ using cuda::AlignedInput;
 using cuda::Kernel;
 using cuda::ScannedMask;
 using cuda::view_of;
+using kernels::kBackwardQueries;
 
 constexpr int kArchitecture = 90;
 constexpr int kOutputAlignment = 8;
@@ -32,7 +33,6 @@ Kernel companion(const cuda::KernelFile& file, const BackwardConfig& config) {
   kernel.define("element", config.element);
   kernel.define("head_size", config.head_size);
   kernel.define("value_size", config.value_size);
-  kernel.define("tile_queries", config.tile_queries);
   kernel.define("tile_keys", config.tile_keys);
   kernel.define("aligned_gradients", config.aligned_gradients);
   return kernel;
@@ -63,7 +63,10 @@ class ForwardCall {
                                            .lse_residual = tensors_.lse_residual,
                                            .mask = mask_.view(),
                                            .sizes = cuda::sizes_of(problem_),
-                                           .scale = problem_.scale});
+                                           .scale = problem_.scale,
+                                           .jobs = unsigned(problem_.batch * problem_.heads * plan_.query_tiles),
+                                           .query_tiles = kernels::Divisor(plan_.query_tiles),
+                                           .heads = kernels::Divisor(problem_.heads)});
   }
 
  private:
@@ -96,7 +99,7 @@ class BackwardCall {
     for (const AlignedInput* input : {&query_, &key_, &value_, &output_, &grad_output_}) input->fill(launcher);
     mask_.fill(launcher);
 
-    launcher.launch(companion(kPrepareBackward, config), {query_tiles(), 4 * config.tile_queries},
+    launcher.launch(companion(kPrepareBackward, config), {query_tiles(), 4 * kBackwardQueries},
                     kernels::PrepareBackwardParams{.output = output_.view(),
                                                    .grad_output = grad_output_.view(),
                                                    .lse = tensors_.lse,
@@ -106,10 +109,10 @@ class BackwardCall {
                                                    .schedule = plan_.schedule,
                                                    .sizes = sizes});
     launcher.launch(Kernel(kBackward, config), plan_.geometry,
-                    kernels::BackwardParams{.query = query_.tensor_map(config.tile_queries, config.swizzle),
+                    kernels::BackwardParams{.query = query_.tensor_map(kBackwardQueries, config.swizzle),
                                             .key = key_.tensor_map(config.tile_keys, config.swizzle),
                                             .value = value_.tensor_map(config.tile_keys, config.swizzle),
-                                            .grad_output = grad_output_.tensor_map(config.tile_queries, config.swizzle),
+                                            .grad_output = grad_output_.tensor_map(kBackwardQueries, config.swizzle),
                                             .gradients = gradients,
                                             .buffers = buffers_,
                                             .schedule = plan_.schedule,
@@ -133,11 +136,9 @@ class BackwardCall {
 
   kernels::BackwardBuffers take_buffers(Workspace& workspace) const {
     const BackwardConfig& config = plan_.config;
-    const int64_t queries = config.one_key_tile ? 0 : query_tiles() * config.tile_queries;
+    const int64_t queries = config.one_key_tile ? 0 : query_tiles() * kBackwardQueries;
     const int64_t keys = (plan_.schedule.units - plan_.schedule.whole_units) / problem_.group() * config.tile_keys;
-    const int64_t statistics_bytes =
-        config.tile_queries == 64 ? sizeof(kernels::RowStatistics<64>) : sizeof(kernels::RowStatistics<128>);
-    return {.statistics = workspace.take<std::byte>(query_tiles() * statistics_bytes),
+    return {.statistics = workspace.take<kernels::RowStatistics>(query_tiles()),
             .query_sums = workspace.take<float>(queries * round_up(config.head_size, 8)),
             .key_sums = workspace.take<float>(keys * round_up(config.head_size, 8)),
             .value_sums = workspace.take<float>(keys * round_up(config.value_size, 8)),
@@ -210,7 +211,7 @@ class Hopper final : public Backend {
                               forward.config.tile_keys, " keys on ", forward.geometry.blocks, " blocks");
     if (!problem.needs_backward) return text;
     const auto [config, geometry, schedule] = usual_backward(problem, architecture);
-    text += concat("\nhopper backward: tiles of ", config.tile_queries, " queries x ", config.tile_keys, " keys on ",
+    text += concat("\nhopper backward: tiles of ", kBackwardQueries, " queries x ", config.tile_keys, " keys on ",
                    geometry.blocks, " blocks");
     if (schedule.parts > 1) {
       text += concat("; ", schedule.units - schedule.whole_units, " of ", schedule.units, " key tiles are cut into ",

@@ -16,28 +16,30 @@ struct Rule {
   Tuning tuning;
 };
 
+constexpr int kBackwardWarpgroups = 4;
+
 // clang-format off
 constexpr Rule<ForwardTuning> kForwardRules[] = {
-    // width  warpgroups  keys  swizzle  query stages  in registers  turns  polynomial
-    {48,     {4,          64,   128,     2,            false,        true,  0}},
-    {64,     {2,          128,  128,     2,            false,        true,  1}},
-    {72,     {4,          64,   64,      2,            false,        true,  0}},
-    {80,     {3,          96,   64,      2,            false,        true,  0}},
-    {96,     {2,          128,  64,      2,            false,        true,  0}},
-    {128,    {2,          128,  128,     2,            false,        true,  0}},
-    {160,    {2,          96,   64,      2,            false,        true,  0}},
-    {192,    {2,          96,   128,     1,            false,        true,  0}},
-    {256,    {2,          80,   128,     1,            false,        true,  0}},
+    // width  warpgroups  keys  swizzle  query stages  in registers  turns  polynomial  early
+    {48,     {4,          64,   128,     2,            false,        true,  0,          4}},
+    {64,     {2,          128,  128,     2,            true,         true,  0,          4}},
+    {72,     {4,          64,   64,      2,            false,        true,  0,          4}},
+    {96,     {2,          128,  64,      2,            false,        true,  0,          4}},
+    {128,    {2,          128,  128,     2,            false,        true,  0,          8}},
+    {160,    {2,          96,   64,      2,            false,        true,  0,          8}},
+    {192,    {2,          96,   128,     1,            false,        true,  0,          8}},
+    {256,    {2,          80,   128,     1,            false,        true,  0,          8}},
 };
 
 constexpr Rule<BackwardTuning> kBackwardRules[] = {
-    // width  queries  keys  swizzle  job stages  staged  keys, values in registers  lean   turns
-    {64,     {64,      128,  128,     2,          0,      false, false,              false, false}},
-    {80,     {64,      128,  64,      2,          0,      false, false,              false, false}},
-    {96,     {64,      128,  64,      2,          0,      false, false,              true,  false}},
-    {128,    {64,      128,  128,     1,          0,      false, false,              true,  false}},
-    {160,    {64,      64,   64,      2,          0,      false, false,              false, false}},
-    {256,    {64,      64,   128,     1,          0,      false, false,              true,  false}},
+    // width  keys  swizzle  job stages  keys, values in registers  lean
+    {48,     {128,  128,     2,          true,  true,               false}},
+    {64,     {128,  128,     2,          true,  false,              false}},
+    {80,     {128,  64,      2,          false, false,              false}},
+    {96,     {128,  64,      1,          true,  false,              true}},
+    {128,    {128,  128,     1,          false, false,              true}},
+    {160,    {64,   64,      1,          false, false,              false}},
+    {256,    {64,   128,     1,          false, false,              true}},
 };
 // clang-format on
 
@@ -79,7 +81,7 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Backwa
   constexpr int64_t kMaxParts = 64;
 
   const int64_t key_tiles = ceil_div(problem.keys, tuning.tile_keys);
-  const int64_t query_tiles = ceil_div(problem.queries, tuning.tile_queries);
+  const int64_t query_tiles = ceil_div(problem.queries, kernels::kBackwardQueries);
   const int64_t units = problem.batch * problem.heads * key_tiles;
   const bool grouped = problem.group() > 1;
   const int64_t rest = grouped ? units : units % multiprocessors;
@@ -105,8 +107,9 @@ cuda::Geometry persistent(int64_t jobs, int warpgroups, const cuda::Card& card) 
 ForwardPlan plan_forward(const Problem& problem, const cuda::Card& card, bool aligned) {
   ForwardTuning tuning = look_up(kForwardRules, problem);
   apply_overrides("ANYATTN_HOPPER_FORWARD", tuning);
-  const int64_t jobs = problem.batch * problem.heads * ceil_div(problem.queries, int64_t{64} * tuning.warpgroups);
-  return {{specialise(problem), tuning, aligned}, persistent(jobs, tuning.warpgroups + 1, card)};
+  const int64_t query_tiles = ceil_div(problem.queries, int64_t{64} * tuning.warpgroups);
+  const int64_t jobs = problem.batch * problem.heads * query_tiles;
+  return {{specialise(problem), tuning, aligned}, persistent(jobs, tuning.warpgroups + 1, card), query_tiles};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const cuda::Card& card, bool aligned) {
@@ -114,9 +117,8 @@ BackwardPlan plan_backward(const Problem& problem, const cuda::Card& card, bool 
   apply_overrides("ANYATTN_HOPPER_BACKWARD", tuning);
   const kernels::BackwardSchedule schedule = schedule_backward(problem, tuning, card.multiprocessors);
   const int64_t jobs = schedule.whole_units + int64_t{schedule.units - schedule.whole_units} * schedule.parts;
-  const int key_warpgroups = std::max(tuning.tile_keys / 64, 2);
   return {{specialise(problem), tuning, schedule.key_tiles == 1, aligned},
-          persistent(jobs, key_warpgroups + 2, card),
+          persistent(jobs, kBackwardWarpgroups, card),
           schedule};
 }
 

@@ -32,6 +32,7 @@ struct ForwardTuning {
   bool query_in_registers;
   bool turns;
   int polynomial_eighths;
+  int early_eighths;  // the share of exponentials that run beside the last product with the values
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -42,30 +43,25 @@ struct ForwardTuning {
     f("query_in_registers", query_in_registers);
     f("turns", turns);
     f("polynomial_eighths", polynomial_eighths);
+    f("early_eighths", early_eighths);
   }
 };
 
 struct BackwardTuning {
-  int tile_queries;
-  int tile_keys;
+  int tile_keys;  // 128, or 64 where one warpgroup cannot hold both gradients
   int swizzle;
   int job_stages;
-  int staged_pieces;
   bool keys_in_registers, values_in_registers;
   bool lean;  // hold one float32 tile of scores at a time, not two
-  bool turns;
 
   template <class Visitor>
   void visit(const Visitor& f) {
-    f("tile_queries", tile_queries);
     f("tile_keys", tile_keys);
     f("swizzle", swizzle);
     f("job_stages", job_stages);
-    f("staged_pieces", staged_pieces);
     f("keys_in_registers", keys_in_registers);
     f("values_in_registers", values_in_registers);
     f("lean", lean);
-    f("turns", turns);
   }
 };
 
@@ -96,6 +92,7 @@ struct BackwardConfig : Specialisation, BackwardTuning {
 struct ForwardPlan {
   ForwardConfig config;
   cuda::Geometry geometry;
+  int64_t query_tiles;
 };
 
 struct BackwardPlan {

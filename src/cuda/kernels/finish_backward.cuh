@@ -41,9 +41,8 @@ extern "C" __global__ void __launch_bounds__(128) anyattn_finish_backward(const 
     convert<Config::value_size>(params.buffers.value_sums, blockIdx.x, 1.f, params.gradients.value, rows);
   } else {
     const int block = int(gridDim.x - 1 - blockIdx.x);
-    const int blocks_per_matrix = schedule.query_tiles * (Config::tile_queries / 64);
-    const int matrix = block / blocks_per_matrix;
-    const Rows rows{matrix / sizes.heads, matrix % sizes.heads, block % blocks_per_matrix * 64, sizes.queries};
+    const int matrix = block / schedule.query_tiles;
+    const Rows rows{matrix / sizes.heads, matrix % sizes.heads, block % schedule.query_tiles * 64, sizes.queries};
     convert<Config::head_size>(params.buffers.query_sums, block, params.scale, params.gradients.query, rows);
   }
 }

@@ -22,6 +22,7 @@ struct Fragment {
 
   DEVICE float& operator[](int i) { return x[i]; }
   DEVICE float operator[](int i) const { return x[i]; }
+  DEVICE float4 block(int j) const { return {x[4 * j], x[4 * j + 1], x[4 * j + 2], x[4 * j + 3]}; }
 
   DEVICE void scale_rows(const float (&factor)[2]) {
 #pragma unroll

@@ -16,6 +16,18 @@ struct View {
   i64 batch_stride, head_stride, token_stride, channel_stride;
 };
 
+/// Divides numbers below 2^31 by a multiplication and a shift.
+struct Divisor {
+  unsigned value, multiplier = 0, shift = 0;
+
+  explicit Divisor(unsigned divisor) : value(divisor) {
+    while ((1U << shift) < value) ++shift;
+    multiplier = unsigned((((i64{1} << shift) - value) << 32) / value + 1);
+  }
+  unsigned quotient(unsigned n) const { return (unsigned(1ULL * n * multiplier >> 32) + n) >> shift; }
+  unsigned remainder(unsigned n) const { return n - quotient(n) * value; }
+};
+
 struct Sizes {
   int batch, heads, group;  // group: query heads for each key head
   int queries, keys;
@@ -51,15 +63,19 @@ struct ForwardParams {
   KeyMask mask;
   Sizes sizes;
   float scale;
+  unsigned jobs;
+  Divisor query_tiles, heads;
 };
 
+/// The queries in a tile of the backward.
+constexpr int kBackwardQueries = 64;
+
 /// What the backward needs to know about a tile of queries. With lse2 = +inf a row gets no weight at all.
-template <int Rows>
 struct alignas(16) RowStatistics {
-  float lse2[Rows];       // the log-sum-exp, in base 2
-  float delta[Rows];      // sum(grad_output * output) - grad_lse
-  float lse[Rows];        // the log-sum-exp again, unrounded, as lse + residual2 * ln(2)
-  float residual2[Rows];  //
+  float lse2[kBackwardQueries];       // the log-sum-exp, in base 2
+  float delta[kBackwardQueries];      // sum(grad_output * output) - grad_lse
+  float lse[kBackwardQueries];        // the log-sum-exp again, unrounded, as lse + residual2 * ln(2)
+  float residual2[kBackwardQueries];  //
   int extreme;            // whether some lse is so large that lse2 is too coarse
 };
 
@@ -72,7 +88,7 @@ struct BackwardSchedule {
 
 /// Shared by the three kernels of the backward. The sums are laid out as fragment.cuh's SumSlab describes.
 struct BackwardBuffers {
-  void* statistics;  // RowStatistics [batch][heads][query_tiles]
+  RowStatistics* statistics;  // [batch][heads][query_tiles]
   float* query_sums;
   float* key_sums;
   float* value_sums;

@@ -1,6 +1,6 @@
 // Runs before the backward's main kernel: writes each query tile's RowStatistics, and zeroes the sums and the job
 // counter. One block for each tile, with four threads a row. Rows of output and grad_output are aligned to 16 bytes.
-// Config gives `element`, `head_size`, `value_size`, `tile_queries`, `tile_keys` and `aligned_gradients`.
+// Config gives `element`, `head_size`, `value_size`, `tile_keys` and `aligned_gradients`.
 #pragma once
 
 #include "ptx/sync.cuh"
@@ -23,14 +23,13 @@ DEVICE void clear(float* sums, i64 count) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(4 * Config::tile_queries)
+extern "C" __global__ void __launch_bounds__(4 * kBackwardQueries)
     anyattn_prepare_backward(const __grid_constant__ PrepareBackwardParams params) {
-  constexpr int kRows = Config::tile_queries;
   constexpr int kVectors = ceil_div(Config::value_size, 8);
   const Sizes& sizes = params.sizes;
   const int matrix = int(blockIdx.x / params.schedule.query_tiles);
   const int row = int(threadIdx.x / 4);
-  const int query = int(blockIdx.x % params.schedule.query_tiles) * kRows + row;
+  const int query = int(blockIdx.x % params.schedule.query_tiles) * kBackwardQueries + row;
   ptx::follow_previous_kernel();
 
   float delta = 0;
@@ -59,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(4 * Config::tile_queries)
   delta = quad_sum(delta);
 
   const bool empty = lse == -infinity();
-  auto& statistics = static_cast<RowStatistics<kRows>*>(params.buffers.statistics)[blockIdx.x];
+  auto& statistics = params.buffers.statistics[blockIdx.x];
   if (lane() % 4 == 0) {
     statistics.lse2[row] = empty ? infinity() : fmaf(lse, kLog2e, residual * kLog2e);
     statistics.delta[row] = empty ? 0.f : delta;

@@ -29,19 +29,22 @@ class Softmax {
   /// Whether the next tile may take the quick step.
   DEVICE bool settled() const { return settled_; }
 
-  /// Turns products into weights. Returns false, with the state untouched, if one is too large to round to Element.
-  template <int Columns>
-  DEVICE bool quick_step(Fragment<Columns>& x, float scale) {
+  /// Part of the quick step: turns the products from `From` up to `To` into weights, and sums them by row.
+  template <int From, int To, int Columns>
+  DEVICE void quick_part(Fragment<Columns>& x, float scale, float (&sum)[2]) const {
     const float scale2 = scale * kLog2e;
-    float sum[2];
 #pragma unroll
-    for (int i = 0; i < Fragment<Columns>::size; ++i) {
+    for (int i = From; i < To; ++i) {
       const float offset = reference_[half_of(i)] * -kLog2e;
       x[i] = i % 8 < PolynomialEighths
                  ? exp2_polynomial(__saturatef(fmaf(x[i], scale2 * (-1 / 253.f), (127.f - offset) * (1 / 253.f))))
                  : ptx::exp2(fmaf(x[i], scale2, offset));
       sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
     }
+  }
+
+  /// Ends the quick step. Returns false, with the state untouched, if a weight may be too large to round to Element.
+  DEVICE bool accept(const float (&sum)[2]) {
     if (any_lane(sum[0] + sum[1] > kWeightLimit)) return false;
     sum_[0] += sum[0];
     sum_[1] += sum[1];
@@ -83,10 +86,10 @@ class Softmax {
 
   DEVICE Row finish(int half) const {
     const float sum = quad_sum(sum_[half]);
-    if (sum == 0.f) return {0.f, -infinity(), 0.f};
     const float log_sum = __logf(sum);
     const float lse = reference_[half] + log_sum;
-    return {__fdividef(1.f, sum), lse, (reference_[half] - lse) + log_sum};
+    return {ptx::select(sum == 0.f, 0.f, __fdividef(1.f, sum)), lse,
+            ptx::select(sum == 0.f, 0.f, (reference_[half] - lse) + log_sum)};
   }
 
  private:

@@ -32,7 +32,7 @@ struct Backward {
     job.partial = int(hidden || next.partial);
     if (hidden && !Config::one_key_tile) return job;  // the only tile always runs, as nothing else writes dQ
 
-    job.first_tile = mask.first_query(job.first_key) / Layout::kQueries;
+    job.first_tile = mask.first_query(job.first_key) / kBackwardQueries;
     job.tiles = max(schedule.query_tiles - job.first_tile, 0);
     if (cut) {
       const u32 part = (index - whole) / cut_units;
@@ -59,14 +59,14 @@ struct Backward {
       shared.key[job_at_ring.stage()].load(params.key, job_full, job.batch, key_head, job.first_key);
       shared.value[job_at_ring.stage()].load(params.value, job_full, job.batch, key_head, job.first_key);
 
-      const auto* statistics = static_cast<const typename Layout::Statistics*>(params.buffers.statistics) +
+      const auto* statistics = params.buffers.statistics +
                                i64(job.batch * params.sizes.heads + job.head) * params.schedule.query_tiles;
 #pragma unroll 1
       for (int tile = job.first_tile; tile < job.first_tile + job.tiles; ++tile, query_at.advance()) {
         shared.query_ring.wait_empty(query_at);
         ptx::Barrier& full = shared.query_ring.expect(
             query_at, Layout::QueryTile::bytes + Layout::GradOutputTile::bytes + sizeof(*statistics));
-        const int query = tile * Layout::kQueries;
+        const int query = tile * kBackwardQueries;
         shared.query[query_at.stage()].load(params.query, full, job.batch, job.head, query);
         shared.grad_output[query_at.stage()].load(params.grad_output, full, job.batch, job.head, query);
         ptx::load_bulk(shared.statistics[query_at.stage()], statistics + tile, full);

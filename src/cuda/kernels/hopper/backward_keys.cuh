@@ -16,9 +16,8 @@ class KeyWorker {
   using Layout = BackwardLayout<Config>;
   using Shared = typename Layout::Shared;
   static constexpr DType kElement = Config::element;
-  static constexpr int kQueries = Layout::kQueries;
-  using Scores = Fragment<kQueries>;
-  using Packed = PackedFragment<kElement, kQueries>;
+  using Scores = Fragment<kBackwardQueries>;
+  using Packed = PackedFragment<kElement, kBackwardQueries>;
   using GradKey = Fragment<Layout::kKeyColumns>;
   using GradValue = Fragment<Layout::kValueColumns>;
 
@@ -29,7 +28,7 @@ class KeyWorker {
 
  public:
   DEVICE KeyWorker(const BackwardParams& params, Shared& shared, int warpgroup)
-      : params_(params), shared_(shared), first_row_(Layout::kSplitRoles ? 0 : 64 * warpgroup), turns_(warpgroup) {}
+      : params_(params), shared_(shared), first_row_(Layout::kSplitRoles ? 0 : 64 * warpgroup) {}
 
   DEVICE void run() {
     for (;; job_at_.advance()) {
@@ -76,7 +75,7 @@ class KeyWorker {
     return *reinterpret_cast<const float2*>(values + thread_column() + column_of(i));
   }
 
-  DEVICE int first_query(int tile) const { return (job().first_tile + tile) * kQueries; }
+  DEVICE int first_query(int tile) const { return (job().first_tile + tile) * kBackwardQueries; }
 
   DEVICE bool needs_care(int tile, bool partial) const {
     const bool cut = Mask<Config>::cuts(first_query(tile), job().first_key + first_row_ + 64);
@@ -210,10 +209,8 @@ class KeyWorker {
     // Each later tile's exponentials run beside the sums of the tile before.
 #pragma unroll 1
     for (int tile = 1; tile < tiles; ++tile) {
-      turns_.wait();
       start_scores();
       start_sums();
-      turns_.pass();
       const bool careful = needs_care(tile, partial);
       publish();
       ptx::wgmma_wait<int(kEarlyGradWeights) + 1>();
@@ -233,14 +230,15 @@ class KeyWorker {
           gradient, view, {done.batch, done.head, done.first_key + first_row_of_warp(), params_.sizes.keys});
     } else if (done.tiles > 0) {
       const i64 slab = (i64(done.sum_slot) * Layout::kKeys + first_row_of_warp()) / 16;
-      add_to_slab(gradient, reinterpret_cast<SumSlab<Columns>*>(sums)[slab].block[0]);
+      auto& blocks = reinterpret_cast<SumSlab<Columns>*>(sums)[slab].block;
+#pragma unroll
+      for (int j = 0; j < Columns / 8; ++j) ptx::add_global(&blocks[j][lane()], gradient.block(j));
     }
   }
 
   const BackwardParams& params_;
   Shared& shared_;
   int first_row_;
-  Turns<Layout::kKeyWarpgroups, Config::turns> turns_;
   Cursor<Layout::kJobStages> job_at_;
   Cursor<Layout::kQueryStages> query_at_;
   Cursor<Layout::kScoreStages> scores_at_;

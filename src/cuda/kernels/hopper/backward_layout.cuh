@@ -14,25 +14,15 @@ struct BackwardJob {
   int partial;            // whether any key is hidden, biased or past the end
 };
 
-/// Adds a fragment to the blocks of a SumSlab from `first` on.
-template <int Columns>
-DEVICE void add_to_slab(const Fragment<Columns>& x, float4* first) {
-#pragma unroll
-  for (int i = 0; i < Fragment<Columns>::size; i += 4) {
-    ptx::add_global(first + 8 * i + lane(), x[i], x[i + 1], x[i + 2], x[i + 3]);
-  }
-}
-
 template <class Config>
 struct BackwardLayout {
-  static constexpr int kQueries = Config::tile_queries;
   static constexpr int kKeys = Config::tile_keys;
   static constexpr int kKeyColumns = round_up(Config::head_size, 8);
   static constexpr int kValueColumns = round_up(Config::value_size, 8);
 
   /// With 64 keys a tile, two warpgroups share them: one sums the values' gradient and the other the keys'.
   static constexpr bool kSplitRoles = kKeys == 64;
-  static constexpr int kKeyWarpgroups = kSplitRoles ? 2 : kKeys / 64;
+  static constexpr int kKeyWarpgroups = 2;
   static constexpr int kThreads = 128 * (kKeyWarpgroups + 2);
 
   /// The queries' gradient is made in pieces of this many columns.
@@ -46,21 +36,20 @@ struct BackwardLayout {
 
   using KeyTileData = Tile<kKeys, Config::head_size, Config::swizzle>;
   using ValueTile = Tile<kKeys, Config::value_size, Config::swizzle>;
-  using QueryTile = Tile<kQueries, Config::head_size, Config::swizzle>;
-  using GradOutputTile = Tile<kQueries, Config::value_size, Config::swizzle>;
-  using GradScoresTile = Tile<kKeys, kQueries, 128>;
-  using Statistics = RowStatistics<kQueries>;
+  using QueryTile = Tile<kBackwardQueries, Config::head_size, Config::swizzle>;
+  using GradOutputTile = Tile<kBackwardQueries, Config::value_size, Config::swizzle>;
+  using GradScoresTile = Tile<kKeys, kBackwardQueries, 128>;
+  using StagedPiece = SumSlab<Config::one_key_tile ? 8 : kPieceColumns>;
 
   static constexpr int kJobStages = Config::job_stages;
   static constexpr int kScoreStages = 2;
-  static constexpr int kStagedPieces = Config::staged_pieces;
 
   // Queries take the memory that the rest leaves.
   static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTileData) + sizeof(ValueTile)) -
                                kScoreStages * int(sizeof(GradScoresTile)) -
-                               kStagedPieces * 4 * int(sizeof(SumSlab<kPieceColumns>));
+                               4 * int(sizeof(StagedPiece));
   static constexpr int kQueryStages =
-      smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + sizeof(Statistics)), 6);
+      smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + sizeof(RowStatistics)), 6);
   static_assert(kQueryStages >= 2, "the tiles do not fit in shared memory");
 
   struct Shared {
@@ -69,8 +58,8 @@ struct BackwardLayout {
     QueryTile query[kQueryStages];
     GradOutputTile grad_output[kQueryStages];
     GradScoresTile grad_scores[kScoreStages];
-    float4 staging[kStagedPieces * 4 * kPieceColumns * 4 + 1];
-    Statistics statistics[kQueryStages];
+    StagedPiece staged[4];  // one for each warp
+    RowStatistics statistics[kQueryStages];
     BackwardJob job[kJobStages];
     Ring<kJobStages> job_ring;        // job, key and value
     Ring<kQueryStages> query_ring;    // query, grad_output and statistics

@@ -22,37 +22,36 @@ class QueryWorker {
       const int tiles = uniform(job().tiles);
       if (tiles < 0) break;
 #pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile, scores_at_.advance()) pieces_from<0, 0>(tile);
+      for (int tile = 0; tile < tiles; ++tile, scores_at_.advance()) pieces_from<0>(tile);
       shared_.job_ring.release(job_at_);
     }
-    if constexpr (Layout::kStagedPieces > 0) ptx::wait_bulk_read<0>();
+    ptx::wait_bulk_read();
   }
 
  private:
   DEVICE const BackwardJob& job() const { return shared_.job[job_at_.stage()]; }
 
-  /// Makes the tile's gradient, 64 rows and a few columns at a time.
-  template <int Row, int Column>
+  /// Makes the tile's gradient, a few columns at a time.
+  template <int Column>
   DEVICE void pieces_from(int tile) {
     constexpr int kColumns = smaller(Layout::kPieceColumns, Layout::kKeyColumns - Column);
-    constexpr bool kEndsRow = Column + kColumns == Layout::kKeyColumns;
-    constexpr bool kLast = kEndsRow && Row + 64 == Layout::kQueries;
+    constexpr bool kLast = Column + kColumns == Layout::kKeyColumns;
 
-    if constexpr (Row == 0 && Column == 0) {
+    if constexpr (Column == 0) {
       shared_.scores_ring.wait_full(scores_at_);
     } else {
       ptx::scheduling_fence();
     }
     Fragment<kColumns> piece;
     ptx::wgmma_fence();
-    start_transposed_product<Config::element>(piece, shared_.grad_scores[scores_at_.stage()], Row,
+    start_transposed_product<Config::element>(piece, shared_.grad_scores[scores_at_.stage()],
                                               shared_.key[job_at_.stage()], Column);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     pin(piece);
     if constexpr (kLast) shared_.scores_ring.release(scores_at_);
-    deliver<Column>(piece, (job().first_tile + tile) * Layout::kQueries + Row + 16 * warp_in_group());
-    if constexpr (!kLast) pieces_from<kEndsRow ? Row + 64 : Row, kEndsRow ? 0 : Column + kColumns>(tile);
+    deliver<Column>(piece, (job().first_tile + tile) * kBackwardQueries + 16 * warp_in_group());
+    if constexpr (!kLast) pieces_from<Column + kColumns>(tile);
   }
 
   template <int Column, int Columns>
@@ -63,23 +62,16 @@ class QueryWorker {
           piece, params_.gradients.query, {job().batch, job().head, first_query, params_.sizes.queries});
     } else {
       const i64 matrix = job().batch * params_.sizes.heads + job().head;
-      const i64 slab = matrix * (params_.schedule.query_tiles * (Layout::kQueries / 16)) + u32(first_query) / 16;
+      const i64 slab = matrix * (params_.schedule.query_tiles * (kBackwardQueries / 16)) + u32(first_query) / 16;
       float4* sums = reinterpret_cast<Slab*>(params_.buffers.query_sums)[slab].block[Column / 8];
-      if constexpr (Layout::kStagedPieces == 0) {
-        add_to_slab(piece, sums);
-      } else {
-        float4* staged = shared_.staging + (staged_at_.stage() * 4 + warp_in_group()) * Layout::kPieceColumns * 4;
-        staged_at_.advance();
-        ptx::wait_bulk_read<Layout::kStagedPieces - 1>();
-        __syncwarp();
+      auto& staged = shared_.staged[warp_in_group()].block;
+      ptx::wait_bulk_read();
+      __syncwarp();
 #pragma unroll
-        for (int i = 0; i < Fragment<Columns>::size; i += 4) {
-          staged[8 * i + lane()] = {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]};
-        }
-        ptx::fence_async();
-        __syncwarp();
-        if (lane() == 0) ptx::add_bulk(sums, staged, sizeof(SumSlab<Columns>));
-      }
+      for (int j = 0; j < Columns / 8; ++j) staged[j][lane()] = piece.block(j);
+      ptx::fence_async();
+      __syncwarp();
+      if (lane() == 0) ptx::add_bulk(sums, staged, sizeof(SumSlab<Columns>));
     }
   }
 
@@ -87,7 +79,6 @@ class QueryWorker {
   Shared& shared_;
   Cursor<Layout::kJobStages> job_at_;
   Cursor<Layout::kScoreStages> scores_at_;
-  Cursor<Layout::kStagedPieces> staged_at_;
 };
 
 }  // namespace anyattn::kernels::hopper

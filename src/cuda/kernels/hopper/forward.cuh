@@ -50,15 +50,12 @@ struct Forward {
     int batch, head, first_query;
   };
 
-  DEVICE static u32 query_tiles(const Sizes& sizes) { return ceil_div(sizes.queries, kQueries); }
-  DEVICE static u32 job_count(const Sizes& sizes) { return query_tiles(sizes) * sizes.heads * sizes.batch; }
-
   /// Jobs that run at the same time share a head, so that its keys and values stay in L2. Long causal ones go first.
-  DEVICE static Job job_at(u32 index, const Sizes& sizes) {
-    const u32 tiles = query_tiles(sizes);
-    const u32 matrix = index / tiles;
-    const u32 tile = Config::causal ? tiles - 1 - index % tiles : index % tiles;
-    return {int(matrix / sizes.heads), int(matrix % sizes.heads), int(tile * kQueries)};
+  DEVICE static Job job_at(u32 index, const ForwardParams& params) {
+    const u32 matrix = params.query_tiles.quotient(index);
+    const u32 position = params.query_tiles.remainder(index);
+    const u32 tile = Config::causal ? params.query_tiles.value - 1 - position : position;
+    return {int(params.heads.quotient(matrix)), int(params.heads.remainder(matrix)), int(tile * kQueries)};
   }
 
   DEVICE static void load(const ForwardParams& params, Shared& shared) {
@@ -70,8 +67,8 @@ struct Forward {
       tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes), batch, head, token);
       at.advance();
     };
-    for (u32 index = blockIdx.x; index < job_count(params.sizes); index += gridDim.x) {
-      const Job job = job_at(index, params.sizes);
+    for (u32 index = blockIdx.x; index < params.jobs; index += gridDim.x) {
+      const Job job = job_at(index, params);
       const Mask<Config> mask(params.mask, params.sizes, job.batch, job.head);
       const int key_end = mask.key_end(job.first_query + kQueries);
       const int key_head = job.head / params.sizes.group;
@@ -98,12 +95,11 @@ struct Forward {
         : params_(params), shared_(shared), warpgroup_(warpgroup), turns_(warpgroup) {}
 
     DEVICE void run() {
-      for (u32 index = blockIdx.x; index < job_count(params_.sizes); index += gridDim.x) {
-        const Job job = job_at(index, params_.sizes);
+      for (u32 index = blockIdx.x; index < params_.jobs; index += gridDim.x) {
         Output output{};
         RowSoftmax softmax;
-        attend(job, output, softmax);
-        store(job, output, softmax);
+        attend(job_at(index, params_), output, softmax);
+        store(job_at(ptx::opaque(int(index)), params_), output, softmax);  // cheaper than holding the job
       }
     }
 
@@ -112,6 +108,7 @@ struct Forward {
     using RowSoftmax = Softmax<kElement, Config::polynomial_eighths>;
     using Scores = Fragment<kKeys>;
     using Weights = PackedFragment<kElement, kKeys>;
+    static constexpr int kEarly = Scores::size * Config::early_eighths / 8;
 
     DEVICE int first_query_of_warp(const Job& job) const {
       return job.first_query + 64 * warpgroup_ + 16 * warp_in_group();
@@ -189,17 +186,22 @@ struct Forward {
         pin(scores);
 
         bool careful = needs_mask() || !softmax.settled();
-        if (!careful && __builtin_expect(!softmax.quick_step(scores, params_.scale), 0)) {
-          query.warp_product(scores, shared_.key[key_at_.stage()]);
-          careful = true;
+        float sum[2] = {};
+        if (!careful) softmax.template quick_part<0, kEarly>(scores, params_.scale, sum);
+        pin(scores);
+        finish_values();
+        if (!ptx::opaque(careful)) {
+          softmax.template quick_part<kEarly, Scores::size>(scores, params_.scale, sum);
+          weights.round_from(scores);
+          careful = !softmax.accept(sum);
+          if (careful) query.warp_product(scores, shared_.key[key_at_.stage()]);
         }
         release(shared_.key_ring, key_at_);
-        if (careful) careful_step();
-        pin(scores);
-
-        finish_values();
-        if (careful) output.scale_rows(shrink);
-        weights.round_from(scores);
+        if (careful) {
+          careful_step();
+          output.scale_rows(shrink);
+          weights.round_from(scores);
+        }
       }
       if constexpr (!Config::query_in_registers) release(shared_.query_ring, query_at_);
       start_values();

@@ -145,11 +145,11 @@ DEVICE void start_adding(Fragment<Columns>& sum, PackedFragment<Element, Right::
   if constexpr (First + kWidth < Columns) start_adding<First + kWidth>(sum, left, right);
 }
 
-/// Starts result = left[:, left_column : +64]^T right[:, right_column : +Columns]. Both must start a chunk.
+/// Starts result = left^T right[:, right_column : right_column + Columns]. That column must start a chunk.
 template <DType Element, int Columns, class Left, class Right>
-DEVICE void start_transposed_product(Fragment<Columns>& result, const Left& left, int left_column, const Right& right,
+DEVICE void start_transposed_product(Fragment<Columns>& result, const Left& left, const Right& right,
                                      int right_column) {
-  const ptx::Descriptor a = left.descriptor() + Left::offset(0, left_column);
+  const ptx::Descriptor a = left.descriptor();
   const ptx::Descriptor b = right.descriptor() + Right::offset(0, right_column);
 #pragma unroll
   for (int step = 0; step < Left::rows / 16; ++step) {

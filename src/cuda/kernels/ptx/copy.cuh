@@ -29,14 +29,13 @@ DEVICE void add_bulk(void* destination, const void* source, int bytes) {
                "cp.async.bulk.commit_group;" ::"l"(destination), "r"(shared_address(source)), "r"(bytes) : "memory");
 }
 
-/// Waits until all but the last `Pending` of this thread's add_bulk calls have read their source.
-template <int Pending>
+/// Waits until this thread's add_bulk calls have read their source.
 DEVICE void wait_bulk_read() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-DEVICE void add_global(float4* destination, float a, float b, float c, float d) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(a), "f"(b), "f"(c), "f"(d)
+DEVICE void add_global(float4* destination, const float4& x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
                : "memory");
 }
 
