@@ -23,7 +23,7 @@ TORCH_BACKENDS = {
 # 1,024 pixels do in SD 1.5.
 _SMALL_MODEL_DEFAULTS = {
     "cpu": {"size": 96, "batch_size": 2, "steps": 60, "pretrain_steps": 300, "learning_rate": 1e-3},
-    "cuda": {"size": 256, "batch_size": 16, "steps": 40, "pretrain_steps": 150, "learning_rate": 1e-3},
+    "cuda": {"size": 256, "batch_size": 16, "steps": 40, "pretrain_steps": 150, "learning_rate": 5e-4},
 }
 _PIPELINE_DEFAULTS = {"batch_size": 1, "steps": 200, "learning_rate": 1e-4}
 _LARGE_GPU_BYTES = 20 << 30
