@@ -47,7 +47,9 @@ lint-cpp: configure-tests
 	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet
 
 configure-tests: $(ENVIRONMENT)
-	$(CONFIGURE) -DANYATTN_BUILD_TESTS=ON
+	$(CONFIGURE) -DANYATTN_BUILD_TESTS=ON || { rm -f $(BUILD)/CMakeCache.txt; \
+	  echo "The C++ tests need GoogleTest: apt install libgtest-dev, dnf install gtest-devel or brew install googletest"; \
+	  exit 1; }
 
 .venv/installed: pyproject.toml
 	test -x $(PYTHON) || python3 -m venv .venv

@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import anyattn
 from anyattn import _libraries, _native
 from exactness import check_exact
 
@@ -96,7 +95,6 @@ def test_lazily_negated_views():
 @pytest.fixture
 def _old_torch():
     """Before 2.10, torch has neither the DLPack C functions nor torch_parallel_for."""
-    assert anyattn.attention  # its first use binds torch
     _native.bind_torch(0, None)
     yield
     _libraries.bind_torch()

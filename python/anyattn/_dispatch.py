@@ -6,12 +6,10 @@ from torch import Tensor
 from . import _native, _sliced
 from ._call import Call
 from ._layout import empty_in_order
-from ._libraries import bind_torch, locate_nvrtc
+from ._libraries import locate_nvrtc
 from ._stats import BACKEND_NAMES, PRECISION_NAMES, count
 
 SLICED = _native.BACKENDS["sliced"]
-
-bind_torch()
 
 
 def plan(call: Call) -> int:

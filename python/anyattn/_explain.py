@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _dispatch, _native  # noqa: F401 (importing _dispatch binds torch)
+from . import _native
 from ._arguments import read_arguments
 from ._call import Call
 from ._libraries import locate_nvrtc

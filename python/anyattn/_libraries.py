@@ -1,4 +1,4 @@
-"""Connects the native module to torch's libraries and to NVRTC."""
+"""Connects the native module to torch's libraries and to NVRTC. Importing it binds torch."""
 
 import ctypes
 import functools
@@ -50,3 +50,6 @@ def find_nvrtc(cuda_version: str | None) -> str | None:
     except (ImportError, OSError, RuntimeError):
         return None
     return path
+
+
+bind_torch()
