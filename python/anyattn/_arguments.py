@@ -40,11 +40,12 @@ def read_arguments(
         flags |= HAS_WINDOW
         left, right = read_window(window)
     if mask is not None and (type(mask) is not Tensor or mask.is_nested):
-        _check_tensor("attn_mask", mask)
         if is_causal_bias(mask):
             flags |= HAS_WINDOW
             offset = _causal_offset(mask, query, key)
             mask, right = None, offset if right == -1 else min(right, offset)
+        else:
+            _check_tensor("attn_mask", mask)
 
     device_type = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):

@@ -40,7 +40,7 @@ def read_precision(name: str | None) -> int:
 
 
 def read_number(argument: str, value: Any) -> float:
-    if isinstance(value, float | int):
+    if isinstance(value, (float, int)):
         return float(value)
     if getattr(value, "requires_grad", False):
         raise TypeError(f"{argument} requires a gradient, but it is read as a constant; pass a number")
