@@ -111,7 +111,9 @@ def main() -> None:
             print(trial.case.name, trial.tuning, report or "clean")
         return
     for group in dict.fromkeys((trial.case, trial.backward) for trial in compiled):
-        time_trials({trial: report for trial, report in compiled.items() if (trial.case, trial.backward) == group}, dtype)
+        time_trials(
+            {trial: report for trial, report in compiled.items() if (trial.case, trial.backward) == group}, dtype
+        )
 
 
 if __name__ == "__main__":

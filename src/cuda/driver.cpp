@@ -155,11 +155,12 @@ void* load_function(const std::string& cubin, const char* name, int shared_bytes
   void* module = nullptr;
   void* function = nullptr;
   const Status status = cuda.load_module(&module, cubin.data());
-  cuda.check(status, "load a kernel",
-             status == kInvalidImage || status == kNoBinaryForGpu
-                 ? ". NVRTC may be of a newer major version than the driver: update the driver, or set ANYATTN_NVRTC to "
-                   "an older NVRTC"
-                 : "");
+  cuda.check(
+      status, "load a kernel",
+      status == kInvalidImage || status == kNoBinaryForGpu
+          ? ". NVRTC may be of a newer major version than the driver: update the driver, or set ANYATTN_NVRTC to "
+            "an older NVRTC"
+          : "");
   cuda.check(cuda.module_function(&function, module, name), "find a kernel");
   cuda.check(cuda.set_function_attribute(function, kMaxDynamicSharedBytes, shared_bytes), "reserve shared memory");
   return function;

@@ -30,7 +30,9 @@ std::string Kernel::source() const {
     switch (types_[i]) {
       case Type::integer: text += concat(value); break;
       case Type::boolean: text += concat(std::boolalpha, value != 0); break;
-      case Type::dtype: text += DType(value) == DType::boolean ? "DType::boolean" : concat("DType::", DType(value)); break;
+      case Type::dtype:
+        text += DType(value) == DType::boolean ? "DType::boolean" : concat("DType::", DType(value));
+        break;
     }
     text += ";\n";
   }

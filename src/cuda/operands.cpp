@@ -33,7 +33,8 @@ bool has_aligned_rows(const Tensor& tensor, int alignment) {
   for (size_t axis = 0; axis < 3; ++axis) {
     if (tensor.shape[axis] > 1 && tensor.strides[axis] * kElementBytes % alignment != 0) return false;
   }
-  return tensor.strides[3] == 1 && tensor.shape[3] % 8 == 0 && reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
+  return tensor.strides[3] == 1 && tensor.shape[3] % 8 == 0 &&
+         reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
 }
 
 AlignedInput::AlignedInput(const Tensor& source, Workspace& workspace)
@@ -63,7 +64,9 @@ void AlignedInput::fill(Launcher& launcher) const {
 
 kernels::TensorMap AlignedInput::tensor_map(int box_rows, int swizzle_bytes) const {
   const auto size = [&](size_t axis) { return uint64_t(aligned_.shape[axis]); };
-  const auto stride = [&](size_t axis) { return uint64_t(size(axis) > 1 ? aligned_.strides[axis] * kElementBytes : 16); };
+  const auto stride = [&](size_t axis) {
+    return uint64_t(size(axis) > 1 ? aligned_.strides[axis] * kElementBytes : 16);
+  };
   return encode_tensor_map(aligned_.data, {size(3), size(2), size(1), size(0)}, {stride(2), stride(1), stride(0)},
                            box_rows, swizzle_bytes);
 }

@@ -174,7 +174,8 @@ ForwardPlan usual_forward(const Problem& problem, int architecture) {
   return plan_forward(problem, card_of(problem, architecture), problem.value_size % 8 == 0);
 }
 BackwardPlan usual_backward(const Problem& problem, int architecture) {
-  return plan_backward(problem, card_of(problem, architecture), problem.head_size % 8 == 0 && problem.value_size % 8 == 0);
+  return plan_backward(problem, card_of(problem, architecture),
+                       problem.head_size % 8 == 0 && problem.value_size % 8 == 0);
 }
 
 class Hopper final : public Backend {
@@ -187,7 +188,8 @@ class Hopper final : public Backend {
       return concat("it takes head sizes up to ", kMaxHeadSize, ", not ", width);
     }
     if (problem.query.empty() || problem.value.empty()) return "an axis is empty";
-    if (problem.mask.present() && !problem.has_key_mask()) return "it takes only masks that are the same for every query";
+    if (problem.mask.present() && !problem.has_key_mask())
+      return "it takes only masks that are the same for every query";
     if (problem.mask_gradient) return "it has no gradient for the mask";
     if (problem.band.left != Band::kOpen || (problem.band.right != Band::kOpen && problem.band.right != 0)) {
       return "it has no window";

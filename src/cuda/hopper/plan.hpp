@@ -31,7 +31,6 @@ struct ForwardTuning {
   int query_stages;
   bool query_in_registers;
   bool turns;
-  int polynomial_eighths;
   int early_eighths;  // the share of exponentials that run beside the last product with the values
 
   template <class Visitor>
@@ -42,7 +41,6 @@ struct ForwardTuning {
     f("query_stages", query_stages);
     f("query_in_registers", query_in_registers);
     f("turns", turns);
-    f("polynomial_eighths", polynomial_eighths);
     f("early_eighths", early_eighths);
   }
 };

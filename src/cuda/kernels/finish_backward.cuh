@@ -1,5 +1,6 @@
-// Runs after the backward's main kernel: rounds the float32 sums into the gradients. One block for every 64 summed keys,
-// then one for every 64 queries, last written first as those are still in L2. Config is as for prepare_backward.cuh.
+// Runs after the backward's main kernel: rounds the float32 sums into the gradients. One block for every 64 summed
+// keys, then one for every 64 queries, last written first as those are still in L2. Config is as for
+// prepare_backward.cuh.
 #pragma once
 
 #include "fragment.cuh"
@@ -25,7 +26,8 @@ DEVICE void convert(const float* sums, i64 block, float factor, const View& view
   store_fragment<Config::element, Width, Config::aligned_gradients>(fragment, view, rows);
 }
 
-extern "C" __global__ void __launch_bounds__(128) anyattn_finish_backward(const __grid_constant__ FinishBackwardParams params) {
+extern "C" __global__ void __launch_bounds__(128)
+    anyattn_finish_backward(const __grid_constant__ FinishBackwardParams params) {
   const Sizes& sizes = params.sizes;
   const BackwardSchedule& schedule = params.schedule;
   ptx::follow_previous_kernel();

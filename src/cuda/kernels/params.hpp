@@ -76,7 +76,7 @@ struct alignas(16) RowStatistics {
   float delta[kBackwardQueries];      // sum(grad_output * output) - grad_lse
   float lse[kBackwardQueries];        // the log-sum-exp again, unrounded, as lse + residual2 * ln(2)
   float residual2[kBackwardQueries];  //
-  int extreme;            // whether some lse is so large that lse2 is too coarse
+  int extreme;                        // whether some lse is so large that lse2 is too coarse
 };
 
 /// A unit is one tile of keys under one query head. The first `whole_units` are one job each, which writes its key and

@@ -11,7 +11,8 @@ namespace anyattn::kernels {
 template <DType Element>
 DEVICE float dot(const uint4& a, const uint4& b) {
   const auto pair = [](u32 x, u32 y) {
-    return ptx::widen<Element>(x, 0) * ptx::widen<Element>(y, 0) + ptx::widen<Element>(x, 1) * ptx::widen<Element>(y, 1);
+    return ptx::widen<Element>(x, 0) * ptx::widen<Element>(y, 0) +
+           ptx::widen<Element>(x, 1) * ptx::widen<Element>(y, 1);
   };
   return pair(a.x, b.x) + pair(a.y, b.y) + pair(a.z, b.z) + pair(a.w, b.w);
 }

@@ -48,7 +48,8 @@ extern "C" __global__ void anyattn_scan_key_mask(const ScanKeyMaskParams params)
   int following = none;
   for (int tile = tiles / 32 * 32 + lane(); tile >= 0; tile -= 32) {
     int entry = min(tile < tiles ? next_tile[tile] : none, following);
-    for (int distance = 1; distance < 32; distance *= 2) entry = min(entry, __shfl_down_sync(kAllLanes, entry, distance));
+    for (int distance = 1; distance < 32; distance *= 2)
+      entry = min(entry, __shfl_down_sync(kAllLanes, entry, distance));
     if (tile <= tiles) next_tile[tile] = entry;
     following = uniform(entry);
   }

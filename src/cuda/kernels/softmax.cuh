@@ -1,8 +1,9 @@
 // Softmax over a row's tiles, one after another.
 //
 // Softmax needs some reference near the row's maximum, not the maximum itself. So most tiles take the quick step, which
-// keeps the reference and saves the maximum and the rescaling. Its sums show afterwards whether a weight grew too large;
-// then the kernel computes the tile's products again and takes the careful step, which is the usual online softmax.
+// keeps the reference and saves the maximum and the rescaling. Its sums show afterwards whether a weight grew too
+// large; then the kernel computes the tile's products again and takes the careful step, which is the usual online
+// softmax.
 #pragma once
 
 #include "fragment.cuh"
@@ -12,18 +13,8 @@ namespace anyattn::kernels {
 /// Past this size of a reference or a log-sum-exp, fusing its subtraction with the scaling costs over 1e-4 of a weight.
 constexpr float kModerateScore = 1024.f;
 
-/// 2^(127 - 253 u) for u in [0, 1], to 1e-4, without the special function unit. The caller's saturating multiply-add is
-/// the clamp; it turns a NaN into 0, and so into a huge weight that sends the tile to the careful step.
-DEVICE float exp2_polynomial(float u) {
-  constexpr float kRounder = 12582912.f + 127.f;  // 1.5 * 2^23 leaves the nearest integer in the low bits
-  const float whole = fmaf(u, -253.f, kRounder);
-  const float fraction = fmaf(u, -253.f, kRounder - whole);
-  const float power = fmaf(fmaf(fmaf(0.05500893f, fraction, 0.24221096f), fraction, 0.69328293f), fraction, 1.f);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
-}
-
-/// The state of a thread's two rows. Of every 8 quick exponentials, `PolynomialEighths` use the polynomial.
-template <DType Element, int PolynomialEighths>
+/// The state of a thread's two rows.
+template <DType Element>
 class Softmax {
  public:
   /// Whether the next tile may take the quick step.
@@ -35,10 +26,7 @@ class Softmax {
     const float scale2 = scale * kLog2e;
 #pragma unroll
     for (int i = From; i < To; ++i) {
-      const float offset = reference_[half_of(i)] * -kLog2e;
-      x[i] = i % 8 < PolynomialEighths
-                 ? exp2_polynomial(__saturatef(fmaf(x[i], scale2 * (-1 / 253.f), (127.f - offset) * (1 / 253.f))))
-                 : ptx::exp2(fmaf(x[i], scale2, offset));
+      x[i] = ptx::exp2(fmaf(x[i], scale2, reference_[half_of(i)] * -kLog2e));
       sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
     }
   }

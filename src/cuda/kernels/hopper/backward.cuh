@@ -59,8 +59,8 @@ struct Backward {
       shared.key[job_at_ring.stage()].load(params.key, job_full, job.batch, key_head, job.first_key);
       shared.value[job_at_ring.stage()].load(params.value, job_full, job.batch, key_head, job.first_key);
 
-      const auto* statistics = params.buffers.statistics +
-                               i64(job.batch * params.sizes.heads + job.head) * params.schedule.query_tiles;
+      const auto* statistics =
+          params.buffers.statistics + i64(job.batch * params.sizes.heads + job.head) * params.schedule.query_tiles;
 #pragma unroll 1
       for (int tile = job.first_tile; tile < job.first_tile + job.tiles; ++tile, query_at.advance()) {
         shared.query_ring.wait_empty(query_at);

@@ -112,8 +112,10 @@ class KeyWorker {
     scores_at_.keep_uniform();
     const bool partial = any_lane(job().partial != 0);
     if (Config::key_mask && partial) clear_hidden_keys();
-    ResidentRows<kElement, typename Layout::KeyTileData, Config::keys_in_registers> keys(shared_.key[job_at_.stage()], first_row_);
-    ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(shared_.value[job_at_.stage()], first_row_);
+    ResidentRows<kElement, typename Layout::KeyTileData, Config::keys_in_registers> keys(shared_.key[job_at_.stage()],
+                                                                                         first_row_);
+    ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(
+        shared_.value[job_at_.stage()], first_row_);
 
     Scores scores, grad_weights;
     Packed weights, grad_scores;

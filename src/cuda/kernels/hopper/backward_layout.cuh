@@ -46,8 +46,7 @@ struct BackwardLayout {
 
   // Queries take the memory that the rest leaves.
   static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTileData) + sizeof(ValueTile)) -
-                               kScoreStages * int(sizeof(GradScoresTile)) -
-                               4 * int(sizeof(StagedPiece));
+                               kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece));
   static constexpr int kQueryStages =
       smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + sizeof(RowStatistics)), 6);
   static_assert(kQueryStages >= 2, "the tiles do not fit in shared memory");
@@ -61,8 +60,8 @@ struct BackwardLayout {
     StagedPiece staged[4];  // one for each warp
     RowStatistics statistics[kQueryStages];
     BackwardJob job[kJobStages];
-    Ring<kJobStages> job_ring;        // job, key and value
-    Ring<kQueryStages> query_ring;    // query, grad_output and statistics
+    Ring<kJobStages> job_ring;      // job, key and value
+    Ring<kQueryStages> query_ring;  // query, grad_output and statistics
     Ring<kScoreStages> scores_ring;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);

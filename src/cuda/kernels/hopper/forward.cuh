@@ -22,18 +22,22 @@ struct Forward {
   static constexpr int kThreads = 128 * (kWarpgroups + 1);
 
   static constexpr int kLaunchRegisters = launch_registers(kWarpgroups + 1);
-  static constexpr int kComputeRegisters = smaller(((kWarpgroups + 1) * kLaunchRegisters - 24) / kWarpgroups / 8 * 8, 240);
-  static constexpr int kLoadRegisters = smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kComputeRegisters, 40);
+  static constexpr int kComputeRegisters =
+      smaller(((kWarpgroups + 1) * kLaunchRegisters - 24) / kWarpgroups / 8 * 8, 240);
+  static constexpr int kLoadRegisters =
+      smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kComputeRegisters, 40);
 
   using QueryTile = Tile<kQueries, Config::head_size, Config::swizzle>;
   using KeyTileData = Tile<kKeys, Config::head_size, Config::swizzle>;
   using ValueTile = Tile<kKeys, Config::value_size, Config::swizzle>;
 
-  // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the softmax.
+  // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the
+  // softmax.
   static constexpr int kQueryStages = Config::query_stages;
   static constexpr int kRoom = kHopperSharedBytes - 1024 - kQueryStages * int(sizeof(QueryTile));
   static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTileData) + sizeof(ValueTile)), 4);
-  static constexpr int kKeyStages = smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTileData)), 4);
+  static constexpr int kKeyStages =
+      smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTileData)), 4);
   static_assert(kValueStages >= 2, "the tiles do not fit in shared memory");
 
   struct Shared {
@@ -105,7 +109,7 @@ struct Forward {
 
    private:
     using Output = Fragment<round_up(Config::value_size, 8)>;
-    using RowSoftmax = Softmax<kElement, Config::polynomial_eighths>;
+    using RowSoftmax = Softmax<kElement>;
     using Scores = Fragment<kKeys>;
     using Weights = PackedFragment<kElement, kKeys>;
     static constexpr int kEarly = Scores::size * Config::early_eighths / 8;
@@ -126,7 +130,8 @@ struct Forward {
       if (tile.index * kKeys >= key_end) return;
 
       shared_.query_ring.wait_full(query_at_);
-      ResidentRows<kElement, QueryTile, Config::query_in_registers> query(shared_.query[query_at_.stage()], 64 * warpgroup_);
+      ResidentRows<kElement, QueryTile, Config::query_in_registers> query(shared_.query[query_at_.stage()],
+                                                                          64 * warpgroup_);
       if constexpr (Config::query_in_registers) release(shared_.query_ring, query_at_);
 
       Scores scores;

@@ -24,7 +24,8 @@ struct alignas(1024) Tile {
   DEVICE void load(const TensorMap& map, ptx::Barrier& barrier, int batch, int head, int token) {
 #pragma unroll
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      ptx::load_box(shared_address(data) + chunk * chunk_bytes, map, barrier, chunk * chunk_columns, token, head, batch);
+      ptx::load_box(shared_address(data) + chunk * chunk_bytes, map, barrier, chunk * chunk_columns, token, head,
+                    batch);
     }
   }
 

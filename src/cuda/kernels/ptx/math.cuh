@@ -43,7 +43,9 @@ DEVICE float widen(u32 pair, int half) {
     return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000);
   } else {
     float low, high;
-    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}" : "=f"(low), "=f"(high) : "r"(pair));
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(low), "=f"(high)
+        : "r"(pair));
     return half == 0 ? low : high;
   }
 }

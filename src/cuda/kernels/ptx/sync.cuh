@@ -21,8 +21,11 @@ struct Barrier {
   }
   /// Returns once the phase of this parity has ended. A new barrier counts as having ended a phase of parity 1.
   DEVICE void wait(u32 parity) {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
-                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -35,8 +38,10 @@ DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 /// Ends a basic block, with a branch that is never taken. The assembler moves arithmetic across a wgmma wait without
 /// knowing the warpgroup's register limit; it moves none across this.
 DEVICE void scheduling_fence() {
-  asm volatile("{.reg .pred never; .reg .u32 blocks; mov.u32 blocks, %nctaid.z; setp.eq.u32 never, blocks, 2;"
-               "@never trap;}" ::: "memory");
+  asm volatile(
+      "{.reg .pred never; .reg .u32 blocks; mov.u32 blocks, %nctaid.z; setp.eq.u32 never, blocks, 2;"
+      "@never trap;}" ::
+          : "memory");
 }
 
 /// Moves a warpgroup from `From` registers a thread to `To`.
