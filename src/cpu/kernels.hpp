@@ -91,7 +91,8 @@ struct Kernels {
   /// result (+)= left (rows x depth) * right (depth x columns).
   void (*multiply)(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
                    Lookahead& lookahead);
-  /// The dot product of each column of `a` with the same column of `b`, summed in the order that `multiply` uses.
+  /// The dot product of each column of `a` with the same column of `b`. It sums in the order of the vector
+  /// product, so that a query with one visible key gets a gradient of exactly 0.
   void (*column_dots)(float* result, Matrix a, Matrix b, int columns, int depth);
   /// Divides each column by its divisor, and clears it if that is 0.
   void (*divide_columns)(Matrix matrix, int rows, int columns, const float* divisors);

@@ -61,7 +61,7 @@ struct Call {
   Call(anyattn_dtype dtype, const Sizes& sizes, Layout layout = Layout::contiguous, unsigned seed = 0);
 
   double normal() { return std::normal_distribution<double>()(random); }
-  void set_mask(anyattn_dtype type, Index shape, const std::function<double(const Index&)>& value,
+  void set_mask(anyattn_dtype type, Index shape, const std::function<double(const Index&)>& entry,
                 Layout layout = Layout::contiguous);
   void set_scale(double scale);
   void set_window(int64_t left, int64_t right);

@@ -54,8 +54,8 @@ void expect_close(const char* name, const Array& array, const Values& exact, con
 void expect_close_lse(const Call& call, const Values& exact, const Values& plain) {
   const double allowed = 2 * errors(plain, exact).largest;
   for (size_t row = 0; row < exact.size(); ++row) {
-    if (exact[row] == -INFINITY) {
-      ASSERT_EQ(call.lse[row], -INFINITY) << "row " << row;
+    if (exact[row] == -HUGE_VAL) {
+      ASSERT_EQ(call.lse[row], -HUGE_VAL) << "row " << row;
       ASSERT_EQ(call.lse_residual[row], 0) << "row " << row;
     } else {
       ASSERT_NEAR(call.lse[row], exact[row], allowed + 4 * FLT_EPSILON * (1 + std::abs(exact[row]))) << "row " << row;
@@ -131,7 +131,7 @@ void add_random_mask(Call& call) {
     const bool visible = std::array{pick(4) != 0, at[3] <= edge + 9 * at[1], at[3] >= edge - 9 * at[0],
                                     at[2] / 128 == at[3] / 128}[pattern];
     if (type == ANYATTN_BOOL) return visible ? double(1 + pick(255)) : 0;
-    if (!visible) return -INFINITY;
+    if (!visible) return -HUGE_VAL;
     return biased ? call.normal() : 0;
   };
   call.set_mask(type, shape, entry, kLayouts[pick(5)]);

@@ -58,8 +58,8 @@ class Reference {
     std::vector<Visible> keys;
     for (int64_t key = 0; key < sizes_.keys; ++key) {
       double bias = call_.mask.raw.dtype == ANYATTN_ABSENT ? 0 : call_.mask.get({batch, head, query, key});
-      if (call_.mask.raw.dtype == ANYATTN_BOOL) bias = bias != 0 ? 0 : -INFINITY;
-      if (bias == -INFINITY || !in_band(call_.options, query, key)) continue;
+      if (call_.mask.raw.dtype == ANYATTN_BOOL) bias = bias != 0 ? 0 : -HUGE_VAL;
+      if (bias == -HUGE_VAL || !in_band(call_.options, query, key)) continue;
       const Real score = dot(query_, row, key_, first_token + key, sizes_.head_size) * scale_;
       const Real tangent = cap > 0 ? std::tanh(score / cap) : 0;
       keys.push_back({first_token + key, (cap > 0 ? cap * tangent : score) + Real(bias), 1 - tangent * tangent});
@@ -69,7 +69,7 @@ class Reference {
 
   void run_row(int64_t row) {
     std::vector<Visible> keys = visible_keys(row);
-    Real maximum = -INFINITY;
+    auto maximum = Real(-HUGE_VAL);
     for (const Visible& key : keys) maximum = std::max(maximum, key.score);
     Real sum = 0;
     for (Visible& key : keys) sum += key.probability = std::exp(key.score - maximum);
