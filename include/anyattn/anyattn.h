@@ -49,7 +49,8 @@ typedef enum anyattn_backend {
   ANYATTN_BACKEND_HOPPER = 2,
   /* The framework's own operations over slices. The Python package runs it; anyattn_forward and anyattn_backward
    * answer ANYATTN_UNSUPPORTED. */
-  ANYATTN_BACKEND_SLICED = 3
+  ANYATTN_BACKEND_SLICED = 3,
+  ANYATTN_BACKEND_MMA = 4
 } anyattn_backend;
 
 /* The lowest precision allowed. */
@@ -65,7 +66,8 @@ typedef enum anyattn_flag {
   ANYATTN_HAS_WINDOW = 1 << 2,     /* use `window_left` and `window_right` */
   ANYATTN_NEEDS_BACKWARD = 1 << 3, /* choose a back end that can also run the backward */
   ANYATTN_MASK_GRADIENT = 1 << 4,  /* that backward must give the mask's gradient too */
-  ANYATTN_DETERMINISTIC = 1 << 5   /* the same bits in every run */
+  ANYATTN_DETERMINISTIC = 1 << 5,  /* the same bits in every run */
+  ANYATTN_PACKED = 1 << 6          /* use `sequences`, `query_starts` and `key_starts` */
 } anyattn_flag;
 
 /* A strided view with axes (batch, heads, tokens, channels). Strides count elements. Inputs may have any strides,
@@ -93,6 +95,15 @@ typedef struct anyattn_problem {
   double softcap;                    /* if positive, scores become softcap * tanh(score / softcap) */
   double dropout;                    /* probability */
   int64_t window_left, window_right; /* query i sees keys i - left <= j <= i + right; -1 leaves a side open */
+  /* With dropout: one number in the memory of the tensors' device, the same for a forward and its backward. */
+  const uint64_t* dropout_seed;
+  /* Packed sequences: B is 1, and there is no mask. Sequence n has the queries from query_starts[n] up to
+   * query_starts[n + 1], and its keys likewise; causal and window count from its start. Tokens of no sequence get
+   * zeros. Both arrays have sequences + 1 entries in the memory of the tensors' device. Entries that fall or lie out of
+   * range give unspecified values, but never an access out of bounds. */
+  int64_t sequences;
+  const int32_t* query_starts;
+  const int32_t* key_starts;
 } anyattn_problem;
 
 /* Runs CPU work on the caller's threads. `run` must call `task(argument)` exactly `count` times, concurrently as far
@@ -131,6 +142,8 @@ typedef struct anyattn_backward_tensors {
   anyattn_tensor grad_query; /* these three are overwritten */
   anyattn_tensor grad_key;
   anyattn_tensor grad_value;
+  /* With ANYATTN_MASK_GRADIENT; overwritten. Contiguous float32 (B, H, L, S), summed over each axis that is 1. */
+  anyattn_tensor grad_mask;
 } anyattn_backward_tensors;
 
 typedef struct anyattn_plan {
@@ -173,6 +186,10 @@ ANYATTN_API anyattn_status anyattn_backward(const anyattn_problem* problem, cons
 /* Names the NVRTC library to load when a kernel is first needed. The variable ANYATTN_NVRTC overrides it; with
  * neither, the system's library path is searched. */
 ANYATTN_API anyattn_status anyattn_set_nvrtc_path(const char* path);
+
+/* Describes the CUDA driver, each card, NVRTC and the kernel cache, as lines of "name: value". A part that cannot be
+ * used has a value that starts with "error: " and says how to mend it. */
+ANYATTN_API anyattn_status anyattn_cuda_status(const char** text);
 
 /* The instruction sets that the CPU back end can use on this machine, best first, separated by spaces. */
 ANYATTN_API const char* anyattn_cpu_targets(void);

@@ -10,6 +10,7 @@
 #include "core/validate.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/nvrtc.hpp"
+#include "cuda/status.hpp"
 
 namespace anyattn {
 namespace {
@@ -140,6 +141,13 @@ anyattn_status anyattn_backward(const anyattn_problem* problem, const anyattn_ba
 
 anyattn_status anyattn_set_nvrtc_path(const char* path) {
   return guarded([&] { cuda::set_nvrtc_path(&required("path", path)); });
+}
+
+anyattn_status anyattn_cuda_status(const char** text) {
+  return guarded([&] {
+    last_text = cuda::status();
+    required("text", text) = last_text.c_str();
+  });
 }
 
 const char* anyattn_cpu_targets() {

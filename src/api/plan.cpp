@@ -23,7 +23,7 @@ constexpr Candidate kCandidates[] = {
 }  // namespace
 
 Plan make_plan(const Problem& problem, int requested, int architecture, std::string* reasons) {
-  if (requested < 0 || requested > ANYATTN_BACKEND_SLICED) fail("backend ", requested, " is unknown");
+  if (requested < 0 || requested > ANYATTN_BACKEND_MMA) fail("backend ", requested, " is unknown");
   const bool forced = requested != ANYATTN_BACKEND_AUTO;
   const auto note = [&](const auto&... parts) {
     if (reasons != nullptr) *reasons += concat(reasons->empty() ? "" : "\n", parts...);

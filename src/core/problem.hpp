@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/tensor.hpp"
 
@@ -18,6 +19,13 @@ struct Band {
   bool open() const { return left == kOpen && right == kOpen; }
 };
 
+/// Sequences packed along the token axis. The arrays hold count + 1 entries, on the tensors' device and unchecked.
+struct Packing {
+  int64_t count = 0;
+  const int32_t* query_starts = nullptr;
+  const int32_t* key_starts = nullptr;
+};
+
 struct Problem {
   Tensor query, key, value;
   Tensor mask;  // if present, shaped (batch, heads, queries, keys) in full, with stride 0 on every broadcast axis
@@ -29,6 +37,8 @@ struct Problem {
   float scale = 1;
   float softcap = 0;  // 0: none
   double dropout = 0;
+  const uint64_t* dropout_seed = nullptr;  // on the tensors' device; see dropout.hpp
+  std::optional<Packing> packing;
   Band band;  // a side that hides nothing is open
   Precision precision = Precision::exact;
   bool needs_backward = false;
@@ -58,6 +68,7 @@ struct BackwardTensors {
   Tensor grad_output;
   const float* grad_lse = nullptr;  // optional
   Tensor grad_query, grad_key, grad_value;
+  Tensor grad_mask;  // present with mask_gradient: contiguous in its own shape, with stride 0 on each axis of size 1
 };
 
 }  // namespace anyattn

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max();
 constexpr double kMaxFloat = std::numeric_limits<float>::max();
-constexpr uint32_t kKnownFlags = 2 * ANYATTN_DETERMINISTIC - 1;
+constexpr uint32_t kKnownFlags = 2 * ANYATTN_PACKED - 1;
 
 std::string text(const Extents& shape) {
   return concat("(", shape[0], ", ", shape[1], ", ", shape[2], ", ", shape[3], ")");
@@ -66,24 +66,38 @@ void check_sizes(const Tensor& query, const Tensor& key, const Tensor& value) {
   }
 }
 
+/// Gives each axis of size 1 the stride 0, and returns the scores' shape.
+Extents broadcast_to_scores(const char* name, Tensor& tensor, const Problem& problem) {
+  const Extents full{problem.batch, problem.heads, problem.queries, problem.keys};
+  for (size_t axis = 0; axis < 4; ++axis) {
+    if (tensor.shape[axis] == 1) {
+      tensor.strides[axis] = 0;
+    } else if (tensor.shape[axis] != full[axis]) {
+      fail(name, " has shape ", text(tensor.shape),
+           ", which does not broadcast to (batch, heads, queries, keys) = ", text(full),
+           "; each of its sizes must be 1 or the full size");
+    }
+  }
+  return full;
+}
+
 Tensor read_mask(const anyattn_tensor& raw, const Problem& problem) {
   Tensor mask = read_tensor("attn_mask", raw);
   check_device("attn_mask", mask, problem.query);
   if (mask.dtype != DType::boolean && mask.dtype != DType::float32 && mask.dtype != problem.dtype()) {
     fail("attn_mask is ", mask.dtype, "; cast it to bool, float32 or the query's dtype, ", problem.dtype());
   }
-  const Extents full{problem.batch, problem.heads, problem.queries, problem.keys};
-  for (size_t axis = 0; axis < 4; ++axis) {
-    if (mask.shape[axis] == 1) {
-      mask.strides[axis] = 0;
-    } else if (mask.shape[axis] != full[axis]) {
-      fail("attn_mask has shape ", text(mask.shape),
-           ", which does not broadcast to (batch, heads, queries, keys) = ", text(full),
-           "; each of its sizes must be 1 or the full size");
-    }
-  }
-  mask.shape = full;
+  mask.shape = broadcast_to_scores("attn_mask", mask, problem);
   return mask;
+}
+
+Packing read_packing(const anyattn_problem& raw, const Problem& problem) {
+  if (problem.batch != 1) fail("packed sequences need a batch size of 1, not ", problem.batch);
+  if (problem.mask.present()) fail("packed sequences take no attn_mask");
+  if (raw.sequences < 0 || raw.sequences >= kMaxExtent) {
+    fail("sequences is ", raw.sequences, "; it must be at least 0 and below 2^31 - 1");
+  }
+  return {raw.sequences, raw.query_starts, raw.key_starts};
 }
 
 Band read_band(const anyattn_problem& raw, const Problem& problem) {
@@ -117,9 +131,14 @@ void read_options(const anyattn_problem& raw, Problem& problem) {
   }
   problem.softcap = float(raw.softcap);
   problem.dropout = raw.dropout;
+  problem.dropout_seed = raw.dropout_seed;
+  if ((raw.flags & ANYATTN_PACKED) != 0) problem.packing = read_packing(raw, problem);
   problem.band = read_band(raw, problem);
   problem.precision = Precision(raw.precision);
   problem.mask_gradient = (raw.flags & ANYATTN_MASK_GRADIENT) != 0;
+  if (problem.mask_gradient && (!problem.mask.present() || problem.mask.dtype == DType::boolean)) {
+    fail("ANYATTN_MASK_GRADIENT needs an additive attn_mask, and this one is ", problem.mask.dtype);
+  }
   problem.needs_backward = (raw.flags & ANYATTN_NEEDS_BACKWARD) != 0 || problem.mask_gradient;
   problem.deterministic = (raw.flags & ANYATTN_DETERMINISTIC) != 0;
 }
@@ -137,6 +156,12 @@ void check_input_data(const Problem& problem) {
   check_data("key", problem.key);
   check_data("value", problem.value);
   check_data("attn_mask", problem.mask);
+  if (problem.dropout > 0 && problem.dropout_seed == nullptr) {
+    fail("dropout_p is ", problem.dropout, " but dropout_seed is null");
+  }
+  if (problem.packing && (problem.packing->query_starts == nullptr || problem.packing->key_starts == nullptr)) {
+    fail("packed sequences need both query_starts and key_starts, and one is null");
+  }
 }
 
 Tensor read_shaped(const char* name, const anyattn_tensor& raw, const Problem& problem, const Extents& shape) {
@@ -154,6 +179,26 @@ Tensor read_destination(const char* name, const anyattn_tensor& raw, const Probl
     }
   }
   return tensor;
+}
+
+Tensor read_grad_mask(const anyattn_tensor& raw, const Problem& problem) {
+  if (!problem.mask_gradient) {
+    if (raw.dtype != ANYATTN_ABSENT) fail("grad_mask is given, but the problem lacks ANYATTN_MASK_GRADIENT");
+    return {};
+  }
+  Tensor gradient = read_tensor("grad_mask", raw);
+  check_device("grad_mask", gradient, problem.query);
+  if (gradient.dtype != DType::float32) fail("grad_mask is ", gradient.dtype, " but must be float32");
+  check_data("grad_mask", gradient);
+  broadcast_to_scores("grad_mask", gradient, problem);
+  int64_t dense_stride = 1;
+  for (size_t axis = 4; axis-- > 0 && !gradient.empty(); dense_stride *= gradient.shape[axis]) {
+    if (gradient.shape[axis] > 1 && gradient.strides[axis] != dense_stride) {
+      fail("grad_mask has shape ", text(gradient.shape), " and strides ", text(gradient.strides),
+           " but must be contiguous");
+    }
+  }
+  return gradient;
 }
 
 Extents output_shape(const Problem& problem) {
@@ -200,6 +245,7 @@ BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors&
       .grad_query = read_destination("grad_query", raw.grad_query, problem, problem.query.shape),
       .grad_key = read_destination("grad_key", raw.grad_key, problem, problem.key.shape),
       .grad_value = read_destination("grad_value", raw.grad_value, problem, problem.value.shape),
+      .grad_mask = read_grad_mask(raw.grad_mask, problem),
   };
 }
 

@@ -5,6 +5,7 @@ target_sources(anyattn_objects PRIVATE
   nvrtc.cpp
   operands.cpp
   shared_library.cpp
+  status.cpp
   hopper/backend.cpp
   hopper/plan.cpp)
 

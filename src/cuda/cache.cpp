@@ -40,6 +40,22 @@ fs::path path_of(const std::string& key) {
   return root.empty() ? root : root / (checksum(key) + ".kernel");
 }
 
+/// Several processes, on several machines too, may write one file at once; each renames a whole one into place.
+bool write_whole(const fs::path& path, const std::string& bytes) {
+  if (path.empty()) return false;
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  fs::path temporary = path;
+  temporary += concat(".", process_id(), ".", std::random_device()());
+  std::ofstream file(temporary, std::ios::binary);
+  file << bytes;
+  file.close();
+  if (file) fs::rename(temporary, path, error);
+  if (file && !error) return true;
+  fs::remove(temporary, error);
+  return false;
+}
+
 }  // namespace
 
 std::optional<Compiled> read_cached(const std::string& key) {
@@ -56,20 +72,19 @@ std::optional<Compiled> read_cached(const std::string& key) {
 }
 
 void write_cached(const std::string& key, const Compiled& kernel) {
-  const fs::path path = path_of(key);
-  if (path.empty()) return;
-  std::error_code error;
-  fs::create_directories(path.parent_path(), error);
-
-  // Several processes, on several machines too, may write one entry at once; each renames a whole file into place.
-  fs::path temporary = path;
-  temporary += concat(".", process_id(), ".", std::random_device()());
   const std::string body = key + '\0' + kernel.report + '\0' + kernel.cubin;
-  std::ofstream file(temporary, std::ios::binary);
-  file << checksum(body) << body;
-  file.close();
-  if (file) fs::rename(temporary, path, error);
-  if (!file || error) fs::remove(temporary, error);
+  write_whole(path_of(key), checksum(body) + body);
+}
+
+std::string describe_cache() {
+  const fs::path probe = path_of("probe");
+  if (!write_whole(probe, "")) {
+    fail<std::runtime_error>("cannot write to ", folder(), ", so every process compiles its kernels again. ",
+                             "Set ANYATTN_CACHE_DIR to a folder that you can write to");
+  }
+  std::error_code ignored;
+  fs::remove(probe, ignored);
+  return folder().string();
 }
 
 }  // namespace anyattn::cuda

@@ -13,4 +13,7 @@ namespace anyattn::cuda {
 std::optional<Compiled> read_cached(const std::string& key);
 void write_cached(const std::string& key, const Compiled& kernel);
 
+/// The folder. Throws, with the remedy, if nothing can be written there.
+std::string describe_cache();
+
 }  // namespace anyattn::cuda

@@ -1,9 +1,11 @@
 #include "cuda/driver.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <vector>
 
 #include "core/error.hpp"
+#include "core/process.hpp"
 #include "cuda/shared_library.hpp"
 
 namespace anyattn::cuda {
@@ -12,7 +14,7 @@ namespace {
 // The few types and constants of the driver's ABI that are used here.
 using Status = int;
 constexpr Status kNoBinaryForGpu = 209, kInvalidImage = 200;
-constexpr int kMultiprocessorCount = 16, kComputeMajor = 75, kComputeMinor = 76;
+constexpr int kMultiprocessorCount = 16, kComputeMajor = 75, kComputeMinor = 76, kMaxSharedBytes = 97;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kTensorMapUint16 = 1, kL2Promotion128 = 2;
@@ -31,6 +33,7 @@ struct LaunchConfig {
 
 class Driver {
  public:
+  int version = 0, count = 0;
   Status (*current_context)(void**) = nullptr;
   Status (*context_device)(int*) = nullptr;
   Status (*context_id)(void*, unsigned long long*) = nullptr;
@@ -62,6 +65,8 @@ class Driver {
     Status (*device_count)(int*) = nullptr;
     Status (*get_device)(int*, int) = nullptr;
     Status (*device_attribute)(int*, int, int) = nullptr;
+    Status (*get_version)(int*) = nullptr;
+    library.bind(get_version, "cuDriverGetVersion", remedy);
     library.bind(init, "cuInit", remedy);
     library.bind(device_count, "cuDeviceGetCount", remedy);
     library.bind(get_device, "cuDeviceGet", remedy);
@@ -79,7 +84,7 @@ class Driver {
     library.bind(launch, "cuLaunchKernelEx", remedy);
     library.bind(encode_tiled, "cuTensorMapEncodeTiled", remedy);
 
-    int count = 0;
+    check(get_version(&version), "give its version");
     check(init(0), "start");
     check(device_count(&count), "count its devices");
     devices_ = std::vector<DeviceState>(count);
@@ -91,7 +96,8 @@ class Driver {
         check(device_attribute(&value, which, state.handle), "describe a device");
         return value;
       };
-      state.card = {10 * attribute(kComputeMajor) + attribute(kComputeMinor), attribute(kMultiprocessorCount)};
+      state.card = {10 * attribute(kComputeMajor) + attribute(kComputeMinor), attribute(kMultiprocessorCount),
+                    attribute(kMaxSharedBytes)};
     }
   }
 
@@ -120,11 +126,50 @@ Driver& driver() {
   return *instance;
 }
 
+Card typical_card(std::string_view architecture, const char* source) {
+  constexpr std::pair<std::string_view, Card> kCards[] = {
+      {"75", {75, 40, 64 * 1024}},     // T4
+      {"80", {80, 108, 163 * 1024}},   // A100
+      {"86", {86, 28, 99 * 1024}},     // RTX 3060
+      {"89", {89, 128, 99 * 1024}},    // RTX 4090
+      {"90", {90, 132, 227 * 1024}},   // H100
+      {"120", {120, 170, 99 * 1024}},  // RTX 5090
+  };
+  for (const auto& [name, card] : kCards) {
+    if (name == architecture) return card;
+  }
+  fail(source, " is ", architecture, "; it must be 75, 80, 86, 89, 90 or 120");
+}
+
 }  // namespace
 
 Card find_card(int device_index, int architecture) {
-  constexpr int kH100Multiprocessors = 132;
-  return architecture != 0 ? Card{architecture, kH100Multiprocessors} : driver().device(device_index).card;
+  if (architecture != 0) return typical_card(concat(architecture), "the architecture");
+  const Card real = driver().device(device_index).card;
+  const std::string_view emulated = environment("ANYATTN_EMULATE_ARCH");
+  if (emulated.empty()) return real;
+  const Card card = typical_card(emulated, "ANYATTN_EMULATE_ARCH");
+  // The kernels for sm_120 use nothing that sm_90 lacks; those for sm_90 run on nothing else.
+  const bool runs =
+      card.architecture == 90 ? real.architecture == 90 : std::min(card.architecture, 90) <= real.architecture;
+  if (!runs || card.shared_bytes > real.shared_bytes) {
+    fail("ANYATTN_EMULATE_ARCH is ", emulated, ", but this sm_", real.architecture,
+         " card lacks that one's instructions or shared memory; unset it");
+  }
+  return {card.architecture, real.multiprocessors, card.shared_bytes};
+}
+
+int real_architecture(int device_index) { return driver().device(device_index).card.architecture; }
+
+std::string describe_driver() {
+  std::string text = concat("CUDA ", driver().version / 1000, ".", driver().version % 1000 / 10);
+  for (int index = 0; index < driver().count; ++index) {
+    const Card card = find_card(index, 0);
+    text += concat("\ncuda:", index, ": sm_", card.architecture,
+                   card.architecture != real_architecture(index) ? " (emulated)" : "", ", ", card.multiprocessors,
+                   " multiprocessors, ", card.shared_bytes / 1024, " KiB of shared memory");
+  }
+  return text;
 }
 
 ContextScope::ContextScope(int device_index) {

@@ -13,10 +13,18 @@ namespace anyattn::cuda {
 struct Card {
   int architecture;  // 90 for sm_90
   int multiprocessors;
+  int shared_bytes;  // the most that one block may use
 };
 
-/// The card at `device_index`, or, if `architecture` is not 0, a typical one of that kind.
+/// The card to plan for: a typical one of `architecture` if that is not 0; else the one at `device_index`, with the
+/// instructions and shared memory of ANYATTN_EMULATE_ARCH if that is set.
 Card find_card(int device_index, int architecture);
+
+/// The architecture of the card that runs the kernels, whatever is emulated.
+int real_architecture(int device_index);
+
+/// Its CUDA version, then a line for each card.
+std::string describe_driver();
 
 /// Makes a context of the device current while it lives: the thread's own if that is on the device, else the primary
 /// one. Threads of an autograd engine may have none.

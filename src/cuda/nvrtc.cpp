@@ -34,6 +34,7 @@ std::vector<std::string> candidates() {
 
 struct Nvrtc {
   int major = 0, minor = 0;
+  std::string file;
   int (*create)(void**, const char*, const char*, int, const char* const*, const char* const*) = nullptr;
   int (*destroy)(void**) = nullptr;
   int (*compile)(void*, int, const char* const*) = nullptr;
@@ -63,6 +64,7 @@ struct Nvrtc {
     int (*get_version)(int*, int*) = nullptr;
     library.bind(get_version, "nvrtcVersion", kRemedy);
     get_version(&major, &minor);
+    file = path;
     if (version() < 1201) fail<std::runtime_error>(path, " is NVRTC ", major, ".", minor, ". ", kRemedy);
     library.bind(create, "nvrtcCreateProgram", kRemedy);
     library.bind(destroy, "nvrtcDestroyProgram", kRemedy);
@@ -101,6 +103,8 @@ void set_nvrtc_path(const std::string& path) {
   const std::lock_guard lock(path_mutex);
   given_path = path;
 }
+
+std::string describe_nvrtc() { return concat(nvrtc().major, ".", nvrtc().minor, " (", nvrtc().file, ")"); }
 
 std::string compiler_identity(int architecture) {
   std::string identity = concat("NVRTC ", nvrtc().major, ".", nvrtc().minor);

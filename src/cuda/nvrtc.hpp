@@ -13,6 +13,9 @@ struct Compiled {
 /// Has no effect once NVRTC is loaded.
 void set_nvrtc_path(const std::string& path);
 
+/// Its version and file.
+std::string describe_nvrtc();
+
 /// The compiler's version and options: with the sources, all that decides the result of `compile`.
 std::string compiler_identity(int architecture);
 

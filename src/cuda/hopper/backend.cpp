@@ -195,6 +195,7 @@ class Hopper final : public Backend {
       return "it has no window";
     }
     if (problem.softcap != 0) return "it has no softcap";
+    if (problem.packing) return "it has no packed sequences";
     if (problem.dropout != 0) return "it has no dropout";
     if (problem.deterministic && problem.needs_backward) return "its backward is not deterministic";
     const int64_t longest = std::max(problem.queries, problem.keys);
