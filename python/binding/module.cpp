@@ -147,6 +147,12 @@ const char* compile(const nb::tuple& call, int32_t architecture) {
   return report;
 }
 
+const char* cuda_status() {
+  const char* text = nullptr;
+  call_without_gil(anyattn_cuda_status, &text);
+  return text;
+}
+
 void define_constants(nb::module_& module) {
   nb::dict backends;
   backends["cpu"] = int(ANYATTN_BACKEND_CPU);
@@ -172,6 +178,7 @@ void define_module(nb::module_& module) {
   define_constants(module);
   module.def("version", anyattn_version);
   module.def("cpu_targets", anyattn_cpu_targets);
+  module.def("cuda_status", cuda_status);
   module.def("set_nvrtc_path", [](const char* path) { check(anyattn_set_nvrtc_path(path)); });
   module.def("bind_torch", bind_torch, given, optional);
   module.def("plan", plan);
