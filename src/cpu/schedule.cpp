@@ -21,10 +21,14 @@ int64_t parts_to_fill(int64_t items, int threads, int64_t limit) {
   return best;
 }
 
-/// How many query tiles share a packed key tile. Faster products need more queries to hide the packing.
-int slots_for(const Tiling& tiling, int queries) {
+/// How many query tiles share a packed key tile: enough `queries` to hide the packing, more for the faster products of
+/// pairs, and few enough to stay near a second-level cache. Each query keeps `channels` values.
+int slots_for(const Tiling& tiling, int queries, int channels) {
+  constexpr int kCacheWords = 1 << 18;
+  constexpr int kFewestQueries = 128;
   if (tiling.key_tiles <= 1) return 1;
-  const int64_t tiles = queries * tiling.kernels.values_per_word / tiling.tile_queries;
+  queries = std::clamp(kCacheWords / std::max(channels, 1), kFewestQueries, queries);
+  const int64_t tiles = ceil_div(queries * tiling.kernels.values_per_word, tiling.tile_queries);
   return int(std::clamp<int64_t>(std::min(tiles, tiling.query_tiles), 1, Tiling::kMaxSlots));
 }
 
@@ -34,7 +38,7 @@ ForwardSchedule schedule_forward(const Tiling& tiling) {
   const int threads = tiling.threads;
   // Several items for each thread even out masks, and threads that the system interrupts.
   constexpr int kItemsPerThread = 4;
-  const int slots = slots_for(tiling, 768);
+  const int slots = slots_for(tiling, 768, tiling.head_size + tiling.value_size);
   int64_t chunk = tiling.key_tiles > 1 ? slots : 4 * Tiling::kMaxSlots;
   if (threads > 1) {
     chunk = std::clamp<int64_t>(tiling.units * tiling.query_tiles / kItemsPerThread / threads, 1, chunk);
@@ -47,7 +51,8 @@ ForwardSchedule schedule_forward(const Tiling& tiling) {
 
 BackwardSchedule schedule_backward(const Tiling& tiling) {
   const int threads = tiling.threads;
-  BackwardSchedule schedule{slots_for(tiling, 288), {.units = tiling.units}, {}};
+  BackwardSchedule schedule{
+      slots_for(tiling, 256, 3 * tiling.head_size + 2 * tiling.value_size), {.units = tiling.units}, {}};
   BackwardSplit rest;
   rest.units = tiling.units % threads;
   rest.first_unit = tiling.units - rest.units;

@@ -81,9 +81,12 @@ struct Tiling {
 
   /// For sums, which a product reads only once.
   static Shape dense(int64_t rows, int64_t columns) { return {round_up(rows, kPadding), round_up(columns, kPadding)}; }
-  /// For operands. Rows of an odd number of cache lines spread a column over all of the cache's sets.
+  /// For operands. A product reads a narrow panel of a wide one, and rows of an odd number of cache lines spread that
+  /// panel over all of the cache's sets.
   static Shape staggered(int64_t rows, int64_t columns) {
-    return {round_up(rows, kPadding), round_up(columns, kPadding) | kPadding};
+    constexpr int kNarrow = 96;
+    const Shape shape = dense(rows, columns);
+    return {shape.rows, columns > kNarrow ? shape.stride | kPadding : shape.stride};
   }
   Shape scores() const { return staggered(tile_keys, tile_queries); }
   Shape operand(Packing packing, int tokens, int channels) const {

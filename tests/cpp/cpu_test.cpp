@@ -259,6 +259,14 @@ TEST_P(Cpu, OneKeyGivesItsValueBitForBit) {
   EXPECT_TRUE(call.output.values() == call.value.values());
 }
 
+TEST_P(Cpu, OneKeyGivesTheScoresNoGradient) {
+  if (std::get<0>(GetParam()) == "amx") GTEST_SKIP() << "tiles sum in another order, which leaves a rounding error";
+  Call call(dtype(), {.queries = 20, .keys = 1, .head_size = 4, .value_size = 500});
+  run(call);
+  EXPECT_EQ(call.grad_query.values(), Values(80));
+  EXPECT_EQ(call.grad_key.values(), Values(4));
+}
+
 TEST_P(Cpu, LseAndItsResidualAreOptional) {
   Call call(dtype(), {.queries = 50, .keys = 60, .head_size = 16});
   const Results exact = exact_results(call);

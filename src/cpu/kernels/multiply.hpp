@@ -84,31 +84,47 @@ void multiply_width(int width, Matrix result, Matrix left, Matrix right, int row
   multiply_panel<Format, (kFit < 8 ? kFit : 8), Vectors>(result, left, right, rows, words, accumulate, lookahead);
 }
 
+/// A long sum is cut into equal stretches, so that a panel of the right operand fits the first-level cache.
+template <class V>
+int stretch_of(int words) {
+  constexpr int kLongest = 2048 / V::kLanes;
+  return words <= kLongest ? kLongest : steps(words, steps(words, kLongest));
+}
+
 template <class Format>
 void multiply(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
               Lookahead& lookahead) {
   using V = typename Format::V;
-  int vectors = steps(columns, V::kLanes);
-  // Panels of nearly equal widths, as a narrow one is bound by its loads.
-  for (int panels = steps(vectors, V::kWidest); panels > 0; --panels) {
-    const int width = steps(vectors, panels);
-    multiply_width<Format, V::kWidest>(width, result, left, right, rows, depth_words<Format>(depth), accumulate,
-                                       lookahead);
-    result.data += width * V::kLanes;
-    right.data += width * V::kLanes;
-    vectors -= width;
+  const int words = depth_words<Format>(depth);
+  const int stretch = stretch_of<V>(words);
+  for (int word = 0; word == 0 || word < words; word += stretch) {
+    // Panels of nearly equal widths, as a narrow one is bound by its loads.
+    for (int column = 0; column < columns;) {
+      const int vectors = steps(columns - column, V::kLanes);
+      const int width = steps(vectors, steps(vectors, V::kWidest));
+      multiply_width<Format, V::kWidest>(width, {at(result, 0, column), result.stride},
+                                         {at(left, 0, word), left.stride}, {at(right, word, column), right.stride},
+                                         rows, lesser(stretch, words - word), accumulate || word > 0, lookahead);
+      column += width * V::kLanes;
+    }
   }
 }
 
 template <class Format>
 void column_dots(float* result, Matrix a, Matrix b, int columns, int depth) {
   using V = typename Format::V;
+  const int words = steps(depth, Format::kPerWord);
+  const int stretch = stretch_of<V>(words);
   for (int column = 0; column < columns; column += V::kLanes) {
-    V sum = V::all(0);
-    for (int word = 0; word < steps(depth, Format::kPerWord); ++word) {
-      sum = Format::dot(V::load(at(a, word, column)), V::load(at(b, word, column)), sum);
+    V total = V::all(0);
+    for (int first = 0; first < words; first += stretch) {
+      V sum = V::all(0);
+      for (int word = first; word < lesser(first + stretch, words); ++word) {
+        sum = Format::dot(V::load(at(a, word, column)), V::load(at(b, word, column)), sum);
+      }
+      total = total + sum;
     }
-    sum.store(result + column);
+    total.store(result + column);
   }
 }
 

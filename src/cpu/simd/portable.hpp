@@ -1,4 +1,4 @@
-// A vector type in standard C++. Compilers turn most of its loops into SSE2 or NEON instructions.
+// A vector type for any processor. GCC and Clang turn its arithmetic into SSE2 or NEON instructions.
 #pragma once
 
 #include <cstring>
@@ -7,6 +7,12 @@
 
 namespace anyattn::cpu {
 
+#if defined(__GNUC__)
+using FourFloats = float __attribute__((vector_size(16)));
+#else
+using FourFloats = float[4];
+#endif
+
 template <class Target>
 struct Portable {
   static constexpr int kLanes = 4;
@@ -14,35 +20,37 @@ struct Portable {
   static constexpr int kWidest = 2;
   using V = Portable;
 
-  float lane[kLanes];
+  FourFloats lane;
 
   static ANYATTN_INLINE V all(float value) {
     return each([&](int) { return value; });
   }
   static ANYATTN_INLINE V load(const float* from) {
-    return each([&](int i) { return from[i]; });
+    V vector;
+    std::memcpy(&vector.lane, from, sizeof vector.lane);
+    return vector;
   }
-  ANYATTN_INLINE void store(float* to) const { std::memcpy(to, lane, sizeof lane); }
+  ANYATTN_INLINE void store(float* to) const { std::memcpy(to, &lane, sizeof lane); }
 
   friend ANYATTN_INLINE V operator+(V a, V b) {
-    return each([&](int i) { return a.lane[i] + b.lane[i]; });
+    return lanewise([](auto x, auto y) { return x + y; }, a, b);
   }
   friend ANYATTN_INLINE V operator-(V a, V b) {
-    return each([&](int i) { return a.lane[i] - b.lane[i]; });
+    return lanewise([](auto x, auto y) { return x - y; }, a, b);
   }
   friend ANYATTN_INLINE V operator*(V a, V b) {
-    return each([&](int i) { return a.lane[i] * b.lane[i]; });
+    return lanewise([](auto x, auto y) { return x * y; }, a, b);
   }
   friend ANYATTN_INLINE V operator/(V a, V b) {
-    return each([&](int i) { return a.lane[i] / b.lane[i]; });
+    return lanewise([](auto x, auto y) { return x / y; }, a, b);
   }
   friend ANYATTN_INLINE V fma(V a, V b, V c) { return a * b + c; }
   friend ANYATTN_INLINE V max(V a, V b) { return if_less(b, a, a, b); }
   friend ANYATTN_INLINE V if_less(V a, V b, V yes, V no) {
-    return each([&](int i) { return a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i]; });
+    return lanewise([](auto x, auto y, auto u, auto v) { return x < y ? u : v; }, a, b, yes, no);
   }
   friend ANYATTN_INLINE V if_equal(V a, V b, V yes, V no) {
-    return each([&](int i) { return a.lane[i] == b.lane[i] ? yes.lane[i] : no.lane[i]; });
+    return lanewise([](auto x, auto y, auto u, auto v) { return x == y ? u : v; }, a, b, yes, no);
   }
   friend ANYATTN_INLINE V shifted_to_exponent(V a) {
     return each([&](int i) { return from_bits(bits_of(a.lane[i]) << 23); });
@@ -65,7 +73,15 @@ struct Portable {
  private:
   template <class Function>
   static ANYATTN_INLINE V each(const Function& function) {
-    return {{function(0), function(1), function(2), function(3)}};
+    return V{{function(0), function(1), function(2), function(3)}};
+  }
+  template <class Function, class... Vectors>
+  static ANYATTN_INLINE V lanewise(const Function& function, Vectors... vectors) {
+#if defined(__GNUC__)
+    return {function(vectors.lane...)};
+#else
+    return each([&](int i) { return function(vectors.lane[i]...); });
+#endif
   }
 
   static uint32_t bits_of(float value) {
