@@ -22,9 +22,11 @@ class CpuBackend final : public Backend {
     if (problem.dtype() == DType::float64) return "it has no float64 kernel";
     if (problem.dropout > 0) return "it has no dropout";
     if (problem.mask_gradient) return "it does not give the mask's gradient";
+    if (problem.packing) return "it has no packed sequences";
     const int64_t largest = std::max(problem.head_size, problem.value_size);
-    if (largest > kMaxHeadSize)
+    if (largest > kMaxHeadSize) {
       return concat("its largest head size is ", kMaxHeadSize, ", and this call has ", largest);
+    }
     return std::nullopt;
   }
 

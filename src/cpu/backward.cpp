@@ -15,8 +15,8 @@ namespace {
 
 // Where a query does not see a key, dS is 0, but 0 * NaN would still spoil dQ or dK. A NaN that is seen reaches them
 // through the scores.
-constexpr Packing kFiniteLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = true};
-constexpr Packing kFiniteRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = true};
+constexpr OperandForm kFiniteLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = true};
+constexpr OperandForm kFiniteRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = true};
 
 /// The float32 sums of one tile's gradients: dQ^T for queries, and dK followed by dV for keys.
 Shape query_sums(const Tiling& tiling) { return Tiling::dense(tiling.head_size, tiling.tile_queries); }
@@ -33,8 +33,8 @@ struct Scratch {
   Scratch(const Tiling& tiling, int slots, Workspace& workspace) {
     const int keys = tiling.tile_keys;
     const int lanes = tiling.tile_queries;
-    const auto take = [&](Packing packing, int tokens, int channels) {
-      return tiling.operand(packing, tokens, channels).take(workspace);
+    const auto take = [&](OperandForm form, int tokens, int channels) {
+      return tiling.operand(form, tokens, channels).take(workspace);
     };
     key_over_channels = take(kLeftOverChannels, keys, tiling.head_size);
     key_over_tokens = take(kLeftOverTokens, keys, tiling.head_size);

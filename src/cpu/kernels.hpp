@@ -32,7 +32,7 @@ constexpr int kPadding = 16;
 constexpr int kMaxKeyTile = 256;
 
 /// How to pack a Block as an operand of `multiply`.
-struct Packing {
+struct OperandForm {
   bool sum_over_tokens;  // else over channels
   bool transposed;       // channels index the rows of the result
   bool finite;           // write 0 for NaN and infinity; only with sum_over_tokens
@@ -84,7 +84,7 @@ struct Kernels {
   void (*enter)();
   void (*leave)();
 
-  void (*pack)(const Block& from, Packing packing, Matrix to);
+  void (*pack)(const Block& from, OperandForm form, Matrix to);
   /// to = factor * from, or its transpose.
   void (*store)(Matrix from, bool transposed, float factor, const Block& to);
 

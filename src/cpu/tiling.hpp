@@ -27,10 +27,10 @@ inline Block block_of(const Tensor& tensor, const Tile& tile) {
 }
 
 // The four forms of a product's operand.
-constexpr Packing kLeftOverChannels{.sum_over_tokens = false, .transposed = false, .finite = false};
-constexpr Packing kRightOverChannels{.sum_over_tokens = false, .transposed = true, .finite = false};
-constexpr Packing kLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = false};
-constexpr Packing kRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = false};
+constexpr OperandForm kLeftOverChannels{.sum_over_tokens = false, .transposed = false, .finite = false};
+constexpr OperandForm kRightOverChannels{.sum_over_tokens = false, .transposed = true, .finite = false};
+constexpr OperandForm kLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = false};
+constexpr OperandForm kRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = false};
 
 /// The size of a Matrix.
 struct Shape {
@@ -89,10 +89,10 @@ struct Tiling {
     return {shape.rows, columns > kNarrow ? shape.stride | kPadding : shape.stride};
   }
   Shape scores() const { return staggered(tile_keys, tile_queries); }
-  Shape operand(Packing packing, int tokens, int channels) const {
-    int& depth = packing.sum_over_tokens ? tokens : channels;
+  Shape operand(OperandForm form, int tokens, int channels) const {
+    int& depth = form.sum_over_tokens ? tokens : channels;
     depth = int(ceil_div(depth, kernels.values_per_word));
-    return packing.transposed ? staggered(channels, tokens) : staggered(tokens, channels);
+    return form.transposed ? staggered(channels, tokens) : staggered(tokens, channels);
   }
 };
 

@@ -124,7 +124,12 @@ TEST_F(Abi, WhatTheCpuRefusesIsLeftToSliced) {
   const Fault refusals[] = {
       {"float64", [](auto& p) { p.query.dtype = p.key.dtype = p.value.dtype = ANYATTN_FLOAT64; }},
       {"dropout", [](auto& p) { p.dropout = 0.1; }},
-      {"mask's gradient", [](auto& p) { p.flags = ANYATTN_MASK_GRADIENT; }},
+      {"mask's gradient",
+       [](auto& p) {
+         p.flags = ANYATTN_MASK_GRADIENT;
+         p.mask = p.query;
+         p.mask.shape[3] = 1;
+       }},
       {"this call has 513", [](auto& p) { p.value.shape[3] = 513; }},
   };
   ASSERT_EQ(anyattn_make_plan(&problem, &plan), ANYATTN_OK);

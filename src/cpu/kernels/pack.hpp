@@ -73,23 +73,23 @@ ANYATTN_INLINE void fill(Matrix to, bool transposed, int rows, int plain_rows, i
 
 // `from` is a copy, so that the compiler knows that the stores leave it alone.
 template <class Format, class T>
-ANYATTN_FLATTEN void pack_as(const Block from, Packing packing, Matrix to) {
+ANYATTN_FLATTEN void pack_as(const Block from, OperandForm form, Matrix to) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
   const int plain_tokens = from.column_stride == 1 ? from.rows : 0;
-  if (!packing.sum_over_tokens) {
+  if (!form.sum_over_tokens) {
     constexpr int kLaneStep = V::kLanes * kPerWord;
-    const int tokens = packing.transposed ? steps(from.rows, kLaneStep) * kLaneStep : from.rows;
-    fill<V>(to, packing.transposed, tokens, plain_tokens, depth_words<Format>(from.columns),
+    const int tokens = form.transposed ? steps(from.rows, kLaneStep) * kLaneStep : from.rows;
+    fill<V>(to, form.transposed, tokens, plain_tokens, depth_words<Format>(from.columns),
             [&]<bool Plain>(int row, int word) { return read_words<Format, T, Plain>(from, row, word * kPerWord); });
     return;
   }
-  fill<V>(to, packing.transposed, depth_words<Format>(from.rows), plain_tokens / kPerWord, from.columns,
+  fill<V>(to, form.transposed, depth_words<Format>(from.rows), plain_tokens / kPerWord, from.columns,
           [&]<bool Plain>(int word, int column) {
             V values[kPerWord];
             for (int i = 0; i < kPerWord; ++i) {
               const V value = read_words<Floats<V>, T, Plain>(from, word * kPerWord + i, column);
-              values[i] = packing.finite ? if_equal(value * V::all(0), V::all(0), value, V::all(0)) : value;
+              values[i] = form.finite ? if_equal(value * V::all(0), V::all(0), value, V::all(0)) : value;
             }
             return Format::join_across(values);
           });
@@ -128,8 +128,8 @@ ANYATTN_INLINE void with_element(DType dtype, const Body& body) {
 }
 
 template <class Format>
-void pack(const Block& from, Packing packing, Matrix to) {
-  with_element<Format>(from.dtype, [&](auto element) { pack_as<Format, decltype(element)>(from, packing, to); });
+void pack(const Block& from, OperandForm form, Matrix to) {
+  with_element<Format>(from.dtype, [&](auto element) { pack_as<Format, decltype(element)>(from, form, to); });
 }
 
 template <class Format>
