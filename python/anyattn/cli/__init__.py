@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from anyattn.cli.bench import command as bench
+from anyattn.cli.doctor import command as doctor
 from anyattn.cli.errors import UsageError
 
 
@@ -12,6 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand and gives its exit status."""
     parser = argparse.ArgumentParser(prog="anyattn", description="Fused attention for diffusion models.")
     subcommands = parser.add_subparsers(dest="command", required=True)
+    doctor.add_to(subcommands)
     bench.add_to(subcommands)
     arguments = parser.parse_args(argv)
     try:

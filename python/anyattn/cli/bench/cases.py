@@ -78,6 +78,9 @@ CPU_CASES = _by_name(
     Case("vae-512", 1, 1, 512, 512, 512),
 )
 
+# So small that the host's work is nearly all there is.
+HOST_CASES = {"cuda": Case("host", 1, 8, 128, 128, 64), "cpu": Case("host", 1, 1, 8, 8, 64)}
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -115,5 +118,16 @@ def make_call(attention: Attention, inputs: Inputs, backward: bool) -> Call:
         output = attention(*leaves, attn_mask=inputs.mask, is_causal=inputs.causal)
         gradients = torch.autograd.grad(output, leaves, inputs.grad_output) if backward else ()
         return (output.detach(), *gradients)
+
+    return call
+
+
+def make_bare_call(attention: Attention, inputs: Inputs, backward: bool) -> Call:
+    """Like `make_call`, for inputs without a mask, but adds no host work of its own. It cannot be captured."""
+    leaves = [tensor.detach().requires_grad_(backward) for tensor in (inputs.query, inputs.key, inputs.value)]
+
+    def call() -> tuple[Tensor, ...]:
+        output = attention(*leaves)
+        return (output, *torch.autograd.grad(output, leaves, inputs.grad_output)) if backward else (output,)
 
     return call

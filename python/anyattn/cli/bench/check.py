@@ -42,9 +42,9 @@ class Checker:
     heads that are not sampled must be finite.
     """
 
-    def __init__(self, inputs: Inputs, seed: int = 0) -> None:
+    def __init__(self, inputs: Inputs, seed: int = 0, most_heads: int = 32) -> None:
         self._inputs = inputs
-        self._heads = _sample_heads(inputs, seed)
+        self._heads = _sample_heads(inputs, seed, most_heads)
         self._exact = self._plain(torch.float64)
         plain = self._plain(inputs.query.dtype)
         # Sums are float32 in every dtype. Their rounding shows even where the true result cancels to zero.
@@ -75,12 +75,12 @@ def _sizes(tensor: Tensor) -> Tensor:
     return torch.stack([tensor.abs().max(), tensor.square().mean().sqrt()])
 
 
-def _sample_heads(inputs: Inputs, seed: int) -> list[tuple[int, int]]:
+def _sample_heads(inputs: Inputs, seed: int, most: int) -> list[tuple[int, int]]:
     """The first and the last, where addressing goes wrong first, and as many others as are cheap."""
     batch, heads, queries, _ = inputs.query.shape
     affordable = _SAMPLED_SCORES[inputs.query.device.type] // (queries * inputs.key.shape[2])
     inner = range(1, batch * heads - 1)
-    others = random.Random(seed).sample(inner, max(0, min(affordable - 2, len(inner), 30)))
+    others = random.Random(seed).sample(inner, max(0, min(affordable - 2, len(inner), most - 2)))
     return [divmod(index, heads) for index in sorted({0, batch * heads - 1, *others})]
 
 

@@ -15,16 +15,19 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from anyattn.cli.bench import machine, report
-from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, Case
+from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
 from anyattn.cli.bench.measure import Row, Settings, measure
-from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS
+from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn.cli.bench.timing import ROUNDS
 from anyattn.cli.errors import UsageError
+from anyattn.cli.options import DTYPES, gpu_count, read_device, read_dtype, training_dtype
 
-_DTYPES = ("float32", "bfloat16", "float16")
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _PASSES = {"forward": (False,), "training": (True,), "both": (False, True)}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_HOST_NOTES = {
+    "cuda": "The times are the host's alone: how long an eager call takes to return.",
+    "cpu": "The times are those of an eager call, with its little arithmetic.",
+}
 
 
 def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -37,10 +40,11 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--causal", action="store_true", help="make the --shape cases causal")
     add("--list", action="store_true", help="show the cases and stop")
     add("--size", choices=("full", "small"), help="the set of cases (default: full on a GPU, small on a CPU)")
-    add("--dtypes", nargs="+", type=_dtype, choices=_DTYPES, help="default: bfloat16 on a GPU, all three on a CPU")
+    add("--dtypes", nargs="+", type=read_dtype, choices=DTYPES, help="default: bfloat16 on a GPU, all on a CPU")
     add("--passes", choices=_PASSES, default="both", help="training is forward + backward (default: both)")
     add("--peers", nargs="*", choices=PEERS, help="default: all but math on a GPU, flash and math on a CPU")
     add("--backend", help="force one of anyattn's back ends")
+    add("--host", action="store_true", help="time the host's work in an eager call, beside torch's default attention")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--threads", type=_positive, help="CPU threads, for all candidates alike (default: torch's)")
     add("--rounds", type=_positive, default=ROUNDS, help="samples of each candidate (default: %(default)s)")
@@ -51,9 +55,9 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 
 def run(arguments: argparse.Namespace) -> int:
     """Gives 1 if anyattn failed or gave a wrong result."""
-    device = _device(arguments.device)
+    device = read_device(arguments.device or ("cuda" if gpu_count() else "cpu"))
     on_gpu = device.type == "cuda"
-    cases = _cases(arguments, on_gpu)
+    cases = _host_cases(arguments, device) if arguments.host else _cases(arguments, on_gpu)
     console = Console(highlight=False, markup=False)
     if arguments.list:
         report.print_cases(console, cases)
@@ -61,10 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
     _prepare_outputs(arguments.json, arguments.plot)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    peers = DEFAULT_PEERS[device.type] if arguments.peers is None else tuple(dict.fromkeys(arguments.peers))
+    default_peers = (TORCH_DEFAULT,) if arguments.host else DEFAULT_PEERS[device.type]
+    peers = default_peers if arguments.peers is None else tuple(dict.fromkeys(arguments.peers))
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
-    settings = Settings(device, peers, arguments.backend, arguments.rounds, seed)
-    dtypes = list(dict.fromkeys(arguments.dtypes or _default_dtypes(device)))
+    settings = Settings(device, peers, arguments.backend, arguments.rounds, seed, arguments.host)
+    dtypes = list(dict.fromkeys(arguments.dtypes or ([training_dtype(device)] if on_gpu else DTYPES)))
     facts = machine.describe(device)
     console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
 
@@ -74,9 +79,11 @@ def run(arguments: argparse.Namespace) -> int:
             _measure_all(rows, cases, dtypes, _PASSES[arguments.passes], settings)
     finally:  # an interrupt or a crash keeps the rows that were finished
         if rows:
-            report.print_results(console, rows, on_gpu)
+            report.print_results(console, rows, microseconds=on_gpu or arguments.host)
+        if rows and arguments.host:
+            console.print(_HOST_NOTES[device.type], style="dim")
         if rows and arguments.json:
-            timer = "CUDA graph replay" if on_gpu else "wall clock"
+            timer = "host clock" if arguments.host else "CUDA graph replay" if on_gpu else "wall clock"
             report.write_json(arguments.json, rows, facts, {"timer": timer, "rounds": settings.rounds, "seed": seed})
     if arguments.plot:
         from anyattn.cli.bench.plot import write_plot  # matplotlib is slow to import
@@ -106,10 +113,6 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _dtype(text: str) -> str:
-    return _SHORT_DTYPES.get(text, text)
-
-
 def _shape(text: str) -> Case:
     parts = re.split(r"\s*[,x]\s*", text.strip())
     if len(parts) != 5:
@@ -120,23 +123,13 @@ def _shape(text: str) -> Case:
     return Case("x".join(parts), batch, heads, queries, keys, head_size)
 
 
-def _device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise UsageError(f"--device should be cpu, cuda or cuda:N, not {name!r}")
-    device = torch.device(name)
-    if device.type == "cpu":
-        return device
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (device.index or 0) >= count:
-        raise UsageError(f"--device is {name}, but torch sees {count} CUDA device(s)")
-    return torch.device("cuda", device.index or 0)
-
-
-def _default_dtypes(device: torch.device) -> Sequence[str]:
-    if device.type == "cpu":
-        return _DTYPES
-    return ("bfloat16",) if torch.cuda.get_device_capability(device) >= (8, 0) else ("float16",)
+def _host_cases(arguments: argparse.Namespace, device: torch.device) -> list[Case]:
+    for option in ("cases", "shape", "causal", "size", "plot"):
+        if getattr(arguments, option):
+            raise UsageError(f"--host times one tiny shape, and cannot be used with --{option}")
+    if arguments.peers is not None:
+        raise UsageError("--host cannot be used with --peers: holding torch to one back end takes host time itself")
+    return [HOST_CASES[device.type]]
 
 
 def _cases(arguments: argparse.Namespace, on_gpu: bool) -> list[Case]:

@@ -12,14 +12,14 @@ import anyattn
 def describe(device: torch.device) -> dict[str, object]:
     facts: dict[str, object] = {
         "device": str(device),
-        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
-        "cpu": _cpu_name(),
+        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name(),
+        "cpu": cpu_name(),
         "threads": torch.get_num_threads(),
         "system": platform.platform(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "anyattn": anyattn.__version__,
-        "environment": {name: value for name, value in os.environ.items() if name.startswith("ANYATTN_")},
+        "environment": environment(),
     }
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
@@ -34,7 +34,11 @@ def caption(facts: dict[str, object]) -> str:
     return f"{facts['name']}, {detail}, torch {facts['torch']}, anyattn {facts['anyattn']}"
 
 
-def _cpu_name() -> str:
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("ANYATTN_")}
+
+
+def cpu_name() -> str:
     # platform.processor() says only "x86_64", or nothing, on Linux.
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():

@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 
 import anyattn
-from anyattn.cli.bench.cases import Attention, Case, Inputs, make_call, make_inputs
+from anyattn.cli.bench.cases import Attention, Case, Inputs, make_bare_call, make_call, make_inputs
 from anyattn.cli.bench.check import Checker
 from anyattn.cli.bench.memory import peak_bytes
 from anyattn.cli.bench.peers import RefusedError, fits, peer_attention
-from anyattn.cli.bench.timing import ROUNDS, Timer, make_timer, median_seconds
+from anyattn.cli.bench.timing import ROUNDS, HostTimer, Timer, make_timer, median_seconds
 
 OURS = "anyattn"
 
@@ -24,6 +24,8 @@ class Settings:
     backend: str | None = None
     rounds: int = ROUNDS
     seed: int = 0
+    host: bool = False
+    """Time the host instead of the device."""
 
 
 @dataclass
@@ -65,8 +67,14 @@ class Row:
 
     @property
     def speedup(self) -> float | None:
-        ours = self.measurements[OURS].seconds
-        theirs = self.measurements[self.best_peer].seconds if self.best_peer else None
+        return self.speedup_over(self.best_peer) if self.best_peer else None
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.measurements if name != OURS]
+
+    def speedup_over(self, peer: str) -> float | None:
+        ours, theirs = self.measurements[OURS].seconds, self.measurements[peer].seconds
         return theirs / ours if ours and theirs else None
 
 
@@ -95,9 +103,9 @@ def _fill(row: Row, inputs: Inputs, checker: Checker, settings: Settings) -> Non
         if not fits(name, row.case, settings.device):
             row.measurements[name] = Measurement("no memory")
             continue
-        call = make_call(attention, inputs, row.backward)
+        call = (make_bare_call if settings.host else make_call)(attention, inputs, row.backward)
         try:
-            timer = make_timer(call, settings.device)
+            timer = HostTimer(call, settings.device) if settings.host else make_timer(call, settings.device)
             verdict = checker(timer.results)
             peak = peak_bytes(call, settings.device)
         except RefusedError:

@@ -15,6 +15,7 @@ PEERS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+TORCH_DEFAULT = "torch"
 DEFAULT_PEERS = {"cuda": ("cudnn", "flash", "efficient"), "cpu": ("flash", "math")}
 
 # On a CPU, running out of memory kills the process instead of raising, so the math back end gets a fixed allowance.
@@ -26,7 +27,9 @@ class RefusedError(RuntimeError):
 
 
 def peer_attention(name: str) -> Attention:
-    """torch's scaled_dot_product_attention, held to one back end."""
+    """torch's scaled_dot_product_attention, held to one back end unless `name` is TORCH_DEFAULT."""
+    if name == TORCH_DEFAULT:
+        return torch.nn.functional.scaled_dot_product_attention
 
     def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         with sdpa_kernel(PEERS[name]), warnings.catch_warnings():

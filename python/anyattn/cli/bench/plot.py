@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from anyattn.cli.bench.measure import OURS, Row
-from anyattn.cli.bench.report import group
+from anyattn.cli.bench.report import group, rival
 
 _COLOURS = {OURS: "#d55e00", "cudnn": "#0072b2", "flash": "#56b4e9", "efficient": "#009e73", "math": "#b0b0b0"}
 
@@ -25,7 +25,7 @@ def write_plot(path: Path, rows: Sequence[Row], caption: str, on_gpu: bool) -> N
         axes = panels[dtypes.index(dtype)][passes.index(pass_name)]
         _draw(axes, members, names, 1e12 if on_gpu else 1e9)
         axes.set_title(f"{dtype}, {pass_name}", loc="left")
-        axes.set_xlabel(f"{'T' if on_gpu else 'G'}FLOP/s; labels give the speed-up over the fastest peer")
+        axes.set_xlabel(f"{'T' if on_gpu else 'G'}FLOP/s; labels give the speed-up over {rival(members)}")
     handles = [Patch(color=_COLOURS[name], label=name if name == OURS else f"torch {name}") for name in names]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(names), frameon=False)
     figure.suptitle(caption, wrap=True)

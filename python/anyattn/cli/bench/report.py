@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,6 +27,12 @@ def group(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
     return groups
 
 
+def rival(rows: Sequence[Row]) -> str:
+    """Whom the speed-ups are against."""
+    timed = {row.best_peer for row in rows if row.best_peer}
+    return timed.pop() if len(timed) == 1 else "the fastest peer"
+
+
 def print_cases(console: Console, cases: Sequence[Case]) -> None:
     table = Table("case", _SHAPE_HEADER, "hidden keys", box=box.SIMPLE_HEAD)
     for case in cases:
@@ -33,15 +40,24 @@ def print_cases(console: Console, cases: Sequence[Case]) -> None:
     console.print(table)
 
 
-def print_results(console: Console, rows: Sequence[Row], on_gpu: bool) -> None:
+def print_results(console: Console, rows: Sequence[Row], microseconds: bool) -> None:
     for (dtype, pass_name), members in group(rows).items():
-        title = f"{dtype}, {pass_name}, in {'microseconds' if on_gpu else 'milliseconds'}"
-        table = _table(title, members, on_gpu, shapes=True)
+        title = f"{dtype}, {pass_name}, in {'microseconds' if microseconds else 'milliseconds'}"
+        table = _table(title, members, microseconds, shapes=True)
         if console.is_terminal and _width(console, table) > console.width:
-            table = _table(title, members, on_gpu, shapes=False)
+            table = _table(title, members, microseconds, shapes=False)
         table.width = _width(console, table)  # a line that wraps is better than a number that is cut short
         console.print(table, crop=False)
-    console.print("Speed-up and the second figure of peak memory are against the fastest peer.", style="dim")
+        for peer in members[0].peers:
+            speedups = [speedup for row in members if (speedup := row.speedup_over(peer))]
+            if len(speedups) > 1:
+                spread = f"{min(speedups):.2f}x to {max(speedups):.2f}x in {len(speedups)} cases"
+                console.print(
+                    f"  Against {peer}: {statistics.geometric_mean(speedups):.2f}x (geometric mean), {spread}"
+                )
+        if len(members) > 1:
+            console.print()
+    console.print(f"Speed-up and the second figure of peak memory are against {rival(rows)}.", style="dim")
     for row in rows:
         for name, measurement in row.measurements.items():
             if measurement.status in ("wrong", "fails"):
@@ -70,6 +86,7 @@ def _row_json(row: Row) -> dict[str, object]:
         "backend": row.backend,
         "best_peer": row.best_peer,
         "speedup": row.speedup,
+        "speedups": {peer: row.speedup_over(peer) for peer in row.peers},
         "candidates": candidates,
     }
 
@@ -78,15 +95,15 @@ def _width(console: Console, table: Table) -> int:
     return console.measure(table, options=console.options.update_width(_UNBOUNDED)).maximum
 
 
-def _table(title: str, rows: Sequence[Row], on_gpu: bool, shapes: bool) -> Table:
+def _table(title: str, rows: Sequence[Row], microseconds: bool, shapes: bool) -> Table:
     names = list(rows[0].measurements)
     labels = ["case", _SHAPE_HEADER, "back end"] if shapes else ["case", "back end"]
     table = Table(*labels, title=title, title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-    for header in (*names, "speed-up", "peak MiB"):
+    for header in (*names, f"vs {names[1]}" if len(names) == 2 else "speed-up", "peak MiB"):
         table.add_column(header, justify="right")
     for row in rows:
         label_cells = [row.case.name, _shape(row.case), row.backend] if shapes else [row.case.name, row.backend]
-        times = [_time(row.measurements[name], on_gpu) for name in names]
+        times = [_time(row.measurements[name], microseconds) for name in names]
         speedup = row.speedup
         lead = Text("-") if speedup is None else Text(f"{speedup:.2f}x", style="green" if speedup >= 1 else "red")
         peaks = [row.measurements[name].peak_bytes if name else None for name in (OURS, row.best_peer)]
@@ -98,10 +115,10 @@ def _shape(case: Case) -> str:
     return ",".join(map(str, case.shape))
 
 
-def _time(measurement: Measurement, on_gpu: bool) -> Text:
+def _time(measurement: Measurement, microseconds: bool) -> Text:
     if measurement.seconds is None:
         return Text(measurement.status, style="bold red" if measurement.status in ("wrong", "fails") else "dim")
-    value = measurement.seconds * (1e6 if on_gpu else 1e3)
+    value = measurement.seconds * (1e6 if microseconds else 1e3)
     text = f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
     return Text(text) if measurement.status == "ok" else Text(f"! {text}", style="yellow")
 

@@ -21,6 +21,8 @@ _PAUSE_SECONDS = (0.005, 0.1)
 # On a CPU, a candidate that has used this much time stops after three samples.
 _CPU_SECONDS = 0.5
 _FEWEST_CPU_SAMPLES = 3
+# Too few to fill the driver's queue of launches, which would make the host wait for the device.
+_HOST_CALLS = 100
 
 
 class Timer(Protocol):
@@ -48,6 +50,23 @@ class ClockTimer:
         self._call()
         self._samples.append(time.perf_counter() - start)
         return self._samples[-1]
+
+
+class HostTimer:
+    """The time that an eager call takes to return, without waiting for the device."""
+
+    def __init__(self, call: Call, device: torch.device) -> None:
+        self._call, self._device = call, device
+        self.sample()
+        self.results = call()
+
+    def sample(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            self._call()
+        return (time.perf_counter() - start) / _HOST_CALLS
 
 
 class GraphTimer:

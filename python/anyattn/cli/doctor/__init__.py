@@ -1,0 +1,1 @@
+"""`anyattn doctor`: checks this machine, and warms the kernel cache."""

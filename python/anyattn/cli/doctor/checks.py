@@ -1,0 +1,78 @@
+"""Checks a layer's forward and backward against float64."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+import anyattn
+from anyattn.cli.bench.cases import make_call, make_inputs
+from anyattn.cli.bench.check import Checker
+from anyattn.cli.doctor.families import Layer, checked_case
+from anyattn.cli.doctor.findings import Finding
+
+
+@dataclass(frozen=True)
+class Outcome:
+    layer: Layer
+    dtype: str
+    status: Literal["ok", "wrong", "fails", "no memory"]
+    backend: str = "-"
+    detail: str = ""
+    """The error, or why no fused back end served a right result."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.layer.family} {self.layer.kind} {self.layer.case.head_size} {self.dtype}"
+
+
+def check(layer: Layer, dtype: str, device: torch.device, seed: int) -> Outcome:
+    try:
+        inputs = make_inputs(checked_case(layer.case, device.type), getattr(torch, dtype), device, seed)
+        before = anyattn.stats()
+        results = make_call(anyattn.attention, inputs, backward=True)()
+        backend = "+".join(name for name, _ in anyattn.stats() - before) or "-"
+        verdict = Checker(inputs, seed, most_heads=2)(results)  # gaming cards are very slow in float64
+    except torch.OutOfMemoryError:
+        return Outcome(layer, dtype, "no memory")
+    except (RuntimeError, ValueError) as error:
+        return Outcome(layer, dtype, "fails", detail=str(error))
+    if not verdict.ok:
+        return Outcome(layer, dtype, "wrong", backend, str(verdict))
+    if backend != "sliced":
+        return Outcome(layer, dtype, "ok", backend)
+    plan = anyattn.explain(inputs.query.requires_grad_(), inputs.key, inputs.value, inputs.mask)
+    return Outcome(layer, dtype, "ok", backend, "; ".join(plan.reasons))
+
+
+def judge(device: torch.device, outcomes: list[Outcome], seed: int) -> list[Finding]:
+    """One finding for each cause, however many checks it spoiled."""
+    findings = []
+    if wrong := [outcome for outcome in outcomes if outcome.status == "wrong"]:
+        detour = "another ANYATTN_CPU_TARGET" if device.type == "cpu" else "an empty ANYATTN_CACHE_DIR"
+        cases = "".join(f"\n  {outcome.label}, in {outcome.backend}: {outcome.detail}" for outcome in wrong)
+        findings.append(
+            Finding(
+                f"{device} gave wrong results, so do not train on it through anyattn. Unset the ANYATTN_ variables "
+                f"and try {detour}; `anyattn doctor --seed {seed}` repeats these inputs. If they stay wrong, report "
+                f"this output, and use PyTorch's attention meanwhile.{cases}"
+            )
+        )
+    if any(outcome.status == "no memory" for outcome in outcomes):
+        findings.append(Finding(f"{device} ran out of memory, so some checks did not run. Free 2 GiB on it."))
+    for detail, where in _by_detail([outcome for outcome in outcomes if outcome.status == "fails"]).items():
+        findings.append(Finding(f"{device}, {where}: {detail}"))
+    unfused = [outcome for outcome in outcomes if outcome.status == "ok" and outcome.backend == "sliced"]
+    if len(unfused) == len(outcomes):
+        text = f"{device} has no fused kernels ({unfused[0].detail}). PyTorch's attention will be faster on it."
+        return [*findings, Finding(text)]
+    for detail, where in _by_detail(unfused).items():
+        findings.append(Finding(f"{device}, {where}: right but slow ({detail}).", fatal=False))
+    return findings
+
+
+def _by_detail(outcomes: list[Outcome]) -> dict[str, str]:
+    labels: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        labels.setdefault(outcome.detail, []).append(outcome.label)
+    return {detail: f"{first} and {len(rest)} more" if rest else first for detail, (first, *rest) in labels.items()}

@@ -1,0 +1,34 @@
+"""Options that the subcommands share."""
+
+import re
+
+import torch
+
+from anyattn.cli.errors import UsageError
+
+DTYPES = ("float32", "bfloat16", "float16")
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def read_dtype(text: str) -> str:
+    return _SHORT_DTYPES.get(text, text)
+
+
+def read_device(name: str) -> torch.device:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise UsageError(f"--device should be cpu, cuda or cuda:N, not {name!r}")
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= gpu_count():
+        raise UsageError(f"--device is {name}, but torch sees {gpu_count()} CUDA device(s)")
+    return torch.device("cuda", device.index or 0)
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def training_dtype(gpu: torch.device) -> str:
+    """Tensor cores have bfloat16 from sm_80 on."""
+    return "bfloat16" if torch.cuda.get_device_capability(gpu) >= (8, 0) else "float16"
