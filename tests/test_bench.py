@@ -10,7 +10,7 @@ from PIL import Image
 
 import anyattn
 from anyattn.cli import main
-from anyattn.cli.bench import check
+from anyattn.cli.bench import check, timing
 from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, Case, make_call, make_inputs
 from anyattn.cli.bench.check import NAMES, Checker
 from anyattn.cli.bench.memory import peak_bytes
@@ -133,6 +133,35 @@ def test_command_names_the_back_end_that_served(tmp_path):
     assert {row["backend"] for row in json.loads((tmp_path / "b.json").read_text())["rows"]} == {"sliced"}
 
 
+def test_one_peer_gives_its_own_speed_ups(tmp_path, capsys):
+    options = ["--shape", "1,1,32,32,64", "--dtypes", "fp32", "--peers", "flash", "--passes", "forward"]
+    assert main([*TINY, *options, "--json", str(tmp_path / "b.json")]) == 0
+    first, second = (row["speedups"]["flash"] for row in json.loads((tmp_path / "b.json").read_text())["rows"])
+    table = capsys.readouterr().out
+    assert "vs flash" in table
+    assert f"Against flash: {(first * second) ** 0.5:.2f}x" in table
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_host_mode_times_checked_calls_beside_torch(device, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_HOST_CALLS", 3)
+    options = ["--host", "--device", device, "--dtypes", "bf16", "--json", str(tmp_path / "b.json")]
+    assert main(["bench", *options]) == 0
+    rows = json.loads((tmp_path / "b.json").read_text())["rows"]
+    assert [len(row["candidates"]["anyattn"]["errors"]) for row in rows] == [1, 4]
+    assert all(row["speedups"]["torch"] > 0 for row in rows)
+    assert "microseconds" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_float32_on_a_gpu_is_timed_against_efficient(tmp_path):
+    options = ["--device", "cuda", "--dtypes", "fp32", "--cases", "pixart-cross-mask", "--rounds", "1"]
+    assert main(["bench", *options, "--json", str(tmp_path / "b.json")]) == 0
+    for row in json.loads((tmp_path / "b.json").read_text())["rows"]:
+        assert row["candidates"]["flash"]["status"] == "refuses"
+        assert row["speedups"]["efficient"] > 0
+
+
 def test_a_wrong_result_fails_the_command_and_gets_no_time(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(anyattn, "attention", lambda *tensors, **options: exact(*tensors, **options, scale=0.2))
     outputs = ["--json", str(tmp_path / "b.json"), "--plot", str(tmp_path / "b.svg")]
@@ -156,6 +185,8 @@ def test_an_error_in_anyattn_fails_the_command(capsys):
         (["--plot", "bench.doc"], ".png"),
         (["--json", "."], "is a folder"),
         (["--causal"], "--shape"),
+        (["--host", "--cases", "flux"], "--cases"),
+        (["--host", "--peers", "flash"], "--peers"),
     ],
 )
 def test_bad_options_name_the_cause(options, message, capsys):
