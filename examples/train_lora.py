@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 from diffusers.loaders import StableDiffusionLoraLoaderMixin
 from lora_demo import InputError, pictures, report
-from lora_demo.comparison import Comparison, Routing
+from lora_demo.comparison import Comparison, LayerCalls, Routing
 from lora_demo.models import Model, PipelineModel, SmallModel
 from lora_demo.options import TORCH_BACKENDS, parse
 from lora_demo.report import console, progress
@@ -54,7 +54,7 @@ def run(options: Namespace) -> report.Results:
     recipe = Recipe(options.steps, options.batch_size, options.learning_rate, options.dtype, options.seed)
 
     anyattn.stats(reset=True)
-    with anyattn.enable():  # all that a trainer needs in order to switch
+    with anyattn.enable(), LayerCalls(model.unet) as layer_calls:  # `enable` is all that a trainer needs
         pretraining = None if options.model else pretrain(model, options)
         start = add_lora(model, options)
         clean, noisy, before = preview(model, data, recipe)
@@ -69,8 +69,7 @@ def run(options: Namespace) -> report.Results:
         after_theirs = preview(model, data, recipe)[2]
 
     # Counted last, so that a call that strayed into anyattn from PyTorch's run would show as well.
-    passes = (len(pretraining.losses) if pretraining else 0) + len(ours.losses) + 2  # the 2 are previews
-    routing = Routing(anyattn.stats(), expected=passes * len(model.unet.attn_processors))
+    routing = Routing(anyattn.stats(), expected=layer_calls.count)
     estimates = {"before the LoRA": before, "LoRA, PyTorch": after_theirs, "LoRA, anyattn": after_ours}
     return report.Results(
         setting=setting,

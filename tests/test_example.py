@@ -19,8 +19,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import diffusers  # noqa: E402
 import train_lora  # noqa: E402
 import transformers  # noqa: E402
-from lora_demo import InputError, pictures  # noqa: E402
+from lora_demo import InputError, pictures, training  # noqa: E402
 from lora_demo.comparison import Comparison, Routing  # noqa: E402
+from lora_demo.options import parse  # noqa: E402
 from lora_demo.training import Run  # noqa: E402
 
 SMALL = ["--size", "16", "--pretrain-steps", "2"]
@@ -73,10 +74,11 @@ def save_tiny_pipeline(folder, xl):
     return pipeline
 
 
-def test_default_model_trains_through_fused_attention(tmp_path):
+def test_default_model_trains_through_fused_attention(tmp_path, capsys):
     status, results = run(tmp_path, *SMALL)
     assert status == 0
-    assert results["calls"] == {"cpu": 20 * (2 + 3 + 2)}
+    assert results["calls"] == {"cpu": 20 * (2 + 3 + 2)}  # 20 layers; pretraining, the LoRA and the previews
+    assert "the UNet made 140 " in capsys.readouterr().out
     assert results["runs"]["anyattn"]["losses"] == pytest.approx(results["runs"]["torch"]["losses"], rel=1e-4)
     assert 0 < results["gradient_gap"] < 1e-4
     assert results["runs"]["anyattn"]["peak_bytes"] > 0
@@ -97,6 +99,36 @@ def test_a_pipeline_folder_and_own_pictures_give_a_lora_that_loads(xl, dtype, tm
     assert run(tmp_path / "out", *options)[0] == 0
     pipeline.load_lora_weights(tmp_path / "out" / "lora")
     assert has_trained_lora(pipeline.unet)
+
+
+def test_float16_survives_a_first_step_that_overflows(tmp_path, monkeypatch):
+    save_tiny_pipeline(tmp_path / "model", xl=False)
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *given, **named: scaler(*given, **named, backoff_factor=2**-30))
+    monkeypatch.setattr(training, "_LOSS_SCALE", 2.0**40)
+    status, results = run(tmp_path / "out", "--model", tmp_path / "model", "--dtype", "float16")
+    assert status == 0
+    assert 0 < results["gradient_gap"] < 0.1
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_the_default_dtype_suits_the_card(capability, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert parse(["--device", "cuda"], None).dtype == dtype
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_gpu_defaults_fit_a_6_gib_card(dtype, tmp_path):
+    room = 5 << 30  # the rest is for CUDA's context and the desktop
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        short = ["--steps", "3", "--pretrain-steps", "10", "--output", str(tmp_path)]
+        assert train_lora.main(["--device", "cuda", "--dtype", dtype, *short]) == 0
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_a_lost_gradient_fails_the_run(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
+from diffusers.models.attention_processor import Attention
 
 from lora_demo.options import UNFUSED
 from lora_demo.training import Run
@@ -41,6 +42,25 @@ class Comparison:
         )
 
 
+class LayerCalls:
+    """Inside a `with` block, counts the calls of a model's attention layers, whichever function serves them."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.count = 0
+        self._layers = [module for module in model.modules() if isinstance(module, Attention)]
+
+    def __enter__(self) -> "LayerCalls":
+        self._hooks = [layer.register_forward_pre_hook(self._add) for layer in self._layers]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _add(self, *_: object) -> None:
+        self.count += 1
+
+
 @dataclass(frozen=True)
 class Routing:
     """What `anyattn.stats()` counted, beside the number of calls that the UNet's attention layers made."""
@@ -55,4 +75,7 @@ class Routing:
     def __str__(self) -> str:
         counts = ", ".join(f"{count} in {backend} ({precision})" for (backend, precision), count in self.calls.items())
         verdict = "Every attention call was fused" if self.all_fused else "NOT every attention call was fused"
-        return f"{verdict}: the UNet made {self.expected}, and anyattn.stats() counts {counts or 'none'}."
+        return (
+            f"{verdict}: the UNet made {self.expected} under anyattn.enable(), "
+            f"and anyattn.stats() counts {counts or 'none'}."
+        )

@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import anyattn
+from anyattn.cli.options import DTYPES, training_dtype
 from lora_demo import InputError
 
 UNFUSED = ("sliced", "torch")
@@ -19,14 +20,13 @@ TORCH_BACKENDS = {
     "math": SDPBackend.MATH,
 }
 
-# Attention is a good part of a step only with many tokens. 96 pixels here give 2,304, and 256 pixels give 16,384, as
-# 1,024 pixels do in SD 1.5.
+# Attention is a good part of a step only with many tokens: 96 pixels give 2,304 here, and 384 pixels give 36,864.
+# Memory grows with the tokens of the whole batch, so a few large pictures show most within 6 GiB.
 _SMALL_MODEL_DEFAULTS = {
     "cpu": {"size": 96, "batch_size": 2, "steps": 60, "pretrain_steps": 300, "learning_rate": 1e-3},
-    "cuda": {"size": 256, "batch_size": 16, "steps": 40, "pretrain_steps": 150, "learning_rate": 5e-4},
+    "cuda": {"size": 384, "batch_size": 2, "steps": 40, "pretrain_steps": 150, "learning_rate": 5e-4},
 }
 _PIPELINE_DEFAULTS = {"batch_size": 1, "steps": 200, "learning_rate": 1e-4}
-_LARGE_GPU_BYTES = 20 << 30
 
 
 def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Namespace:
@@ -43,14 +43,15 @@ def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Names
     add("--learning-rate", type=float, help="of the LoRA")
     add("--rank", type=int, default=16, help="default: %(default)s")
     add("--device", help="default: cuda if anyattn has fused kernels for the GPU, else cpu")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on a GPU, float32 on a CPU")
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU (float16 below sm_80), float32 on a CPU")
     add("--torch-backend", choices=TORCH_BACKENDS, help="hold PyTorch's run to one back end (default: its own choice)")
     add("--seed", type=int, default=0, help="default: %(default)s")
     options = parser.parse_args(argv)
     _check(options)
     options.device = _device(options.device, options.dtype)
-    options.dtype = getattr(torch, options.dtype or ("bfloat16" if options.device.type == "cuda" else "float32"))
-    for name, value in _defaults(options).items():
+    options.dtype = getattr(torch, options.dtype or _default_dtype(options.device))
+    defaults = _PIPELINE_DEFAULTS if options.model else _SMALL_MODEL_DEFAULTS[options.device.type]
+    for name, value in defaults.items():
         if getattr(options, name) is None:
             setattr(options, name, value)
     return options
@@ -68,20 +69,16 @@ def _check(options: argparse.Namespace) -> None:
         raise InputError("--pretrain-steps is for the small UNet, and cannot be used with --model")
 
 
-def _defaults(options: argparse.Namespace) -> dict[str, float]:
-    if options.model:
-        return _PIPELINE_DEFAULTS
-    defaults = dict(_SMALL_MODEL_DEFAULTS[options.device.type])
-    if options.device.type == "cuda" and torch.cuda.mem_get_info(options.device)[0] < _LARGE_GPU_BYTES:
-        defaults["batch_size"] = 4
-    return defaults
+def _default_dtype(device: torch.device) -> str:
+    return training_dtype(device) if device.type == "cuda" else "float32"
 
 
 def _device(name: str | None, dtype: str | None) -> torch.device:
     if name is None:
         if not torch.cuda.is_available():
             return torch.device("cpu")
-        probe = torch.empty(1, 1, 64, 40, dtype=getattr(torch, dtype or "bfloat16"), device="cuda", requires_grad=True)
+        dtype = dtype or _default_dtype(torch.device("cuda"))
+        probe = torch.empty(1, 1, 64, 40, dtype=getattr(torch, dtype), device="cuda", requires_grad=True)
         plan = anyattn.explain(probe, probe, probe)
         if plan.backend in UNFUSED:
             print(f"Using the CPU, as no fused kernels fit this GPU. Its plan would be: {plan}")

@@ -16,6 +16,8 @@ from lora_demo.pictures import Pictures
 
 # Step 0 compiles kernels and makes the optimiser's state, and step 1 has its memory measured.
 UNTIMED_STEPS = 2
+# In float16, a mean over a million values has gradients that underflow without it. The scaler halves it on overflow.
+_LOSS_SCALE = 2.0**14
 # The share of the picture, against noise, in each column of the preview.
 _PREVIEW_SIGNALS = (0.4, 0.5, 0.8, 0.6)
 
@@ -62,16 +64,20 @@ def train(model: Model, data: Dataset, recipe: Recipe, track: Callable[[range], 
     parameters = [parameter for parameter in model.unet.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, recipe.learning_rate, betas=(0.9, 0.99), fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, recipe.steps // 10, recipe.steps)
-    scaler = torch.amp.GradScaler(device.type, init_scale=1024, enabled=recipe.dtype == torch.float16)
+    scaler = torch.amp.GradScaler(device.type, init_scale=_LOSS_SCALE, enabled=recipe.dtype == torch.float16)
     generator = torch.Generator(device).manual_seed(recipe.seed)
     run = Run()
+    overflowed = False
 
     def step() -> None:
+        nonlocal overflowed
         loss = _loss(model, data, recipe, generator)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        if not run.losses:
+        # The scaler skips a step that overflows, so the weights are still the first ones in the next.
+        if not run.losses or overflowed:
             run.first_gradient = torch.cat([parameter.grad.flatten() for parameter in parameters]).cpu()
+            overflowed = scaler.is_enabled() and not run.first_gradient.isfinite().all()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
