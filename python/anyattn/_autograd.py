@@ -66,4 +66,4 @@ class _Attention(torch.autograd.Function):
 
 
 # Function.apply is a Python wrapper for torch.func's transforms, which never come this way. It costs microseconds.
-_apply: Any = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Attention).apply
