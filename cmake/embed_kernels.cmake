@@ -1,4 +1,4 @@
-# Writes OUTPUT, a C++ file that holds every kernel source under KERNELS, and GENERATED/wgmma_operands.cuh.
+# Writes OUTPUT, a C++ file that holds every kernel source under KERNELS and the headers put in GENERATED here.
 # Run with cmake -P.
 
 # wgmma names each of its N / 2 result registers, which no C++ construct can spell out. For each N the list holds: N,
@@ -22,6 +22,8 @@ foreach(width RANGE 8 256 8)
   string(APPEND operands " \\\n  X(${width}, \"${results}\"${inputs}${constraints})")
 endforeach()
 file(WRITE "${GENERATED}/wgmma_operands.cuh" "${operands}\n")
+
+file(COPY "${KERNELS}/../../core/dropout.hpp" DESTINATION "${GENERATED}/core")
 
 set(arrays "")
 set(table "")

@@ -157,6 +157,7 @@ void define_constants(nb::module_& module) {
   nb::dict backends;
   backends["cpu"] = int(ANYATTN_BACKEND_CPU);
   backends["hopper"] = int(ANYATTN_BACKEND_HOPPER);
+  backends["mma"] = int(ANYATTN_BACKEND_MMA);
   backends["sliced"] = int(ANYATTN_BACKEND_SLICED);
   module.attr("BACKENDS") = backends;
   nb::dict precisions;

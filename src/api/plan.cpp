@@ -3,6 +3,7 @@
 #include "core/error.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/hopper/backend.hpp"
+#include "cuda/mma/backend.hpp"
 
 namespace anyattn {
 namespace {
@@ -17,6 +18,7 @@ struct Candidate {
 // In order of preference.
 constexpr Candidate kCandidates[] = {
     {ANYATTN_BACKEND_HOPPER, "hopper", DeviceType::cuda, hopper::backend},
+    {ANYATTN_BACKEND_MMA, "mma", DeviceType::cuda, mma::backend},
     {ANYATTN_BACKEND_CPU, "cpu", DeviceType::cpu, cpu::backend},
 };
 

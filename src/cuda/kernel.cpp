@@ -22,8 +22,9 @@ Compiled obtain(const std::string& source, int architecture) {
 
 }  // namespace
 
-std::string Kernel::source() const {
-  std::string text = "#include \"base.cuh\"\nnamespace anyattn::kernels {\nstruct Config {\n";
+std::string Kernel::source(int architecture) const {
+  std::string text = concat("#define ANYATTN_ARCHITECTURE ", architecture,
+                            "\n#include \"base.cuh\"\nnamespace anyattn::kernels {\nstruct Config {\n");
   for (size_t i = 0; i < count_; ++i) {
     const int value = values_[i];
     text += concat("  static constexpr auto ", names_[i], " = ");
@@ -39,26 +40,30 @@ std::string Kernel::source() const {
   return concat(text, "};\n}\n#include \"", file_->path, "\"\n");
 }
 
-std::string Kernel::compile(int architecture) const { return obtain(source(), architecture).report; }
+std::string Kernel::compile(const Target& target) const {
+  return obtain(source(target.planned), target.compiled).report;
+}
 
 Launcher::Launcher(int device_index, void* stream)
-    : context_(device_index), architecture_(find_card(device_index, 0).architecture), stream_(stream) {}
+    : context_(device_index),
+      target_{find_card(device_index, 0).architecture, real_architecture(device_index)},
+      stream_(stream) {}
 
 void* Launcher::function(const Kernel& kernel, const Geometry& geometry) const {
-  using Key = std::tuple<uint64_t, const KernelFile*, decltype(kernel.values_)>;
+  using Key = std::tuple<uint64_t, int, const KernelFile*, decltype(kernel.values_)>;
   struct Loaded {
     std::mutex mutex;
     std::map<Key, void*> functions;
   };
   static Loaded& loaded = *new Loaded;  // outlives every thread that may still launch at exit
 
-  const Key key{context_.id(), kernel.file_, kernel.values_};
+  const Key key{context_.id(), target_.planned, kernel.file_, kernel.values_};
   std::unique_lock lock(loaded.mutex);
   if (const auto found = loaded.functions.find(key); found != loaded.functions.end()) return found->second;
 
   // Other threads keep launching, and compiling, while this one compiles.
   lock.unlock();
-  const Compiled compiled = obtain(kernel.source(), architecture_);
+  const Compiled compiled = obtain(kernel.source(target_.planned), target_.compiled);
   lock.lock();
   if (!loaded.functions.contains(key)) {
     loaded.functions.emplace(key, load_function(compiled.cubin, kernel.file_->entry, geometry.shared_bytes));

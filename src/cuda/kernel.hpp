@@ -15,6 +15,11 @@ struct KernelFile {
   const char* entry;
 };
 
+/// The architecture whose instructions a kernel uses, and the one that it is compiled for. Only emulation parts them.
+struct Target {
+  int planned, compiled;
+};
+
 /// A kernel file with the constants of its `struct Config`. Cheap enough to build on every call.
 class Kernel {
  public:
@@ -26,24 +31,25 @@ class Kernel {
     config.visit([this](const char* name, auto value) { define(name, value); });
   }
 
-  void define(const char* name, int value) { add(name, Type::integer, value); }
-  void define(const char* name, bool value) { add(name, Type::boolean, int(value)); }
-  void define(const char* name, DType value) { add(name, Type::dtype, int(value)); }
+  Kernel& define(const char* name, int value) { return add(name, Type::integer, value); }
+  Kernel& define(const char* name, bool value) { return add(name, Type::boolean, int(value)); }
+  Kernel& define(const char* name, DType value) { return add(name, Type::dtype, int(value)); }
 
   /// Compiles it, or finds it in the disk cache, and returns the compiler's report.
-  std::string compile(int architecture) const;
+  std::string compile(const Target& target) const;
 
  private:
   friend class Launcher;
-  static constexpr size_t kMaxFields = 20;
+  static constexpr size_t kMaxFields = 28;
   enum class Type : char { integer, boolean, dtype };
 
-  void add(const char* name, Type type, int value) {
+  Kernel& add(const char* name, Type type, int value) {
     names_.at(count_) = name;
     types_.at(count_) = type;
     values_.at(count_++) = value;
+    return *this;
   }
-  std::string source() const;
+  std::string source(int architecture) const;
 
   const KernelFile* file_;
   size_t count_ = 0;
@@ -57,18 +63,18 @@ class Launcher {
  public:
   Launcher(int device_index, void* stream);
 
-  /// `params` is the kernel's one argument.
+  /// The kernel's one argument is `params`, or its base class.
   template <class Params>
   void launch(const Kernel& kernel, const Geometry& geometry, const Params& params) {
     launch_function(function(kernel, geometry), geometry, &params, stream_, overlap_);
-    overlap_ = architecture_ >= 90;
+    overlap_ = target_.planned >= 90;
   }
 
  private:
   void* function(const Kernel& kernel, const Geometry& geometry) const;
 
   ContextScope context_;
-  int architecture_;
+  Target target_;
   void* stream_;
   bool overlap_ = false;  // with the kernel before; never with the caller's
 };

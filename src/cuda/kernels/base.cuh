@@ -13,6 +13,9 @@ using u64 = unsigned long long;
 
 enum class DType { float32, float16, bfloat16, boolean };
 
+/// The architecture planned for. Under emulation it is not the one compiled for, so nothing reads __CUDA_ARCH__.
+constexpr int kArchitecture = ANYATTN_ARCHITECTURE;
+
 constexpr u32 kAllLanes = 0xffffffff;
 constexpr float kLog2e = 1.4426950408889634f;
 
@@ -21,6 +24,23 @@ DEVICE float infinity() { return __int_as_float(0x7f800000); }
 DEVICE constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
 DEVICE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+DEVICE constexpr int size_of(DType dtype) { return dtype == DType::float32 ? 4 : dtype == DType::boolean ? 1 : 2; }
+
+template <bool Condition, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool Condition, class A, class B>
+using Either = typename Choice<Condition, A, B>::Type;
+
+/// How an element lies in memory.
+template <DType Element>
+using Bits = Either<Element == DType::float32, float, Either<Element == DType::boolean, unsigned char, u16>>;
 
 DEVICE int lane() { return int(threadIdx.x % 32); }
 DEVICE int warp_in_group() { return int(threadIdx.x / 32 % 4); }
@@ -37,6 +57,12 @@ DEVICE float quad_max(float x) {
 DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);
   return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+DEVICE float warp_max(float x) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
 }
 
 template <class T>

@@ -1,51 +1,62 @@
 // Runs after the backward's main kernel: rounds the float32 sums into the gradients. One block for every 64 summed
-// keys, then one for every 64 queries, last written first as those are still in L2. Config is as for
-// prepare_backward.cuh.
+// keys, then one for every 64 queries, last head first as that is still in L2. Each warp converts one slab. Config
+// gives `element`, `head_size`, `value_size`, `tile_keys` and `aligned`.
 #pragma once
 
-#include "fragment.cuh"
 #include "ptx/sync.cuh"
+#include "sums.cuh"
 
 namespace anyattn::kernels {
 
-/// Each warp converts one slab of the block's four.
+/// Adds up the slabs that start at `row` and at `copies - 1` further rows, each a tile of keys apart.
 template <int Width>
-DEVICE void convert(const float* sums, i64 block, float factor, const View& view, Rows rows) {
-  constexpr int kColumns = round_up(Width, 8);
-  const auto& slab = reinterpret_cast<const SumSlab<kColumns>*>(sums)[4 * block + warp_in_group()];
-  Fragment<kColumns> fragment;
+DEVICE void convert(float* sums, i64 row, int copies, float factor, const View& view, Place place) {
+  constexpr int kColumns = smaller(round_up(Width, 8), 128);
+#pragma unroll 1
+  for (int first = 0; first < Width; first += kColumns) {
+    Fragment<kColumns> x{};
+#pragma unroll 1
+    for (int copy = 0; copy < copies; ++copy) {
+      const SumBlock* slab = slab_at<Width>(sums, row + i64(copy) * Config::tile_keys);
 #pragma unroll
-  for (int j = 0; j < kColumns / 8; ++j) {
-    const float4 x = slab.block[j][lane()];
-    fragment[4 * j] = x.x * factor;
-    fragment[4 * j + 1] = x.y * factor;
-    fragment[4 * j + 2] = x.z * factor;
-    fragment[4 * j + 3] = x.w * factor;
+      for (int j = 0; j < kColumns / 8; ++j) {
+        const float4 four = slab[min(first / 8 + j, ceil_div(Width, 8) - 1)].read();
+        x[4 * j] += four.x;
+        x[4 * j + 1] += four.y;
+        x[4 * j + 2] += four.z;
+        x[4 * j + 3] += four.w;
+      }
+    }
+    x.scale_rows({factor, factor});
+    place.channels = {first, Width};
+    store_fragment<Config::element, Config::aligned>(x, view, place);
   }
-  rows.first += 16 * warp_in_group();
-  store_fragment<Config::element, Width, Config::aligned_gradients>(fragment, view, rows);
 }
 
 extern "C" __global__ void __launch_bounds__(128)
-    anyattn_finish_backward(const __grid_constant__ FinishBackwardParams params) {
-  const Sizes& sizes = params.sizes;
+    anyattn_finish_backward(const __grid_constant__ BackwardParams params) {
+  const Sizes& sizes = params.scoring.sizes;
   const BackwardSchedule& schedule = params.schedule;
+  const BackwardBuffers& buffers = params.buffers;
   ptx::follow_previous_kernel();
 
-  constexpr u32 kBlocksPerKeyTile = Config::tile_keys / 64;
-  if (blockIdx.x < params.buffers.summed_keys / 64) {
-    const int unit = int(blockIdx.x / kBlocksPerKeyTile) + schedule.whole_units;
-    const int matrix = unit / schedule.key_tiles;
+  if (blockIdx.x < buffers.summed_keys / 64) {
+    const int slot = int(blockIdx.x / (Config::tile_keys / 64));
+    const int row_in_tile = int(blockIdx.x % (Config::tile_keys / 64)) * 64 + 16 * warp_in_group();
+    const int matrix = (schedule.whole_units + slot) / schedule.key_tiles;
+    const int first_key = (schedule.whole_units + slot) % schedule.key_tiles * Config::tile_keys + row_in_tile;
     const int key_heads = sizes.heads / sizes.group;
-    const int first_key = unit % schedule.key_tiles * Config::tile_keys + int(blockIdx.x % kBlocksPerKeyTile) * 64;
-    const Rows rows{matrix / key_heads, matrix % key_heads, first_key, sizes.keys};
-    convert<Config::head_size>(params.buffers.key_sums, blockIdx.x, 1.f, params.gradients.key, rows);
-    convert<Config::value_size>(params.buffers.value_sums, blockIdx.x, 1.f, params.gradients.value, rows);
+    const Place place{matrix / key_heads, matrix % key_heads, {first_key, sizes.keys}};
+    const i64 row = i64(slot) * schedule.copies * Config::tile_keys + row_in_tile;
+    convert<Config::head_size>(buffers.key_sums, row, schedule.copies, 1.f, params.grad_key, place);
+    convert<Config::value_size>(buffers.value_sums, row, schedule.copies, 1.f, params.grad_value, place);
   } else {
     const int block = int(gridDim.x - 1 - blockIdx.x);
-    const int matrix = block / schedule.query_tiles;
-    const Rows rows{matrix / sizes.heads, matrix % sizes.heads, block % schedule.query_tiles * 64, sizes.queries};
-    convert<Config::head_size>(params.buffers.query_sums, block, params.scale, params.gradients.query, rows);
+    const int matrix = block / buffers.row_blocks;
+    const int first_query = block % buffers.row_blocks * 64 + 16 * warp_in_group();
+    const Place place{matrix / sizes.heads, matrix % sizes.heads, {first_query, sizes.queries}};
+    convert<Config::head_size>(buffers.query_sums, i64(block) * 64 + 16 * warp_in_group(), 1, params.scoring.scale,
+                               params.grad_query, place);
   }
 }
 

@@ -47,51 +47,59 @@ struct PackedFragment {
   }
 };
 
-/// A fragment in global memory, in the order that makes a warp's accesses contiguous: each thread's elements 4j to
-/// 4j + 3 are block[j][lane].
-template <int Columns>
-struct SumSlab {
-  float4 block[Columns / 8][32];
+/// Where a warp's fragment goes in a tensor. What lies outside the two spans is left out.
+struct Place {
+  int batch, head;
+  Span tokens, channels;
 };
 
-/// Where a warp's fragment goes in a tensor: its first row, and the number of rows that the tensor has.
-struct Rows {
-  int batch, head, first, end;
-};
-
-/// Rounds a fragment and writes it to the channels from `FirstColumn` on that lie below `Width`. `Aligned` promises
-/// adjacent channels, a width that is a multiple of 8, and rows that start at multiples of 8 bytes.
-template <DType Element, int Width, bool Aligned, int FirstColumn = 0, int Columns>
-DEVICE void store_fragment(const Fragment<Columns>& fragment, const View& view, const Rows& rows) {
+/// Rounds a fragment and writes it. `Aligned` promises adjacent channels, a span of them that starts and ends at
+/// multiples of 8, and rows that start at multiples of 8 bytes.
+template <DType Element, bool Aligned, int Columns>
+DEVICE void store_fragment(const Fragment<Columns>& x, const View& view, const Place& place) {
+  const int width = place.channels.end - place.channels.first;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int token = rows.first + thread_row() + 8 * half;
-    const bool inside = token < rows.end;
-    u16* row = row_of<u16>(view, rows.batch, rows.head, token);
+    const int token = place.tokens.first + thread_row() + 8 * half;
+    const bool inside = token < place.tokens.end;
+    auto* row = row_of<Bits<Element>>(view, place.batch, place.head, token) +
+                place.channels.first * (Aligned ? 1 : view.channel_stride);
     const auto pair = [&](int block) {
-      return ptx::pack<Element>(fragment[4 * block + 2 * half], fragment[4 * block + 2 * half + 1]);
+      const int i = 4 * block + 2 * half;
+      if constexpr (Element == DType::float32) {
+        return float2{x[i], x[i + 1]};
+      } else {
+        return ptx::pack<Element>(x[i], x[i + 1]);
+      }
     };
-    if constexpr (Aligned) {
-      // Neighbouring lanes swap pairs, so that a row's four lanes write 32 adjacent bytes: one whole sector.
-      const bool odd = lane() % 2 != 0;
-      u16* start = row + FirstColumn + lane() % 2 * 8 + lane() % 4 / 2 * 4;
+
+    // Neighbouring lanes swap 16-bit pairs, so that a row's four lanes write 32 adjacent bytes: one whole sector.
+    constexpr int kSwapped = Aligned && Element != DType::float32 ? Columns / 16 * 2 : 0;
+    if constexpr (kSwapped > 0) {
+      const int odd = lane() % 2;
+      auto* start = row + odd * 8 + lane() % 4 / 2 * 4;
 #pragma unroll
-      for (int block = 0; block + 1 < Columns / 8; block += 2) {
+      for (int block = 0; block < kSwapped; block += 2) {
         const u32 left = pair(block);
         const u32 right = pair(block + 1);
-        const u32 other = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-        if (inside) *reinterpret_cast<uint2*>(start + 8 * block) = odd ? uint2{other, right} : uint2{left, other};
+        const u32 other = __shfl_xor_sync(kAllLanes, odd != 0 ? left : right, 1);
+        if (inside && (8 * block + 8 < width || 8 * (block + odd) < width)) {
+          *reinterpret_cast<uint2*>(start + 8 * block) = odd != 0 ? uint2{other, right} : uint2{left, other};
+        }
       }
-      if (Columns % 16 != 0 && inside) {
-        *reinterpret_cast<u32*>(row + FirstColumn + Columns - 8 + thread_column()) = pair(Columns / 8 - 1);
-      }
-    } else {
+    }
 #pragma unroll
-      for (int block = 0; block < Columns / 8; ++block) {
-        const int column = FirstColumn + 8 * block + thread_column();
-        const u32 both = pair(block);
-        if (inside && column < Width) row[column * view.channel_stride] = u16(both);
-        if (inside && column + 1 < Width) row[(column + 1) * view.channel_stride] = u16(both >> 16);
+    for (int block = kSwapped; block < Columns / 8; ++block) {
+      const int column = 8 * block + thread_column();
+      const auto both = pair(block);
+      if constexpr (Aligned) {
+        if (inside && 8 * block < width) *reinterpret_cast<decltype(pair(0))*>(row + column) = both;
+      } else if constexpr (Element == DType::float32) {
+        if (inside && column < width) row[column * view.channel_stride] = both.x;
+        if (inside && column + 1 < width) row[(column + 1) * view.channel_stride] = both.y;
+      } else {
+        if (inside && column < width) row[column * view.channel_stride] = u16(both);
+        if (inside && column + 1 < width) row[(column + 1) * view.channel_stride] = u16(both >> 16);
       }
     }
   }

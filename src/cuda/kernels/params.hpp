@@ -1,5 +1,7 @@
-// The arguments of every kernel. Both the host compiler and NVRTC read this file, so it includes nothing.
+// The arguments of every kernel. Both the host compiler and NVRTC read this file, so it includes no standard header.
 #pragma once
+
+#include "core/dropout.hpp"
 
 namespace anyattn::kernels {
 
@@ -10,7 +12,7 @@ struct alignas(64) TensorMap {
   unsigned char opaque[128];
 };
 
-/// A view with axes (batch, heads, tokens, channels). Strides count elements.
+/// A view with axes (batch, heads, tokens, channels); a mask's last two are (queries, keys). Strides count elements.
 struct View {
   void* data;
   i64 batch_stride, head_stride, token_stride, channel_stride;
@@ -33,19 +35,59 @@ struct Sizes {
   int queries, keys;
 };
 
-/// A mask that is the same for every query, as scan_key_mask.cuh rewrites it. It has one row for each batch and head
-/// that it is not broadcast over.
-struct KeyMask {
-  float* bias;     // [row][tiles * keys a tile]: -inf for a hidden key and past the last one
-  int* next_tile;  // [row][tiles + 1]: 2 * (first tile from here on with a visible key) + (that tile needs masking)
-  int tiles;
-  int batch_stride, head_stride;  // in rows
+/// The tokens from `first` up to `end`.
+struct Span {
+  int first, end;
 };
 
-struct ScanKeyMaskParams {
-  View source;
-  KeyMask mask;
-  int heads, keys, tile_keys;  // heads: rows for each batch
+/// Lists the tiles that a mask leaves visible. A line runs along the axis that a kernel loops over. It holds
+/// `tiles + 1` counts of the visible tiles before each tile, then 2 * index + (it needs masking) for each visible one.
+struct TileMap {
+  int* lines;  // null if every tile needs masking
+  int tiles;
+  int batch_stride, head_stride;  // in lines; a dense mask has one line for each tile of the other axis
+};
+
+/// Everything that turns products into weights.
+struct Scoring {
+  float scale, softcap;
+  Sizes sizes;
+  int left, right;            // the band
+  const Span* keys_of_query;  // these two for packed sequences
+  const Span* queries_of_key;
+  View mask;
+  float* key_bias;  // a key mask as [line][tiles * keys a tile]: -inf for a hidden key and past the last one
+  TileMap map;
+  Dropout dropout;
+  const unsigned long long* dropout_seed;
+};
+
+/// The largest squared lengths of a query and of a key that one block has seen.
+struct Norms {
+  float query, key;
+};
+
+struct MeasureNormsParams {
+  View query, key;
+  Sizes sizes;
+  Norms* norms;  // one for each block
+};
+
+struct MapMaskParams {
+  Scoring scoring;
+  int heads, lines;             // lines: for each batch and head; heads: 1 if the mask is broadcast over them
+  int tile_queries, tile_keys;  // for a key mask, one query
+  bool along_queries;
+  const Norms* norms;  // if not null, a key whose bias leaves it no weight counts as hidden
+  int norm_count;
+};
+
+struct FindSpansParams {
+  Scoring scoring;
+  const int* query_starts;
+  const int* key_starts;
+  int sequences;
+  Span* spans;  // the queries', then the keys'
 };
 
 struct RepackParams {
@@ -55,77 +97,66 @@ struct RepackParams {
   int heads, tokens, channels, padded_channels;
 };
 
+/// A job is one tile of queries under one head.
 struct ForwardParams {
-  TensorMap query, key, value;
-  View output;
+  View query, key, value, output;
   float* lse;
   float* lse_residual;
-  KeyMask mask;
-  Sizes sizes;
-  float scale;
+  Scoring scoring;
   unsigned jobs;
   Divisor query_tiles, heads;
 };
 
-/// The queries in a tile of the backward.
-constexpr int kBackwardQueries = 64;
+struct TmaForwardParams : ForwardParams {
+  TensorMap query_map, key_map, value_map;
+};
 
-/// What the backward needs to know about a tile of queries. With lse2 = +inf a row gets no weight at all.
+/// The queries that one RowStatistics covers.
+constexpr int kStatisticsRows = 64;
+
+/// What the backward needs to know about its queries. With lse2 = +inf a row gets no weight at all.
 struct alignas(16) RowStatistics {
-  float lse2[kBackwardQueries];       // the log-sum-exp, in base 2
-  float delta[kBackwardQueries];      // sum(grad_output * output) - grad_lse
-  float lse[kBackwardQueries];        // the log-sum-exp again, unrounded, as lse + residual2 * ln(2)
-  float residual2[kBackwardQueries];  //
-  int extreme;                        // whether some lse is so large that lse2 is too coarse
+  float lse2[kStatisticsRows];   // the log-sum-exp, in base 2
+  float delta[kStatisticsRows];  // sum(grad_output * output) - grad_lse
+  float lse[kStatisticsRows];    // the log-sum-exp again, unrounded, as lse + residual2 * ln(2)
+  float residual2[kStatisticsRows];
+  int extreme;  // whether some lse is so large that lse2 is too coarse
 };
 
 /// A unit is one tile of keys under one query head. The first `whole_units` are one job each, which writes its key and
 /// value gradients. Each later one is cut along the queries into `parts` jobs, which add theirs into float32 sums.
 struct BackwardSchedule {
-  int key_tiles, query_tiles;
+  int key_tiles;
   int units, whole_units, parts;
+  int copies;  // of the key and value sums: in deterministic mode, one for each job that adds to them
 };
 
-/// Shared by the three kernels of the backward. The sums are laid out as fragment.cuh's SumSlab describes.
+/// The memory that the backward's three kernels share. The sums are made of sums.cuh's slabs.
 struct BackwardBuffers {
-  RowStatistics* statistics;  // [batch][heads][query_tiles]
+  RowStatistics* statistics;  // [batch][heads][row_blocks]
+  int row_blocks;
   float* query_sums;
   float* key_sums;
   float* value_sums;
-  i64 summed_queries, summed_keys;  // the rows that these have
-  int* next_job;
-};
-
-struct PrepareBackwardParams {
-  View output, grad_output;
-  const float* lse;
-  const float* lse_residual;
-  const float* grad_lse;
-  BackwardBuffers buffers;
-  BackwardSchedule schedule;
-  Sizes sizes;
-};
-
-struct Gradients {
-  View query, key, value;
+  i64 summed_queries, summed_keys;  // the rows that these have, in one copy
+  int* counters;                    // the next job, then ordering.cuh's
+  i64 counter_count;
 };
 
 struct BackwardParams {
-  TensorMap query, key, value, grad_output;
-  Gradients gradients;
-  BackwardBuffers buffers;
+  View query, key, value, output, grad_output;
+  const float* lse;
+  const float* lse_residual;
+  const float* grad_lse;
+  View grad_query, grad_key, grad_value, grad_mask;
+  i64 grad_mask_size;
+  Scoring scoring;
   BackwardSchedule schedule;
-  KeyMask mask;
-  Sizes sizes;
-  float scale;
+  BackwardBuffers buffers;
 };
 
-struct FinishBackwardParams {
-  Gradients gradients;
-  BackwardBuffers buffers;
-  BackwardSchedule schedule;
-  Sizes sizes;
-  float scale;
+struct TmaBackwardParams : BackwardParams {
+  TensorMap query_map, key_map, value_map, grad_output_map;
 };
 
 /// The shared memory that a block may use on sm_90.

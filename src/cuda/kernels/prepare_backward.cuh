@@ -1,78 +1,60 @@
-// Runs before the backward's main kernel: writes each query tile's RowStatistics, and zeroes the sums and the job
-// counter. One block for each tile, with four threads a row. Rows of output and grad_output are aligned to 16 bytes.
-// Config gives `element`, `head_size`, `value_size`, `tile_keys` and `aligned_gradients`.
+// Runs before the backward's main kernel: writes the RowStatistics, and zeroes what that kernel adds to. One block for
+// each RowStatistics, with four threads a row. Config gives `element`, `head_size` and `value_size`.
 #pragma once
 
 #include "ptx/sync.cuh"
+#include "row_dot.cuh"
 #include "softmax.cuh"
 
 namespace anyattn::kernels {
 
-template <DType Element>
-DEVICE float dot(const uint4& a, const uint4& b) {
-  const auto pair = [](u32 x, u32 y) {
-    return ptx::widen<Element>(x, 0) * ptx::widen<Element>(y, 0) +
-           ptx::widen<Element>(x, 1) * ptx::widen<Element>(y, 1);
-  };
-  return pair(a.x, b.x) + pair(a.y, b.y) + pair(a.z, b.z) + pair(a.w, b.w);
+/// All blocks together zero `count` things.
+template <class T>
+DEVICE void clear(void* memory, i64 count) {
+#pragma unroll 1
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += i64(gridDim.x) * blockDim.x)
+    static_cast<T*>(memory)[i] = {};
 }
 
-/// All blocks together zero `count` floats.
-DEVICE void clear(float* sums, i64 count) {
-  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < count / 4; i += i64(gridDim.x) * blockDim.x) {
-    reinterpret_cast<float4*>(sums)[i] = {};
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(4 * kBackwardQueries)
-    anyattn_prepare_backward(const __grid_constant__ PrepareBackwardParams params) {
-  constexpr int kVectors = ceil_div(Config::value_size, 8);
-  const Sizes& sizes = params.sizes;
-  const int matrix = int(blockIdx.x / params.schedule.query_tiles);
+extern "C" __global__ void __launch_bounds__(4 * kStatisticsRows)
+    anyattn_prepare_backward(const __grid_constant__ BackwardParams params) {
+  constexpr int kVectors = round_up(Config::value_size, 8) * size_of(Config::element) / 16;
+  const Sizes& sizes = params.scoring.sizes;
+  const BackwardBuffers& buffers = params.buffers;
+  const int matrix = int(blockIdx.x / buffers.row_blocks);
   const int row = int(threadIdx.x / 4);
-  const int query = int(blockIdx.x % params.schedule.query_tiles) * kBackwardQueries + row;
+  const int wanted = int(blockIdx.x % buffers.row_blocks) * kStatisticsRows + row;
+  const int query = min(wanted, sizes.queries - 1);
+  const i64 at = i64(matrix) * sizes.queries + query;
+  const auto vectors = [&](const View& view) {
+    return reinterpret_cast<const uint4*>(
+        row_of<Bits<Config::element>>(view, matrix / sizes.heads, matrix % sizes.heads, query));
+  };
   ptx::follow_previous_kernel();
 
-  float delta = 0;
-  float lse = -infinity();
-  float residual = 0;
-  if (query < sizes.queries) {
-    const auto vectors = [&](const View& view) {
-      return reinterpret_cast<const uint4*>(row_of<u16>(view, matrix / sizes.heads, matrix % sizes.heads, query));
-    };
-    uint4 output[ceil_div(kVectors, 4)] = {};
-    uint4 grad_output[ceil_div(kVectors, 4)] = {};
-#pragma unroll
-    for (int i = 0; i < ceil_div(kVectors, 4); ++i) {
-      if (const int vector = 4 * i + lane() % 4; vector < kVectors) {
-        output[i] = vectors(params.output)[vector];
-        grad_output[i] = vectors(params.grad_output)[vector];
-      }
-    }
-    const i64 at = i64(matrix) * sizes.queries + query;
-    lse = params.lse[at];
-    if (params.lse_residual != nullptr) residual = params.lse_residual[at];
-    if (params.grad_lse != nullptr && lane() % 4 == 0) delta = -params.grad_lse[at];
-#pragma unroll
-    for (int i = 0; i < ceil_div(kVectors, 4); ++i) delta += dot<Config::element>(output[i], grad_output[i]);
-  }
-  delta = quad_sum(delta);
+  const float lse = params.lse[at];
+  const float residual = params.lse_residual != nullptr ? params.lse_residual[at] : 0.f;
+  const float grad_lse = params.grad_lse != nullptr ? params.grad_lse[at] : 0.f;
+  const float delta =
+      row_dot<Config::element, kVectors>(vectors(params.output), vectors(params.grad_output)) - grad_lse;
 
-  const bool empty = lse == -infinity();
-  auto& statistics = params.buffers.statistics[blockIdx.x];
+  const bool empty = wanted != query || lse == -infinity();
+  RowStatistics& statistics = buffers.statistics[blockIdx.x];
   if (lane() % 4 == 0) {
     statistics.lse2[row] = empty ? infinity() : fmaf(lse, kLog2e, residual * kLog2e);
     statistics.delta[row] = empty ? 0.f : delta;
     statistics.lse[row] = empty ? infinity() : lse;
-    statistics.residual2[row] = residual * kLog2e;
+    statistics.residual2[row] = empty ? 0.f : residual * kLog2e;
   }
   const int extreme = __syncthreads_or(int(!empty && fabsf(lse) > kModerateScore));
   if (threadIdx.x == 0) statistics.extreme = extreme;
 
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.buffers.next_job = 0;
-  clear(params.buffers.query_sums, params.buffers.summed_queries * round_up(Config::head_size, 8));
-  clear(params.buffers.key_sums, params.buffers.summed_keys * round_up(Config::head_size, 8));
-  clear(params.buffers.value_sums, params.buffers.summed_keys * round_up(Config::value_size, 8));
+  const i64 summed_keys = buffers.summed_keys * params.schedule.copies;
+  clear<float4>(buffers.query_sums, buffers.summed_queries * round_up(Config::head_size, 8) / 4);
+  clear<float4>(buffers.key_sums, summed_keys * round_up(Config::head_size, 8) / 4);
+  clear<float4>(buffers.value_sums, summed_keys * round_up(Config::value_size, 8) / 4);
+  clear<int>(buffers.counters, buffers.counter_count);
+  clear<float>(params.grad_mask.data, params.grad_mask_size);
 }
 
 }  // namespace anyattn::kernels

@@ -74,7 +74,7 @@ class Softmax {
 
   DEVICE Row finish(int half) const {
     const float sum = quad_sum(sum_[half]);
-    const float log_sum = __logf(sum);
+    const float log_sum = Element == DType::float32 ? logf(sum) : __logf(sum);
     const float lse = reference_[half] + log_sum;
     return {ptx::select(sum == 0.f, 0.f, __fdividef(1.f, sum)), lse,
             ptx::select(sum == 0.f, 0.f, (reference_[half] - lse) + log_sum)};

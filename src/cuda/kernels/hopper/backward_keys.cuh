@@ -1,13 +1,9 @@
-// The backward's warpgroups that own 64 keys each. For each tile of queries, with every matrix transposed so that its
-// rows are keys and it can feed the next product from registers:
-//
-//   P = exp(scale K Q^T + mask - lse)     dS = P * (V dO^T - delta)     dV += P dO     dK += dS Q
-//
-// dS also goes to shared memory, for the warpgroup that makes the queries' gradient.
+// The backward's warpgroups that own 64 keys each and sum their gradients. They also put dS in shared memory, for the
+// warpgroup that makes the queries' gradient.
 #pragma once
 
+#include "backward_step.cuh"
 #include "hopper/backward_layout.cuh"
-#include "mask.cuh"
 
 namespace anyattn::kernels::hopper {
 
@@ -16,8 +12,8 @@ class KeyWorker {
   using Layout = BackwardLayout<Config>;
   using Shared = typename Layout::Shared;
   static constexpr DType kElement = Config::element;
-  using Scores = Fragment<kBackwardQueries>;
-  using Packed = PackedFragment<kElement, kBackwardQueries>;
+  using Scores = Fragment<Config::tile_queries>;
+  using Packed = PackedFragment<kElement, Config::tile_queries>;
   using GradKey = Fragment<Layout::kKeyColumns>;
   using GradValue = Fragment<Layout::kValueColumns>;
 
@@ -26,6 +22,9 @@ class KeyWorker {
   static constexpr bool kLean = Config::lean && SumsKeys;
   static constexpr bool kEarlyGradWeights = SumsKeys && !kLean;
 
+  using Step = BackwardStep<Config>;
+  static_assert(!Step::kTwoWeights || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
+
  public:
   DEVICE KeyWorker(const BackwardParams& params, Shared& shared, int warpgroup)
       : params_(params), shared_(shared), first_row_(Layout::kSplitRoles ? 0 : 64 * warpgroup) {}
@@ -33,87 +32,51 @@ class KeyWorker {
   DEVICE void run() {
     for (;; job_at_.advance()) {
       shared_.job_ring.wait_full(job_at_);
-      const int tiles = uniform(job().tiles);
-      if (tiles < 0) return;
+      const int steps = uniform(job().steps);
+      if (steps < 0) return;
       GradKey grad_key{};
       GradValue grad_value{};
-      if (tiles > 0) accumulate(tiles, grad_key, grad_value);
+      if (steps > 0) accumulate(steps, grad_key, grad_value);
 
-      const BackwardJob done = job();
+      const BackwardJob<Config> done = job();
       shared_.job_ring.release(job_at_);
-      if constexpr (SumsValues) {
-        deliver<Config::value_size>(grad_value, done, params_.gradients.value, params_.buffers.value_sums);
-      }
-      if constexpr (SumsKeys) {
-        grad_key.scale_rows({params_.scale, params_.scale});
-        deliver<Config::head_size>(grad_key, done, params_.gradients.key, params_.buffers.key_sums);
-      }
+      if constexpr (SumsValues)
+        done.deliver_grad_value(grad_value, first_row_of_warp(), {0, Config::value_size}, params_);
+      if constexpr (SumsKeys) done.deliver_grad_key(grad_key, first_row_of_warp(), {0, Config::head_size}, params_);
     }
   }
 
  private:
-  DEVICE const BackwardJob& job() const { return shared_.job[job_at_.stage()]; }
-  DEVICE Mask<Config> mask() const { return {params_.mask, params_.sizes, job().batch, job().head}; }
+  DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
+  DEVICE Step step_at(int step) const {
+    return {params_, job(), shared_.statistics[query_at_.stage()], step, first_row_of_warp()};
+  }
   DEVICE auto previous() const { return query_at_.previous(); }
   DEVICE int first_row_of_warp() const { return first_row_ + 16 * warp_in_group(); }
 
-  /// A hidden key's weight is 0, but 0 times a NaN or an overflow in its row of K or V would still spoil dQ.
-  DEVICE void clear_hidden_keys() {
-    const int row = first_row_ + int(threadIdx.x % 64);
-    if (SumsKeys && mask().key_bias()[job().first_key + row] == -infinity()) {
-      if (warp_in_group() < 2) {
-        shared_.key[job_at_.stage()].clear_row(row);
-      } else {
-        shared_.value[job_at_.stage()].clear_row(row);
-      }
+  /// A hidden key's weight is 0, but 0 times a NaN or an overflow in its row of K or V would still spoil dQ. A dense
+  /// mask may hide a key from only some queries; those that see a NaN have it in their lse, so it can go all the same.
+  DEVICE void clean_hidden_keys() {
+    if constexpr (SumsKeys) {
+      const int row = first_row_ + int(threadIdx.x % 64);
+      const bool hidden = Config::key_mask && job().mask(params_).key_bias()[job().first_key + row] == -infinity();
+      const auto clean = [&](auto& tile) {
+        tile.edit_row(row, [&](uint4& run) { run = hidden ? uint4{} : without_nans<kElement>(run); });
+      };
+      if (warp_in_group() < 2 && (hidden || Config::dense_mask)) clean(shared_.key[job_at_.stage()]);
+      if (warp_in_group() >= 2 && hidden) clean(shared_.value[job_at_.stage()]);
       ptx::fence_async();
     }
     ptx::named_sync(1, 128 * Layout::kKeyWarpgroups);
   }
 
-  DEVICE static float2 column_pair(const float* values, int i) {
-    return *reinterpret_cast<const float2*>(values + thread_column() + column_of(i));
-  }
-
-  DEVICE int first_query(int tile) const { return (job().first_tile + tile) * kBackwardQueries; }
-
-  DEVICE bool needs_care(int tile, bool partial) const {
-    const bool cut = Mask<Config>::cuts(first_query(tile), job().first_key + first_row_ + 64);
-    return any_lane(shared_.statistics[query_at_.stage()].extreme != 0 || cut) || partial;
-  }
-
-  /// Turns products into weights.
-  DEVICE void weigh(Scores& x, int tile, bool careful) const {
-    const auto& statistics = shared_.statistics[query_at_.stage()];
-    if (!careful) {
-      const float scale2 = params_.scale * kLog2e;
-#pragma unroll
-      for (int i = 0; i < Scores::size; i += 2) {
-        const float2 lse2 = column_pair(statistics.lse2, i);
-        x[i] = ptx::exp2(fmaf(x[i], scale2, -lse2.x));
-        x[i + 1] = ptx::exp2(fmaf(x[i + 1], scale2, -lse2.y));
-      }
-      return;
-    }
-
-    // Round each score as the forward's careful step did, and subtract the two halves of lse one after the other.
-    mask().template apply<true>(x, params_.scale, first_query(tile), job().first_key + first_row_of_warp());
-#pragma unroll
-    for (int i = 0; i < Scores::size; i += 2) {
-      const float2 lse = column_pair(statistics.lse, i);
-      const float2 residual2 = column_pair(statistics.residual2, i);
-      x[i] = ptx::exp2(fmaf(x[i] - lse.x, kLog2e, -residual2.x));
-      x[i + 1] = ptx::exp2(fmaf(x[i + 1] - lse.y, kLog2e, -residual2.y));
-    }
-  }
-
-  DEVICE void accumulate(int tiles, GradKey& grad_key, GradValue& grad_value) {
+  DEVICE void accumulate(int steps, GradKey& grad_key, GradValue& grad_value) {
     query_at_.keep_uniform();
     scores_at_.keep_uniform();
     const bool partial = any_lane(job().partial != 0);
-    if (Config::key_mask && partial) clear_hidden_keys();
-    ResidentRows<kElement, typename Layout::KeyTileData, Config::keys_in_registers> keys(shared_.key[job_at_.stage()],
-                                                                                         first_row_);
+    if (Config::dense_mask || (Config::key_mask && partial)) clean_hidden_keys();
+    ResidentRows<kElement, typename Layout::KeyTile, Config::keys_in_registers> keys(shared_.key[job_at_.stage()],
+                                                                                     first_row_);
     ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(
         shared_.value[job_at_.stage()], first_row_);
 
@@ -131,14 +94,16 @@ class KeyWorker {
       ptx::wgmma_commit();
       if constexpr (kEarlyGradWeights) start_grad_weights();
     };
-    const auto weigh_scores = [&](int tile, bool careful) {
+    const auto needs_care = [&](int step) { return step_at(step).needs_care() || partial; };
+    const auto weigh_scores = [&](int step, bool careful) {
+      Scores value_weights;
       pin(scores);
-      weigh(scores, tile, careful);
+      step_at(step).weigh(scores, value_weights, careful);
+      if constexpr (Step::kTwoWeights && SumsValues) scores = value_weights;
       pin(scores);
     };
     // Leaves the operands of start_sums in `weights` and `grad_scores`.
-    const auto differentiate = [&] {
-      const float* delta = shared_.statistics[query_at_.stage()].delta;
+    const auto differentiate = [&](int step) {
       if constexpr (SumsValues || kLean) weights.round_from(scores);
       if constexpr (kLean) {
         pin(weights);
@@ -157,12 +122,8 @@ class KeyWorker {
       }
       if constexpr (SumsKeys) {
         pin(grad_weights);
-#pragma unroll
-        for (int i = 0; i < Scores::size; i += 2) {
-          const float2 d = column_pair(delta, i);
-          grad_weights[i] = (grad_weights[i] - d.x) * (kLean ? weights.widened(i) : scores[i]);
-          grad_weights[i + 1] = (grad_weights[i + 1] - d.y) * (kLean ? weights.widened(i + 1) : scores[i + 1]);
-        }
+        step_at(step).differentiate(grad_weights, [&](int i) { return kLean ? weights.widened(i) : scores[i]; });
+        step_at(step).add_to_mask(grad_weights);
         if constexpr (kLean && SumsValues) {
           pin(grad_weights);
           ptx::wgmma_wait<0>();
@@ -204,38 +165,25 @@ class KeyWorker {
 
     start_scores();
     ptx::wgmma_wait<int(kEarlyGradWeights)>();
-    weigh_scores(0, needs_care(0, partial));
+    weigh_scores(0, needs_care(0));
     ptx::wgmma_wait<0>();
-    differentiate();
+    differentiate(0);
 
     // Each later tile's exponentials run beside the sums of the tile before.
 #pragma unroll 1
-    for (int tile = 1; tile < tiles; ++tile) {
+    for (int step = 1; step < steps; ++step) {
       start_scores();
       start_sums();
-      const bool careful = needs_care(tile, partial);
+      const bool careful = needs_care(step);
       publish();
       ptx::wgmma_wait<int(kEarlyGradWeights) + 1>();
-      weigh_scores(tile, careful);
+      weigh_scores(step, careful);
       finish_sums();
-      differentiate();
+      differentiate(step);
     }
     start_sums();
     publish();
     finish_sums();
-  }
-
-  template <int Width, int Columns>
-  DEVICE void deliver(const Fragment<Columns>& gradient, const BackwardJob& done, const View& view, float* sums) const {
-    if (done.sum_slot < 0) {
-      store_fragment<kElement, Width, Config::aligned_gradients>(
-          gradient, view, {done.batch, done.head, done.first_key + first_row_of_warp(), params_.sizes.keys});
-    } else if (done.tiles > 0) {
-      const i64 slab = (i64(done.sum_slot) * Layout::kKeys + first_row_of_warp()) / 16;
-      auto& blocks = reinterpret_cast<SumSlab<Columns>*>(sums)[slab].block;
-#pragma unroll
-      for (int j = 0; j < Columns / 8; ++j) ptx::add_global(&blocks[j][lane()], gradient.block(j));
-    }
   }
 
   const BackwardParams& params_;

@@ -1,21 +1,16 @@
-// The tiles, shared memory and register budget of the backward. Config is a hopper::BackwardConfig.
+// The tiles, shared memory and register budget of the backward. Config is a cuda::BackwardConfig of a
+// hopper::BackwardTuning.
 #pragma once
 
+#include "backward_job.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/tile.cuh"
 
 namespace anyattn::kernels::hopper {
 
-/// One tile of keys under one query head, against a range of query tiles.
-struct BackwardJob {
-  int batch, head, first_key;
-  int first_tile, tiles;  // tiles is negative when no job is left
-  int sum_slot;           // the tile of key and value sums to add to; negative to write the gradients directly
-  int partial;            // whether any key is hidden, biased or past the end
-};
-
 template <class Config>
 struct BackwardLayout {
+  static_assert(Config::tile_queries == kStatisticsRows);
   static constexpr int kKeys = Config::tile_keys;
   static constexpr int kKeyColumns = round_up(Config::head_size, 8);
   static constexpr int kValueColumns = round_up(Config::value_size, 8);
@@ -34,32 +29,32 @@ struct BackwardLayout {
   static constexpr int kKeyRegisters = (kSpareRegisters - kPieceColumns / 2 - 26) / kKeyWarpgroups / 8 * 8;
   static constexpr int kQueryRegisters = kSpareRegisters - kKeyWarpgroups * kKeyRegisters;
 
-  using KeyTileData = Tile<kKeys, Config::head_size, Config::swizzle>;
+  using KeyTile = Tile<kKeys, Config::head_size, Config::swizzle>;
   using ValueTile = Tile<kKeys, Config::value_size, Config::swizzle>;
-  using QueryTile = Tile<kBackwardQueries, Config::head_size, Config::swizzle>;
-  using GradOutputTile = Tile<kBackwardQueries, Config::value_size, Config::swizzle>;
-  using GradScoresTile = Tile<kKeys, kBackwardQueries, 128>;
-  using StagedPiece = SumSlab<Config::one_key_tile ? 8 : kPieceColumns>;
+  using QueryTile = Tile<kStatisticsRows, Config::head_size, Config::swizzle>;
+  using GradOutputTile = Tile<kStatisticsRows, Config::value_size, Config::swizzle>;
+  using GradScoresTile = Tile<kKeys, kStatisticsRows, 128>;
+  using StagedPiece = SumBlock[Config::one_key_tile ? 1 : kPieceColumns / 8];
 
   static constexpr int kJobStages = Config::job_stages;
   static constexpr int kScoreStages = 2;
 
   // Queries take the memory that the rest leaves.
-  static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTileData) + sizeof(ValueTile)) -
+  static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTile) + sizeof(ValueTile)) -
                                kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece));
   static constexpr int kQueryStages =
       smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + sizeof(RowStatistics)), 6);
   static_assert(kQueryStages >= 2, "the tiles do not fit in shared memory");
 
   struct Shared {
-    KeyTileData key[kJobStages];
+    KeyTile key[kJobStages];
     ValueTile value[kJobStages];
     QueryTile query[kQueryStages];
     GradOutputTile grad_output[kQueryStages];
     GradScoresTile grad_scores[kScoreStages];
     StagedPiece staged[4];  // one for each warp
     RowStatistics statistics[kQueryStages];
-    BackwardJob job[kJobStages];
+    BackwardJob<Config> job[kJobStages];
     Ring<kJobStages> job_ring;      // job, key and value
     Ring<kQueryStages> query_ring;  // query, grad_output and statistics
     Ring<kScoreStages> scores_ring;

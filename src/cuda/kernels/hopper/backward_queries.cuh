@@ -1,9 +1,10 @@
-// The backward's warpgroup that makes the queries' gradient: dQ += dS K, over all keys of the job.
+// The backward's warpgroup that makes the queries' gradient: dQ += dS^T K, over all keys of the job.
 //
 // As a warpgroup of its own it lets the others run out of step, and keeps the traffic to global memory off their path.
 #pragma once
 
 #include "hopper/backward_layout.cuh"
+#include "ordering.cuh"
 
 namespace anyattn::kernels::hopper {
 
@@ -11,7 +12,7 @@ template <class Config>
 class QueryWorker {
   using Layout = BackwardLayout<Config>;
   using Shared = typename Layout::Shared;
-  using Slab = SumSlab<Layout::kKeyColumns>;
+  using Order = Ordering<Config>;
 
  public:
   DEVICE QueryWorker(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
@@ -19,21 +20,26 @@ class QueryWorker {
   DEVICE void run() {
     for (;; job_at_.advance()) {
       shared_.job_ring.wait_full(job_at_);
-      const int tiles = uniform(job().tiles);
-      if (tiles < 0) break;
+      const int steps = uniform(job().steps);
+      if (steps < 0) break;
+      const Order order(job(), warp_in_group(), params_);
 #pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile, scores_at_.advance()) pieces_from<0>(tile);
+      for (int step = 0; step < steps; ++step, scores_at_.advance()) pieces_from<0>(step, order);
       shared_.job_ring.release(job_at_);
+      if (Order::kActive && lane() == 0) {
+        ptx::wait_bulk();
+        order.finish();
+      }
     }
     ptx::wait_bulk_read();
   }
 
  private:
-  DEVICE const BackwardJob& job() const { return shared_.job[job_at_.stage()]; }
+  DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
 
-  /// Makes the tile's gradient, a few columns at a time.
+  /// Makes the step's gradient, a few columns at a time.
   template <int Column>
-  DEVICE void pieces_from(int tile) {
+  DEVICE void pieces_from(int step, const Order& order) {
     constexpr int kColumns = smaller(Layout::kPieceColumns, Layout::kKeyColumns - Column);
     constexpr bool kLast = Column + kColumns == Layout::kKeyColumns;
 
@@ -50,28 +56,31 @@ class QueryWorker {
     ptx::wgmma_wait<0>();
     pin(piece);
     if constexpr (kLast) shared_.scores_ring.release(scores_at_);
-    deliver<Column>(piece, (job().first_tile + tile) * kBackwardQueries + 16 * warp_in_group());
-    if constexpr (!kLast) pieces_from<Column + kColumns>(tile);
+
+    if (Order::kActive && Column == 0 && lane() == 0) {
+      ptx::wait_bulk();
+      if (step > 0) order.pass(job().first_query(step - 1));
+      order.wait(job().first_query(step));
+      ptx::fence_async_global();
+    }
+    deliver<Column>(piece, job().first_query(step) + 16 * warp_in_group());
+    if constexpr (!kLast) pieces_from<Column + kColumns>(step, order);
   }
 
   template <int Column, int Columns>
-  DEVICE void deliver(Fragment<Columns>& piece, int first_query) {
+  DEVICE void deliver(Fragment<Columns>& piece, int query) {
     if constexpr (Config::one_key_tile) {
-      piece.scale_rows({params_.scale, params_.scale});
-      store_fragment<Config::element, Config::head_size, Config::aligned_gradients, Column>(
-          piece, params_.gradients.query, {job().batch, job().head, first_query, params_.sizes.queries});
+      job().store_grad_query(piece, query, {Column, Config::head_size}, params_);
     } else {
-      const i64 matrix = job().batch * params_.sizes.heads + job().head;
-      const i64 slab = matrix * (params_.schedule.query_tiles * (kBackwardQueries / 16)) + u32(first_query) / 16;
-      float4* sums = reinterpret_cast<Slab*>(params_.buffers.query_sums)[slab].block[Column / 8];
-      auto& staged = shared_.staged[warp_in_group()].block;
+      SumBlock* sums = job().query_slab(query, params_) + Column / 8;
+      auto& staged = shared_.staged[warp_in_group()];
       ptx::wait_bulk_read();
       __syncwarp();
 #pragma unroll
-      for (int j = 0; j < Columns / 8; ++j) staged[j][lane()] = piece.block(j);
+      for (int j = 0; j < Columns / 8; ++j) staged[j].x[lane()] = piece.block(j);
       ptx::fence_async();
       __syncwarp();
-      if (lane() == 0) ptx::add_bulk(sums, staged, sizeof(SumSlab<Columns>));
+      if (lane() == 0) ptx::add_bulk(sums, staged, Columns / 8 * sizeof(SumBlock));
     }
   }
 

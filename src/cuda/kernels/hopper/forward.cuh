@@ -1,23 +1,19 @@
-// The forward on Hopper. For each tile of keys:
-//
-//   P = exp(scale Q K^T + mask - reference)     sum += rowsum(P)     O += P V
-//
-// and at the end O /= sum. A job is 64 queries for each computing warpgroup, under one head. Blocks are persistent, and
-// one thread of an extra warpgroup loads tiles ahead, across the ends of jobs. Config is a hopper::ForwardConfig.
+// The forward on Hopper. A job is 64 queries for each computing warpgroup. Blocks are persistent, and one thread of an
+// extra warpgroup loads tiles ahead, across the ends of jobs. Config is a cuda::ForwardConfig of a
+// hopper::ForwardTuning.
 #pragma once
 
+#include "forward_job.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/tile.cuh"
-#include "mask.cuh"
-#include "softmax.cuh"
 
 namespace anyattn::kernels::hopper {
 
 template <class Config>
 struct Forward {
   static constexpr DType kElement = Config::element;
-  static constexpr int kWarpgroups = Config::warpgroups;
-  static constexpr int kQueries = 64 * kWarpgroups;
+  static constexpr int kWarpgroups = Config::tile_queries / 64;
+
   static constexpr int kKeys = Config::tile_keys;
   static constexpr int kThreads = 128 * (kWarpgroups + 1);
 
@@ -27,22 +23,21 @@ struct Forward {
   static constexpr int kLoadRegisters =
       smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kComputeRegisters, 40);
 
-  using QueryTile = Tile<kQueries, Config::head_size, Config::swizzle>;
-  using KeyTileData = Tile<kKeys, Config::head_size, Config::swizzle>;
+  using QueryTile = Tile<Config::tile_queries, Config::head_size, Config::swizzle>;
+  using KeyTile = Tile<kKeys, Config::head_size, Config::swizzle>;
   using ValueTile = Tile<kKeys, Config::value_size, Config::swizzle>;
 
   // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the
   // softmax.
   static constexpr int kQueryStages = Config::query_stages;
   static constexpr int kRoom = kHopperSharedBytes - 1024 - kQueryStages * int(sizeof(QueryTile));
-  static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTileData) + sizeof(ValueTile)), 4);
-  static constexpr int kKeyStages =
-      smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTileData)), 4);
+  static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTile) + sizeof(ValueTile)), 4);
+  static constexpr int kKeyStages = smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTile)), 4);
   static_assert(kValueStages >= 2, "the tiles do not fit in shared memory");
 
   struct Shared {
     QueryTile query[kQueryStages];
-    KeyTileData key[kKeyStages];
+    KeyTile key[kKeyStages];
     ValueTile value[kValueStages];
     Ring<kQueryStages> query_ring;
     Ring<kKeyStages> key_ring;
@@ -50,19 +45,9 @@ struct Forward {
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-  struct Job {
-    int batch, head, first_query;
-  };
+  using Job = ForwardJob<Config>;
 
-  /// Jobs that run at the same time share a head, so that its keys and values stay in L2. Long causal ones go first.
-  DEVICE static Job job_at(u32 index, const ForwardParams& params) {
-    const u32 matrix = params.query_tiles.quotient(index);
-    const u32 position = params.query_tiles.remainder(index);
-    const u32 tile = Config::causal ? params.query_tiles.value - 1 - position : position;
-    return {int(params.heads.quotient(matrix)), int(params.heads.remainder(matrix)), int(tile * kQueries)};
-  }
-
-  DEVICE static void load(const ForwardParams& params, Shared& shared) {
+  DEVICE static void load(const TmaForwardParams& params, Shared& shared) {
     Cursor<kQueryStages> query_at;
     Cursor<kKeyStages> key_at;
     Cursor<kValueStages> value_at;
@@ -72,22 +57,22 @@ struct Forward {
       at.advance();
     };
     for (u32 index = blockIdx.x; index < params.jobs; index += gridDim.x) {
-      const Job job = job_at(index, params);
-      const Mask<Config> mask(params.mask, params.sizes, job.batch, job.head);
-      const int key_end = mask.key_end(job.first_query + kQueries);
-      const int key_head = job.head / params.sizes.group;
-      int key = mask.next_key_tile(0).index * kKeys;
-      if (key >= key_end) continue;
+      const Job job(index, params);
+      const auto walk = job.mask(params).key_walk(job.first_query);
+      const int key_head = int(u32(job.head) / params.scoring.sizes.group);
+      const auto fill_keys = [&](int position) {
+        fill(shared.key, shared.key_ring, key_at, params.key_map, job.batch, key_head, walk[position].tile * kKeys);
+      };
+      if (walk.first == walk.end) continue;
 
       // In the order of use: each tile's values come after the next tile's keys.
-      fill(shared.query, shared.query_ring, query_at, params.query, job.batch, job.head, job.first_query);
-      fill(shared.key, shared.key_ring, key_at, params.key, job.batch, key_head, key);
+      fill(shared.query, shared.query_ring, query_at, params.query_map, job.batch, job.head, job.first_query);
+      fill_keys(walk.first);
 #pragma unroll 1
-      while (key < key_end) {
-        const int next = mask.next_key_tile(u32(key) / kKeys + 1).index * kKeys;
-        if (next < key_end) fill(shared.key, shared.key_ring, key_at, params.key, job.batch, key_head, next);
-        fill(shared.value, shared.value_ring, value_at, params.value, job.batch, key_head, key);
-        key = next;
+      for (int position = walk.first; position < walk.end; ++position) {
+        if (position + 1 < walk.end) fill_keys(position + 1);
+        fill(shared.value, shared.value_ring, value_at, params.value_map, job.batch, key_head,
+             walk[position].tile * kKeys);
       }
     }
   }
@@ -95,15 +80,16 @@ struct Forward {
   /// One computing warpgroup.
   class Worker {
    public:
-    DEVICE Worker(const ForwardParams& params, Shared& shared, int warpgroup)
+    DEVICE Worker(const TmaForwardParams& params, Shared& shared, int warpgroup)
         : params_(params), shared_(shared), warpgroup_(warpgroup), turns_(warpgroup) {}
 
     DEVICE void run() {
       for (u32 index = blockIdx.x; index < params_.jobs; index += gridDim.x) {
         Output output{};
         RowSoftmax softmax;
-        attend(job_at(index, params_), output, softmax);
-        store(job_at(ptx::opaque(int(index)), params_), output, softmax);  // cheaper than holding the job
+        attend(Job(index, params_), output, softmax);
+        // Finding the job again is cheaper than holding it in registers.
+        Job(ptx::opaque(int(index)), params_).store(output, softmax, params_, first_row(), {0, Config::value_size});
       }
     }
 
@@ -114,20 +100,14 @@ struct Forward {
     using Weights = PackedFragment<kElement, kKeys>;
     static constexpr int kEarly = Scores::size * Config::early_eighths / 8;
 
-    DEVICE int first_query_of_warp(const Job& job) const {
-      return job.first_query + 64 * warpgroup_ + 16 * warp_in_group();
-    }
-
-    DEVICE static KeyTile next_tile(const Mask<Config>& mask, int index) {
-      const KeyTile tile = mask.next_key_tile(index);
-      return Config::key_mask ? KeyTile{uniform(tile.index), any_lane(tile.partial)} : tile;
-    }
+    DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
 
     DEVICE void attend(const Job& job, Output& output, RowSoftmax& softmax) {
-      const Mask<Config> mask(params_.mask, params_.sizes, job.batch, job.head);
-      const int key_end = mask.key_end(job.first_query + kQueries);
-      KeyTile tile = next_tile(mask, 0);
-      if (tile.index * kKeys >= key_end) return;
+      const auto walk = job.mask(params_).key_walk(job.first_query);
+      const Span common = job.mask(params_).common_keys(job.first_query + first_row());
+      const int end = uniform(walk.end);
+      int position = uniform(walk.first);
+      if (position == end) return;
 
       shared_.query_ring.wait_full(query_at_);
       ResidentRows<kElement, QueryTile, Config::query_in_registers> query(shared_.query[query_at_.stage()],
@@ -154,56 +134,48 @@ struct Forward {
         pin(output, weights);
         release(shared_.value_ring, value_at_);
       };
-      const auto needs_mask = [&] {
-        return tile.partial || mask.cuts(job.first_query + 64 * warpgroup_, (tile.index + 1) * kKeys);
-      };
-      const auto careful_step = [&] {
-        if (needs_mask()) {
-          mask.template apply<false>(scores, params_.scale, first_query_of_warp(job), tile.index * kKeys);
-        } else {
-#pragma unroll
-          for (float& score : scores.x) score = __fmul_rn(score, params_.scale);  // rounded, as the mask hook's are
-        }
-        softmax.careful_step(scores, shrink);
+      const auto needs_mask = [&] { return any_lane(Job::needs_mask(walk[position], common)); };
+      const auto careful_step = [&](bool masked) {
+        job.weigh(scores, softmax, shrink, params_, first_row(), walk[position].tile, masked);
       };
 
       // The first tile sets the reference.
       shared_.key_ring.wait_full(key_at_);
       start_scores();
-      KeyTile next = next_tile(mask, tile.index + 1);
+      bool masked = needs_mask();
       ptx::wgmma_wait<0>();
       pin(scores);
       release(shared_.key_ring, key_at_);
-      careful_step();
+      careful_step(masked);
       weights.round_from(scores);
 
-      // Each later tile's softmax runs beside the product of the tile before with its values.
+      // Each later tile's quick step starts beside the product of the tile before with its values.
 #pragma unroll 1
-      while (next.index * kKeys < key_end) {
-        tile = next;
+      while (++position < end) {
         shared_.key_ring.wait_full(key_at_);
         turns_.wait();
         start_scores();
         start_values();
         turns_.pass();
-        next = next_tile(mask, tile.index + 1);
+        masked = needs_mask();
         ptx::wgmma_wait<1>();
         pin(scores);
 
-        bool careful = needs_mask() || !softmax.settled();
+        bool careful = !Mask<Config>::kQuick || masked || !softmax.settled();
         float sum[2] = {};
-        if (!careful) softmax.template quick_part<0, kEarly>(scores, params_.scale, sum);
+        if (!careful) softmax.template quick_part<0, kEarly>(scores, params_.scoring.scale, sum);
         pin(scores);
         finish_values();
-        if (!ptx::opaque(careful)) {
-          softmax.template quick_part<kEarly, Scores::size>(scores, params_.scale, sum);
+        // Opaque, or the compiler merges the two tests, and with two places that wait it copies the output's registers.
+        if (Mask<Config>::kQuick && ptx::opaque(int(careful)) == 0) {
+          softmax.template quick_part<kEarly, Scores::size>(scores, params_.scoring.scale, sum);
           weights.round_from(scores);
           careful = !softmax.accept(sum);
           if (careful) query.warp_product(scores, shared_.key[key_at_.stage()]);
         }
         release(shared_.key_ring, key_at_);
         if (careful) {
-          careful_step();
+          careful_step(masked);
           output.scale_rows(shrink);
           weights.round_from(scores);
         }
@@ -213,32 +185,13 @@ struct Forward {
       finish_values();
     }
 
-    DEVICE void store(const Job& job, Output& output, const RowSoftmax& softmax) const {
-      const Sizes& sizes = params_.sizes;
-      const int first_query = first_query_of_warp(job);
-      float normaliser[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto row = softmax.finish(half);
-        const int query = first_query + thread_row() + 8 * half;
-        const i64 at = i64(job.batch * sizes.heads + job.head) * sizes.queries + query;
-        const bool writes = thread_column() == 0 && query < sizes.queries;
-        if (writes && params_.lse != nullptr) params_.lse[at] = row.lse;
-        if (writes && params_.lse_residual != nullptr) params_.lse_residual[at] = row.lse_residual;
-        normaliser[half] = row.normaliser;
-      }
-      output.scale_rows(normaliser);
-      store_fragment<kElement, Config::value_size, Config::aligned_output>(
-          output, params_.output, {job.batch, job.head, first_query, sizes.queries});
-    }
-
     template <int Stages>
     DEVICE static void release(Ring<Stages>& ring, Cursor<Stages>& at) {
       ring.release(at);
       at.advance();
     }
 
-    const ForwardParams& params_;
+    const TmaForwardParams& params_;
     Shared& shared_;
     int warpgroup_;
     Turns<kWarpgroups, Config::turns> turns_;
@@ -247,12 +200,12 @@ struct Forward {
     Cursor<kValueStages> value_at_;
   };
 
-  DEVICE static void run(const ForwardParams& params) {
+  DEVICE static void run(const TmaForwardParams& params) {
     Shared& shared = shared_memory<Shared>();
     if (threadIdx.x == 0) {
-      ptx::prefetch(params.query);
-      ptx::prefetch(params.key);
-      ptx::prefetch(params.value);
+      ptx::prefetch(params.query_map);
+      ptx::prefetch(params.key_map);
+      ptx::prefetch(params.value_map);
       shared.query_ring.init(1, 4 * kWarpgroups);
       shared.key_ring.init(1, 4 * kWarpgroups);
       shared.value_ring.init(1, 4 * kWarpgroups);
@@ -273,7 +226,7 @@ struct Forward {
 };
 
 extern "C" __global__ void __launch_bounds__(Forward<Config>::kThreads, 1)
-    anyattn_hopper_forward(const __grid_constant__ ForwardParams params) {
+    anyattn_hopper_forward(const __grid_constant__ TmaForwardParams params) {
   Forward<Config>::run(params);
 }
 

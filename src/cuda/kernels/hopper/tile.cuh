@@ -47,11 +47,12 @@ struct alignas(1024) Tile {
     return {u32(ptx::opaque(int(descriptor.low))), descriptor.high};
   }
 
-  DEVICE void clear_row(int row) {
+  /// Calls `edit` on each 16 bytes of a row, in no particular order.
+  template <class Edit>
+  DEVICE void edit_row(int row, const Edit& edit) {
 #pragma unroll 1
-    for (int piece = 0; piece < chunks * Swizzle / 16; ++piece) {
-      *reinterpret_cast<uint4*>(data + offset(row, 8 * piece)) = {};
-    }
+    for (int piece = 0; piece < chunks * Swizzle / 16; ++piece)
+      edit(*reinterpret_cast<uint4*>(data + offset(row, 8 * piece)));
   }
 
   /// Writes a warp's 16 rows.

@@ -1,9 +1,17 @@
-// The tensor memory accelerator (TMA), and vector reductions into global memory.
+// Asynchronous copies, the tensor memory accelerator (TMA), and vector reductions into global memory.
 #pragma once
 
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels::ptx {
+
+/// Starts copying 16 bytes, or writing zeros if the source is not `valid`. Needs sm_80.
+DEVICE void copy_async(void* destination, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(destination)), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -36,6 +44,12 @@ DEVICE void add_bulk(void* destination, const void* source, int bytes) {
 
 /// Waits until this thread's add_bulk calls have read their source.
 DEVICE void wait_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// Waits until they have also changed their destination, and orders that before the thread's later accesses.
+DEVICE void wait_bulk() { asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory"); }
+
+/// Orders this thread's earlier accesses to global memory before its later TMA ones.
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 DEVICE void add_global(float4* destination, const float4& x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(x.x), "f"(x.y), "f"(x.z),

@@ -28,10 +28,20 @@ DEVICE float select(bool condition, float a, float b) {
 template <DType Element>
 DEVICE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (Element == DType::bfloat16) {
+  if constexpr (kArchitecture >= 80 && Element == DType::bfloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
+  } else if constexpr (kArchitecture >= 80) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (Element == DType::float16) {
+    asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  } else {
+    const auto nearest_even = [](float x) {
+      const u32 bits = __float_as_uint(x);
+      return isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    pair = nearest_even(low) | nearest_even(high) << 16;
   }
   return pair;
 }

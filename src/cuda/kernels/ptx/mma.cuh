@@ -5,36 +5,68 @@
 
 namespace anyattn::kernels::ptx {
 
-/// Moves four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+/// Loads `Count` 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+template <int Count = 4, bool Transposed = false>
 DEVICE void load_matrices(u32* x, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"(address)
-               : "memory");
+  static_assert(Count == 2 || Count == 4);
+#define ANYATTN_LOAD_MATRICES(variant)                                                         \
+  if constexpr (Count == 4)                                                                    \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" variant ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                              \
+                 : "r"(address)                                                                \
+                 : "memory");                                                                  \
+  else                                                                                         \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" variant ".shared.b16 {%0, %1}, [%2];"         \
+                 : "=r"(x[0]), "=r"(x[1])                                                      \
+                 : "r"(address)                                                                \
+                 : "memory")
+  if constexpr (Transposed) {
+    ANYATTN_LOAD_MATRICES(".trans");
+  } else {
+    ANYATTN_LOAD_MATRICES("");
+  }
+#undef ANYATTN_LOAD_MATRICES
 }
+
+/// Stores four of them. Needs sm_90.
 DEVICE void store_matrices(u32 address, const u32* x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]), "r"(x[1]),
                "r"(x[2]), "r"(x[3])
                : "memory");
 }
 
-#define ANYATTN_MMA(type)                                                         \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
-               ".f32"                                                             \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define ANYATTN_MMA_4(shape, type)                                           \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define ANYATTN_MMA_2(shape, type)                               \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type    \
+      ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(b[0]))
 
-/// d (16 x 8) += a (16 x 16) b (16 x 8)
-template <DType Element>
+/// d (16 x 8) += a (16 x Depth) b (Depth x 8). float32 stands for TF32. sm_75 has only float16, at depth 8.
+template <DType Element, int Depth = 16>
 DEVICE void mma(float* d, const u32* a, const u32* b) {
-  if constexpr (Element == DType::bfloat16) {
-    ANYATTN_MMA("bf16");
+  if constexpr (Element == DType::float32) {
+    static_assert(Depth == 8);
+    ANYATTN_MMA_4("m16n8k8", "tf32");
+  } else if constexpr (Depth == 8 && Element == DType::bfloat16) {
+    ANYATTN_MMA_2("m16n8k8", "bf16");
+  } else if constexpr (Depth == 8) {
+    ANYATTN_MMA_2("m16n8k8", "f16");
+  } else if constexpr (kArchitecture < 80) {
+    mma<Element, 8>(d, a, b);
+    mma<Element, 8>(d, a + 2, b + 1);
+  } else if constexpr (Element == DType::bfloat16) {
+    ANYATTN_MMA_4("m16n8k16", "bf16");
   } else {
-    ANYATTN_MMA("f16");
+    ANYATTN_MMA_4("m16n8k16", "f16");
   }
 }
 
-#undef ANYATTN_MMA
+#undef ANYATTN_MMA_2
+#undef ANYATTN_MMA_4
 
 }  // namespace anyattn::kernels::ptx

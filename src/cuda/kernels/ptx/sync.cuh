@@ -54,10 +54,19 @@ DEVICE void set_registers() {
 /// Kernels of one call overlap their start with the end of the one before. Every thread calls this before it first
 /// touches global memory: it lets the next kernel start, and waits until the one before has finished.
 DEVICE void follow_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (kArchitecture >= 90) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
+}
+
+DEVICE int load_acquire(const int* address) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+DEVICE void store_release(int* address, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
 }  // namespace anyattn::kernels::ptx

@@ -1,0 +1,107 @@
+// How the backward's work is cut into jobs, and where a job's results go.
+#pragma once
+
+#include "mask.cuh"
+#include "sums.cuh"
+
+namespace anyattn::kernels {
+
+/// One tile of keys under one query head, against a range of query tiles. It takes them last first; see ordering.cuh.
+template <class Config>
+struct BackwardJob {
+  int batch, head, first_key;
+  int steps;     // negative when no job is left
+  int sum_slot;  // the tile of key and value sums to add to; negative to write the gradients directly
+  int partial;   // whether a key mask or the end of the keys hides or biases any of them
+  Walk<Config::dense_mask> walk;
+
+  /// Jobs that run at the same time share a head and a part, so that its queries and their sums stay in L2.
+  DEVICE static BackwardJob at(u32 index, const BackwardParams& params) {
+    const BackwardSchedule& schedule = params.schedule;
+    const Sizes& sizes = params.scoring.sizes;
+    const u32 whole = schedule.whole_units;
+    const u32 cut_units = schedule.units - whole;
+    if (index >= whole + cut_units * schedule.parts) return {.steps = -1};
+
+    const bool cut = index >= whole;
+    const u32 unit = cut ? whole + (index - whole) % cut_units : index;
+    const u32 part = cut ? (index - whole) / cut_units : 0;
+    const u32 matrix = unit / schedule.key_tiles;
+    const int key_tile = int(unit % schedule.key_tiles);
+    BackwardJob job{int(matrix / sizes.heads), int(matrix % sizes.heads), key_tile * Config::tile_keys};
+    job.sum_slot = cut ? int(matrix / sizes.group * schedule.key_tiles + key_tile - whole) : -1;
+    if (Config::deterministic && cut)
+      job.sum_slot = job.sum_slot * schedule.copies + int(matrix % sizes.group * schedule.parts + part);
+
+    const auto tile = job.mask(params).key_tile(job.first_key);
+    job.partial = int(tile.partial);
+    // The only tile must run, as nothing else writes dQ. In deterministic mode, skipping would hold up the next tile.
+    if (tile.hidden && !Config::one_key_tile && !Config::deterministic) return job;
+
+    job.walk = job.mask(params).query_walk(job.first_key);
+    const u32 tiles = job.walk.end - job.walk.first;
+    if (cut) {
+      job.walk.end = job.walk.first + int(tiles * (part + 1) / schedule.parts);
+      job.walk.first += int(tiles * part / schedule.parts);
+    }
+    job.steps = job.walk.end - job.walk.first;
+    return job;
+  }
+
+  DEVICE Mask<Config> mask(const BackwardParams& params) const { return {params.scoring, batch, head}; }
+  DEVICE int matrix(const BackwardParams& params) const { return batch * params.scoring.sizes.heads + head; }
+  DEVICE Visit visit(int step) const { return walk[walk.end - 1 - step]; }
+  DEVICE int first_query(int step) const { return visit(step).tile * Config::tile_queries; }
+
+  /// Whether anything hides or biases a score of this step, `partial` aside.
+  DEVICE bool step_is_partial(int step, const BackwardParams& params) const {
+    return visit(step).partial || mask(params).cuts(first_query(step), first_key);
+  }
+
+  DEVICE const RowStatistics* statistics(int query, const BackwardParams& params) const {
+    return params.buffers.statistics + i64(matrix(params)) * params.buffers.row_blocks + u32(query) / kStatisticsRows;
+  }
+
+  DEVICE SumBlock* query_slab(int query, const BackwardParams& params) const {
+    return slab_at<Config::head_size>(params.buffers.query_sums,
+                                      i64(matrix(params)) * params.buffers.row_blocks * kStatisticsRows + query);
+  }
+
+  /// With one tile of keys, a warp's dS K is the whole gradient of its 16 queries.
+  template <int Columns>
+  DEVICE void store_grad_query(Fragment<Columns>& x, int query, const Span& channels,
+                               const BackwardParams& params) const {
+    x.scale_rows({params.scoring.scale, params.scoring.scale});
+    store_fragment<Config::element, Config::aligned>(x, params.grad_query,
+                                                     {batch, head, {query, params.scoring.sizes.queries}, channels});
+  }
+
+  /// These two take a warp's sums for 16 keys, from the job's row `row` on.
+  template <int Columns>
+  DEVICE void deliver_grad_key(Fragment<Columns>& x, int row, const Span& channels,
+                               const BackwardParams& params) const {
+    x.scale_rows({params.scoring.scale, params.scoring.scale});
+    deliver<Config::head_size>(x, row, channels, params.grad_key, params.buffers.key_sums, params);
+  }
+  template <int Columns>
+  DEVICE void deliver_grad_value(Fragment<Columns>& x, int row, const Span& channels,
+                                 const BackwardParams& params) const {
+    const float factor = Mask<Config>::kept_factor(params.scoring);
+    x.scale_rows({factor, factor});
+    deliver<Config::value_size>(x, row, channels, params.grad_value, params.buffers.value_sums, params);
+  }
+
+ private:
+  template <int Width, int Columns>
+  DEVICE void deliver(const Fragment<Columns>& x, int row, const Span& channels, const View& view, float* sums,
+                      const BackwardParams& params) const {
+    if (sum_slot < 0) {
+      store_fragment<Config::element, Config::aligned>(
+          x, view, {batch, head, {first_key + row, params.scoring.sizes.keys}, channels});
+    } else if (steps > 0) {
+      add_to_slab(x, slab_at<Width>(sums, i64(sum_slot) * Config::tile_keys + row), channels);
+    }
+  }
+};
+
+}  // namespace anyattn::kernels

@@ -1,0 +1,104 @@
+// Writes a mask's TileMap, and a key mask's biases. One block for each line. Config gives `mask_element` and
+// `key_mask`.
+#pragma once
+
+#include "mask.cuh"
+#include "ptx/sync.cuh"
+
+namespace anyattn::kernels {
+
+class MaskMapper {
+ public:
+  DEVICE explicit MaskMapper(const MapMaskParams& params)
+      : params_(params),
+        mask_(params.scoring.mask),
+        tiles_(params.scoring.map.tiles),
+        elements_(row_of<Element>(mask_, int(blockIdx.x) / params.lines / params.heads,
+                                  int(blockIdx.x) / params.lines % params.heads, 0)),
+        counts_(params.scoring.map.lines + i64(blockIdx.x) * (2 * tiles_ + 1)) {}
+
+  DEVICE void run() {
+    const float cutoff = params_.norms != nullptr ? negligible_bias() : -infinity();
+    for (int tile = int(threadIdx.x / 32); tile < tiles_; tile += int(blockDim.x / 32)) classify(tile, cutoff);
+    __syncthreads();
+    if (threadIdx.x < 32) compact();
+  }
+
+ private:
+  using Element = Bits<Config::mask_element>;
+  static constexpr int kHidden = -1;
+
+  DEVICE float bias_at(int query, int key) const {
+    return bias_of<Config::mask_element>(elements_[query * mask_.token_stride + key * mask_.channel_stride]);
+  }
+
+  /// A key with no more bias than this has a weight of exactly 0, whatever the query: scores differ by at most twice
+  /// |scale| |q| |k|, and exp(-128) is 0 in float32. So masks of 0 and -10000 can skip tiles. Each warp works it out.
+  DEVICE float negligible_bias() const {
+    float top = -infinity();
+    float query = 0;
+    float key = 0;
+#pragma unroll 8
+    for (int i = lane(); i < params_.scoring.sizes.keys; i += 32) top = fmaxf(top, bias_at(0, i));
+    for (int i = lane(); i < params_.norm_count; i += 32) {
+      query = fmaxf(query, params_.norms[i].query);
+      key = fmaxf(key, params_.norms[i].key);
+    }
+    top = warp_max(top);
+    const float bound = fabsf(params_.scoring.scale) * sqrtf(warp_max(query)) * sqrtf(warp_max(key));
+    const float cutoff = top - fabsf(top) * 1e-3f - 2.01f * bound - 128.f;  // with room for rounding
+    return isnan(cutoff) ? -infinity() : cutoff;
+  }
+
+  /// Leaves the tile's entry, or kHidden, where its count will go.
+  DEVICE void classify(int tile, float cutoff) {
+    const Sizes& sizes = params_.scoring.sizes;
+    const int line = int(blockIdx.x) % params_.lines;
+    const int first_query = (params_.along_queries ? tile : line) * params_.tile_queries;
+    const int first_key = (params_.along_queries ? line : tile) * params_.tile_keys;
+    const int query_end = min(first_query + params_.tile_queries, sizes.queries);
+    bool visible = false;
+    bool partial = false;
+    for (int key = first_key + lane(); key < first_key + params_.tile_keys; key += 32) {
+      float bias = -infinity();
+      if (key < sizes.keys) {
+#pragma unroll 16
+        for (int query = first_query; query < query_end; ++query) {
+          bias = bias_at(query, key);
+          visible |= !(bias <= cutoff);
+          partial |= bias != 0.f;
+        }
+      }
+      partial |= key >= sizes.keys;
+      if constexpr (Config::key_mask)
+        params_.scoring.key_bias[i64(blockIdx.x) * tiles_ * params_.tile_keys + key] = bias;
+    }
+    const int entry = any_lane(visible) ? 2 * tile + int(any_lane(partial)) : kHidden;
+    if (lane() == 0) counts_[tile] = entry;
+  }
+
+  DEVICE void compact() {
+    int before = 0;
+    for (int tile = lane(); tile - lane() <= tiles_; tile += 32) {
+      const int entry = tile < tiles_ ? counts_[tile] : kHidden;
+      const u32 visible = __ballot_sync(kAllLanes, entry != kHidden);
+      const int count = before + __popc(visible & ((1U << lane()) - 1));
+      if (tile <= tiles_) counts_[tile] = count;
+      if (entry != kHidden) counts_[tiles_ + 1 + count] = entry;
+      before += __popc(visible);
+    }
+  }
+
+  const MapMaskParams& params_;
+  const View& mask_;
+  int tiles_;
+  const Element* elements_;
+  int* counts_;
+};
+
+extern "C" __global__ void __launch_bounds__(1024) anyattn_map_mask(const __grid_constant__ MapMaskParams params) {
+  ptx::follow_previous_kernel();
+  MaskMapper(params).run();
+}
+
+}  // namespace anyattn::kernels

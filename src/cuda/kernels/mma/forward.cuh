@@ -1,0 +1,100 @@
+// The forward by mma.sync. One block for each job and slice; each warp owns some rows of 16 queries.
+//
+// A block makes one slice of the output's channels. It still needs the whole Q K^T, so with several slices it streams
+// the queries too, one slice after another. Config is a cuda::ForwardConfig of an mma::Tuning.
+#pragma once
+
+#include "forward_job.cuh"
+#include "mma/tile.cuh"
+
+namespace anyattn::kernels::mma {
+
+template <class Config>
+struct Forward {
+  static constexpr int kThreads = 32 * Config::warps;
+  static constexpr int kCount = Config::tile_queries / 16 / Config::warps;
+  static constexpr int kSlices = Config::slices;
+  static constexpr bool kSliced = kSlices > 1;
+  static constexpr bool kQuick = Mask<Config>::kQuick && !kSliced;  // it needs the operands for a second try
+
+  using Job = ForwardJob<Config>;
+  using Scores = Fragment<Config::tile_keys>;
+  using QueryTile = Tile<Config::element, Config::tile_queries, slice_width(Config::head_size, kSlices)>;
+  using KeyTile = Tile<Config::element, Config::tile_keys, QueryTile::columns>;
+  using ValueTile = Tile<Config::element, Config::tile_keys, slice_width(Config::value_size, kSlices)>;
+
+  struct Shared {
+    QueryTile query[kSliced ? Config::stages : 1];
+    KeyTile key[Config::stages];
+    ValueTile value[kSliced ? 1 : Config::stages];  // comes with a tile's last slice
+  };
+  static_assert(sizeof(Shared) == Config::shared_bytes);
+
+  DEVICE static void run(const ForwardParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const Sizes& sizes = params.scoring.sizes;
+    const Job job(blockIdx.x / kSlices, params);
+    const Span channels = slice_channels<Config::value_size, kSlices>(int(blockIdx.x % kSlices));
+    const int key_head = int(u32(job.head) / sizes.group);
+    const int first_row = int(threadIdx.x / 32) * 16 * kCount;
+    ptx::follow_previous_kernel();
+
+    const auto walk = job.mask(params).key_walk(job.first_query);
+    const Span common{job.mask(params).common_keys(job.first_query + first_row + 16 * (kCount - 1)).first,
+                      job.mask(params).common_keys(job.first_query + first_row).end};
+    const auto load = [&](u32 item, int stage) {
+      const Span keys{walk[walk.first + int(item / kSlices)].tile * Config::tile_keys, sizes.keys};
+      const Span summed = slice_channels<Config::head_size, kSlices>(int(item % kSlices));
+      if (kSliced || item == 0)
+        shared.query[stage].template load<kThreads>(params.query,
+                                                    {job.batch, job.head, {job.first_query, sizes.queries}, summed});
+      shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
+      if (item % kSlices == kSlices - 1)
+        shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, {job.batch, key_head, keys, channels});
+    };
+    Pipeline<Config::stages, decltype(load)> pipeline((walk.end - walk.first) * kSlices, load);
+
+    Fragment<ValueTile::columns> output[kCount] = {};
+    Softmax<Config::element> softmax[kCount];
+#pragma unroll 1
+    for (int position = walk.first; position < walk.end; ++position) {
+      const Visit visit = walk[position];
+      const bool masked = any_lane(Job::needs_mask(visit, common));
+      Scores scores[kCount] = {};
+#pragma unroll 1
+      for (int slice = 0; slice < kSlices; ++slice) {
+        if (slice > 0) pipeline.end();
+        pipeline.begin();
+        add_row_products<kCount>(scores, shared.query[kSliced ? pipeline.stage() : 0], first_row,
+                                 shared.key[pipeline.stage()]);
+      }
+
+#pragma unroll
+      for (int m = 0; m < kCount; ++m) {
+        if (kQuick && !masked && softmax[m].settled()) {
+          float sum[2];
+          softmax[m].template quick_part<0, Scores::size>(scores[m], params.scoring.scale, sum);
+          if (softmax[m].accept(sum)) continue;
+          scores[m] = {};
+          add_row_products<1>(scores + m, shared.query[0], first_row + 16 * m, shared.key[pipeline.stage()]);
+        }
+        float shrink[2];
+        job.weigh(scores[m], softmax[m], shrink, params, first_row + 16 * m, visit.tile, masked);
+        output[m].scale_rows(shrink);
+      }
+
+      add_products(output, scores, shared.value[kSliced ? 0 : pipeline.stage()]);
+      pipeline.end();
+    }
+
+#pragma unroll
+    for (int m = 0; m < kCount; ++m) job.store(output[m], softmax[m], params, first_row + 16 * m, channels);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(Forward<Config>::kThreads, Config::blocks)
+    anyattn_mma_forward(const __grid_constant__ ForwardParams params) {
+  Forward<Config>::run(params);
+}
+
+}  // namespace anyattn::kernels::mma

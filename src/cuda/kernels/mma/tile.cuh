@@ -1,0 +1,157 @@
+// Tiles in shared memory, how a block loads them, and a warp's products over them.
+#pragma once
+
+#include "mma/engine.cuh"
+#include "mma/sizes.hpp"
+#include "ptx/copy.cuh"
+
+namespace anyattn::kernels::mma {
+
+/// Copies 16 bytes, or writes zeros if the source is not `valid`. Before sm_80 it is not asynchronous.
+DEVICE void start_copy(void* destination, const void* source, bool valid) {
+  if constexpr (kArchitecture >= 80) {
+    ptx::copy_async(destination, source, valid);
+  } else {
+    *static_cast<uint4*>(destination) = valid ? *static_cast<const uint4*>(source) : uint4{};
+  }
+}
+
+template <DType Element, int RowCount, int ColumnCount>
+struct alignas(16) Tile {
+  using Engine = EngineFor<Element>;
+  using Stored = typename Engine::Stored;
+  static constexpr int rows = RowCount;
+  static constexpr int columns = ColumnCount;
+  static constexpr int pitch = row_bytes(ColumnCount, sizeof(Stored)) / sizeof(Stored);
+  Stored data[rows * pitch];
+
+  DEVICE const Stored* at(int row, int column) const { return data + row * pitch + column; }
+
+  /// All `Threads` of the block load the tile, with zeros outside the place and for tokens that `keep` turns down.
+  /// Each thread stays in one column, so that its addresses differ by constants.
+  template <int Threads, class Keep>
+  DEVICE void load(const View& view, const Place& place, const Keep& keep) {
+    constexpr int kRun = 16 / sizeof(Stored);
+    constexpr int kRuns = columns / kRun;
+    constexpr int kRowsAtOnce = Threads / kRuns;
+    const int first_row = int(threadIdx.x / kRuns);
+    const int column = int(threadIdx.x % kRuns) * kRun;
+    const int token = place.tokens.first + first_row;
+    const int rows_left = place.channels.first + column < place.channels.end ? place.tokens.end - token : 0;
+    const auto* source = row_of<Bits<Element>>(view, place.batch, place.head, token) + place.channels.first + column;
+    if (Threads % kRuns != 0 && first_row >= kRowsAtOnce) return;
+#pragma unroll
+    for (int row = 0; row < rows; row += kRowsAtOnce, source += kRowsAtOnce * view.token_stride) {
+      if (row + kRowsAtOnce > rows && first_row + row >= rows) break;
+      Stored* destination = data + (first_row + row) * pitch + column;
+      const bool valid = row < rows_left && keep(token + row);
+      if constexpr (Engine::stored == Element) {
+        start_copy(destination, source, valid);
+      } else {
+        const uint2 x = valid ? *reinterpret_cast<const uint2*>(source) : uint2{};
+        *reinterpret_cast<float4*>(destination) = {ptx::widen<Element>(x.x, 0), ptx::widen<Element>(x.x, 1),
+                                                   ptx::widen<Element>(x.y, 0), ptx::widen<Element>(x.y, 1)};
+      }
+    }
+  }
+
+  template <int Threads>
+  DEVICE void load(const View& view, const Place& place) {
+    load<Threads>(view, place, [](int /*token*/) { return true; });
+  }
+
+  /// Writes a warp's 16 rows.
+  DEVICE void store(int first_row, const Fragment<columns>& x) {
+    Stored* start = data + (first_row + thread_row()) * pitch + thread_column();
+#pragma unroll
+    for (int i = 0; i < Fragment<columns>::size; i += 2)
+      Engine::store_pair(start + 8 * half_of(i) * pitch + column_of(i), x[i], x[i + 1]);
+  }
+};
+
+/// sums[m] += (16 rows of left, from first_row + 16 m on) right^T
+template <int Count, class Left, class Right>
+DEVICE void add_row_products(Fragment<Right::rows>* sums, const Left& left, int first_row, const Right& right) {
+  using Engine = typename Left::Engine;
+  const auto step = [&]<int Depth>(int column) {
+    typename Engine::Left a[Count];
+#pragma unroll
+    for (int m = 0; m < Count; ++m)
+      a[m] = Engine::template load_left<false, Depth, Left::pitch>(left.at(first_row + 16 * m, column));
+    Engine::template add<false, Depth, Right::pitch>(sums, a, right.at(0, column));
+  };
+  constexpr int kWhole = Left::columns / Engine::depth * Engine::depth;
+#pragma unroll Engine::unroll
+  for (int column = 0; column < kWhole; column += Engine::depth) step.template operator()<Engine::depth>(column);
+  if constexpr (kWhole < Left::columns) step.template operator()<8>(kWhole);
+}
+
+/// sums[m] += left[m] right
+template <int Count, class Right>
+DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const Fragment<Right::rows> (&left)[Count],
+                         const Right& right) {
+  using Engine = typename Right::Engine;
+#pragma unroll
+  for (int row = 0; row < Right::rows; row += Engine::depth) {
+    typename Engine::Left a[Count];
+#pragma unroll
+    for (int m = 0; m < Count; ++m) a[m] = Engine::round_left(left[m], row);
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(row, 0));
+  }
+}
+
+/// sums[m] += (16 columns of left, from left_column + 16 m on)^T (right's columns from right_column on)
+template <int Count, int Columns, class Left, class Right>
+DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& left, int left_column, const Right& right,
+                                int right_column) {
+  using Engine = typename Left::Engine;
+#pragma unroll Engine::unroll
+  for (int row = 0; row < Left::rows; row += Engine::depth) {
+    typename Engine::Left a[Count];
+#pragma unroll
+    for (int m = 0; m < Count; ++m)
+      a[m] = Engine::template load_left<true, Engine::depth, Left::pitch>(left.at(row, left_column + 16 * m));
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(row, right_column));
+  }
+}
+
+/// The channels of one slice of a head.
+template <int Width, int Slices>
+DEVICE Span slice_channels(int slice) {
+  constexpr int kColumns = slice_width(Width, Slices);
+  return {slice * kColumns, min((slice + 1) * kColumns, Width)};
+}
+
+/// Runs a block through a sequence of loads. With two stages, the next load runs beside the work on the last one.
+/// `Load` is called as load(item, stage).
+template <int Stages, class Load>
+class Pipeline {
+ public:
+  DEVICE Pipeline(int items, const Load& load) : items_(items), load_(load) {
+    if (items > 0) load_(0, 0);
+  }
+
+  DEVICE int stage() const { return item_ % Stages; }
+
+  /// Waits for the current item.
+  DEVICE void begin() {
+    if constexpr (kArchitecture >= 80) ptx::wait_copies();
+    __syncthreads();
+    if (Stages == 2 && item_ + 1 < items_) load_(item_ + 1, stage() ^ 1);
+  }
+
+  /// Gives up its stage. `Synchronised` says that all warps are known to be done with it.
+  template <bool Synchronised = false>
+  DEVICE void end() {
+    if (Stages == 1 && !Synchronised) __syncthreads();
+    ++item_;
+    if (Stages == 1 && item_ < items_) load_(item_, 0);
+  }
+
+ private:
+  u32 item_ = 0;
+  u32 items_;
+  const Load& load_;
+};
+
+}  // namespace anyattn::kernels::mma

@@ -1,0 +1,50 @@
+// Deterministic mode: a head's key tiles add to each tile of the queries' sums in the order of the keys.
+//
+// Each job keeps a counter that says down to which query it and all earlier jobs have added, and waits on that of the
+// job before. Jobs are drawn in order, so the one waited for is always running. Going from the last query to the first,
+// a job under a band or among packed sequences starts with queries that no earlier job has, and need not wait there.
+#pragma once
+
+#include "backward_job.cuh"
+#include "ptx/sync.cuh"
+
+namespace anyattn::kernels {
+
+/// For one thread. A job has `Config::ordered_parts` of these, for parts of its sums that are added independently.
+template <class Config>
+class Ordering {
+ public:
+  static constexpr bool kActive = Config::deterministic && !Config::one_key_tile;
+
+  DEVICE Ordering(const BackwardJob<Config>& job, int part, const BackwardParams& params) {
+    if constexpr (kActive) {
+      const i64 unit = i64(job.matrix(params)) * params.schedule.key_tiles + job.first_key / Config::tile_keys;
+      counter_ = params.buffers.counters + 1 + unit * Config::ordered_parts + part;
+      shared_below_ = job.first_key == 0 ? 0 : job.mask(params).queries_of(job.first_key - 1).end;
+    }
+  }
+
+  /// Before adding to the tile that starts at `query`.
+  DEVICE void wait(int query) const {
+    while (kActive && query < shared_below_ && ptx::load_acquire(counter_ - Config::ordered_parts) < kAll - query) {
+    }
+  }
+
+  /// Once those additions are complete.
+  DEVICE void pass(int query) const {
+    if constexpr (kActive) ptx::store_release(counter_, kAll - query);
+  }
+
+  /// Once all of the job's additions are complete.
+  DEVICE void finish() const {
+    wait(0);
+    pass(0);
+  }
+
+ private:
+  static constexpr int kAll = 1 << 30;  // counters start at 0, which stands for a query past the last
+  int* counter_ = nullptr;
+  int shared_below_ = 0;
+};
+
+}  // namespace anyattn::kernels

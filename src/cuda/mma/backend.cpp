@@ -1,0 +1,167 @@
+#include "cuda/mma/backend.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <span>
+
+#include "cuda/backend.hpp"
+#include "cuda/kernels/mma/sizes.hpp"
+#include "cuda/tuning.hpp"
+
+namespace anyattn::mma {
+namespace {
+
+constexpr cuda::KernelFile kForward{"mma/forward.cuh", "anyattn_mma_forward"};
+constexpr cuda::KernelFile kBackward{"mma/backward.cuh", "anyattn_mma_backward"};
+
+struct Tuning {
+  int warps;
+  int queries, keys;  // of a tile; the warps share out the queries in the forward and the keys in the backward
+  int slice;          // the most channels that a block makes
+  int stages;
+  int blocks;  // that a multiprocessor has registers for
+
+  template <class Visitor>
+  void visit(const Visitor& f) {
+    f("warps", warps);
+    f("queries", queries);
+    f("keys", keys);
+    f("slice", slice);
+    f("stages", stages);
+    f("blocks", blocks);
+  }
+};
+
+/// A problem takes the first rule that is wide enough and fits the card's shared memory. The last fits every card.
+struct Rule {
+  int64_t max_width;  // the larger of the head size and the value size
+  Tuning tuning;
+};
+
+// clang-format off
+constexpr Rule kHalfForward[] = {
+    // width  warps  queries  keys  slice  stages  blocks
+    {128,    {4,     128,     64,   128,   2,      2}},
+    {128,    {4,     128,     48,   128,   2,      2}},
+    {128,    {4,     128,     48,   128,   1,      2}},
+    {256,    {8,     128,     64,   256,   2,      1}},
+    {256,    {4,     64,      32,   256,   2,      2}},
+    {512,    {8,     128,     32,   256,   2,      1}},
+    {512,    {4,     64,      32,   256,   1,      2}},
+    {512,    {4,     64,      64,   128,   1,      2}},
+};
+constexpr Rule kHalfBackward[] = {
+    {64,     {4,     32,      128,  64,    2,      2}},
+    {128,    {8,     64,      128,  128,   2,      1}},
+    {128,    {8,     32,      128,  128,   1,      1}},
+    {160,    {4,     32,      64,   160,   2,      2}},
+    {512,    {8,     64,      128,  128,   2,      1}},
+    {512,    {8,     32,      128,  128,   1,      1}},
+    {512,    {4,     32,      64,   128,   1,      2}},
+};
+constexpr Rule kFloatForward[] = {
+    {64,     {4,     128,     32,   64,    2,      2}},
+    {512,    {4,     64,      32,   128,   2,      2}},
+    {512,    {4,     64,      32,   128,   1,      2}},
+    {512,    {4,     64,      32,   64,    1,      2}},
+};
+constexpr Rule kFloatBackward[] = {
+    {512,    {4,     32,      64,   128,   1,      2}},
+    {512,    {4,     32,      64,   64,    1,      2}},
+};
+// clang-format on
+
+/// A tuning applied to a problem. The kernels assert that their shared memory has just the size worked out here.
+class Tiles {
+ public:
+  Tiles(const Tuning& tuning, const Problem& problem, int element_bytes)
+      : tuning_(tuning),
+        element_bytes_(element_bytes),
+        slices_(int(ceil_div(std::max(problem.head_size, problem.value_size), tuning.slice))),
+        key_row_(row_bytes(kernels::mma::slice_width(int(problem.head_size), slices_))),
+        value_row_(row_bytes(kernels::mma::slice_width(int(problem.value_size), slices_))) {}
+
+  int forward_bytes() const {
+    const int value_stages = slices_ > 1 ? 1 : tuning_.stages;
+    return (resident_stages() * tuning_.queries + tuning_.stages * tuning_.keys) * key_row_ +
+           value_stages * tuning_.keys * value_row_;
+  }
+
+  int backward_bytes() const {
+    constexpr int kTicketBytes = 16;
+    return (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
+           tuning_.keys * row_bytes(tuning_.queries) + tuning_.stages * int(sizeof(kernels::RowStatistics)) +
+           kTicketBytes;
+  }
+
+  cuda::Tiling tiling(const cuda::KernelFile& file, int bytes, const cuda::Card& card) const {
+    constexpr int kReservedBytes = 1024;  // for each block
+    return {.kernel = cuda::Kernel(file, tuning_).define("slices", slices_).define("shared_bytes", bytes),
+            .tile_queries = tuning_.queries,
+            .tile_keys = tuning_.keys,
+            .threads = 32 * tuning_.warps,
+            .shared_bytes = bytes,
+            .blocks_per_multiprocessor =
+                std::min(tuning_.blocks, (card.shared_bytes + kReservedBytes) / (bytes + kReservedBytes)),
+            .slices = slices_,
+            .ordered_parts = slices_};
+  }
+
+ private:
+  int row_bytes(int columns) const { return kernels::mma::row_bytes(columns, element_bytes_); }
+  /// The side that a block owns stays in shared memory, unless the head is sliced.
+  int resident_stages() const { return slices_ > 1 ? tuning_.stages : 1; }
+
+  Tuning tuning_;
+  int element_bytes_, slices_, key_row_, value_row_;
+};
+
+struct Direction {
+  const cuda::KernelFile& file;
+  std::span<const Rule> half_rules, float_rules;
+  int (Tiles::*bytes)() const;
+  const char* variable;
+};
+
+cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda::Card& card) {
+  // sm_75 has no bfloat16 products, so there it is widened on the way into shared memory.
+  const bool floats =
+      problem.dtype() == DType::float32 || (problem.dtype() == DType::bfloat16 && card.architecture < 80);
+  const auto rules = floats ? direction.float_rules : direction.half_rules;
+  const auto tiles = [&](const Tuning& tuning) { return Tiles(tuning, problem, floats ? 4 : 2); };
+  const auto bytes = [&](const Tuning& tuning) { return (tiles(tuning).*direction.bytes)(); };
+  Tuning tuning = std::find_if(rules.begin(), rules.end() - 1, [&](const Rule& rule) {
+                    return rule.max_width >= std::max(problem.head_size, problem.value_size) &&
+                           bytes(rule.tuning) <= card.shared_bytes;
+                  })->tuning;
+  cuda::apply_overrides(direction.variable, tuning);
+  return tiles(tuning).tiling(direction.file, bytes(tuning), card);
+}
+
+class Mma final : public cuda::CudaBackend {
+ public:
+  Mma()
+      : CudaBackend({.name = "mma",
+                     .takes_float32 = true,
+                     .max_head_size = 512,
+                     .first_architecture = 75,
+                     .last_architecture = std::numeric_limits<int>::max()}) {}
+
+ private:
+  cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
+    return tile({kForward, kHalfForward, kFloatForward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
+  }
+  cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& card) const override {
+    return tile({kBackward, kHalfBackward, kFloatBackward, &Tiles::backward_bytes, "ANYATTN_TUNE_BACKWARD"}, problem,
+                card);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const Mma instance;
+  return instance;
+}
+
+}  // namespace anyattn::mma

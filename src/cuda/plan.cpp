@@ -1,0 +1,97 @@
+#include "cuda/plan.hpp"
+
+#include <algorithm>
+
+namespace anyattn::cuda {
+namespace {
+
+constexpr KernelFile kPrepareBackward{"prepare_backward.cuh", "anyattn_prepare_backward"};
+constexpr KernelFile kFinishBackward{"finish_backward.cuh", "anyattn_finish_backward"};
+
+Kernel& define_heads(Kernel& kernel, const Problem& problem) {
+  return kernel.define("element", problem.dtype())
+      .define("head_size", int(problem.head_size))
+      .define("value_size", int(problem.value_size));
+}
+
+void specialise(Tiling& tiling, const Problem& problem, bool aligned) {
+  const bool dense = problem.mask.present() && !problem.has_key_mask();
+  define_heads(tiling.kernel, problem)
+      .define("tile_queries", tiling.tile_queries)
+      .define("tile_keys", tiling.tile_keys)
+      .define("aligned", aligned)
+      .define("key_mask", problem.has_key_mask())
+      .define("dense_mask", dense)
+      .define("mask_element", dense ? problem.mask.dtype : DType::boolean)
+      .define("packed", problem.packing.has_value())
+      .define("banded", !problem.packing && !problem.band.open())
+      .define("softcap", problem.softcap != 0)
+      .define("dropout", problem.dropout != 0);
+}
+
+Geometry geometry(int64_t jobs, const Tiling& tiling, const Card& card) {
+  const int64_t blocks = tiling.persistent ? std::min<int64_t>(jobs, card.multiprocessors) : jobs * tiling.slices;
+  return {blocks, tiling.threads, tiling.shared_bytes};
+}
+
+/// Cuts the units of the last wave along the queries if that fills the card enough to pay for summing their parts.
+/// With grouped heads every unit adds into sums anyway.
+kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& card, const Tiling& tiling,
+                                            bool may_cut) {
+  // Costs are in the time that a job takes for one query.
+  constexpr int64_t kStartCost = 96, kSumCost = 160, kConvertCost = 128;
+  constexpr int64_t kMaxParts = 64;
+
+  const int64_t wave = std::max(card.multiprocessors * tiling.blocks_per_multiprocessor / tiling.slices, 1);
+  const int64_t key_tiles = ceil_div(problem.keys, tiling.tile_keys);
+  const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
+  const int64_t units = problem.batch * problem.heads * key_tiles;
+  const bool grouped = problem.group() > 1;
+  const int64_t rest = grouped ? units : units % wave;
+  const auto cost = [&](int64_t parts) {
+    const int64_t job = ceil_div(query_tiles, parts) * tiling.tile_queries + kStartCost;
+    return parts == 1 && !grouped ? job : ceil_div(rest * parts, wave) * (job + kSumCost) + kConvertCost;
+  };
+  int64_t best = 1;
+  int64_t best_cost = cost(1);
+  for (int64_t parts = 2; may_cut && rest > 0 && parts <= std::min(query_tiles, kMaxParts); ++parts) {
+    if (const int64_t candidate = cost(parts); candidate < best_cost) {
+      best = parts;
+      best_cost = candidate;
+    }
+  }
+  return {.key_tiles = int(key_tiles),
+          .units = int(units),
+          .whole_units = int(best == 1 && !grouped ? units : units - rest),
+          .parts = int(best),
+          .copies = problem.deterministic ? int(problem.group() * best) : 1};
+}
+
+}  // namespace
+
+ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
+  specialise(tiling, problem, aligned);
+  const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
+  return {tiling, geometry(problem.batch * problem.heads * query_tiles, tiling, card), query_tiles};
+}
+
+BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
+  const bool visits_every_query =
+      problem.band.open() && !problem.packing && (!problem.mask.present() || problem.has_key_mask());
+  const bool one_key_tile = problem.keys <= tiling.tile_keys && visits_every_query;
+  const auto schedule = schedule_backward(problem, card, tiling, !problem.deterministic || one_key_tile);
+  const int64_t jobs = schedule.whole_units + int64_t{schedule.units - schedule.whole_units} * schedule.parts;
+
+  specialise(tiling, problem, aligned);
+  tiling.kernel.define("one_key_tile", one_key_tile)
+      .define("mask_gradient", problem.mask_gradient)
+      .define("deterministic", problem.deterministic)
+      .define("ordered_parts", tiling.ordered_parts);
+  BackwardPlan plan{
+      tiling, Kernel(kPrepareBackward), Kernel(kFinishBackward), geometry(jobs, tiling, card), schedule, one_key_tile};
+  define_heads(plan.prepare, problem);
+  define_heads(plan.finish, problem).define("tile_keys", tiling.tile_keys).define("aligned", aligned);
+  return plan;
+}
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,41 @@
+// The plan of a CUDA call: a pure function of the problem, the card and a back end's choice of tiles.
+#pragma once
+
+#include "core/problem.hpp"
+#include "cuda/kernel.hpp"
+
+namespace anyattn::cuda {
+
+/// What a back end decides about its main kernel.
+struct Tiling {
+  Kernel kernel;  // with the back end's own part of its Config
+  int tile_queries, tile_keys;
+  int threads, shared_bytes;
+  int blocks_per_multiprocessor = 1;
+  bool persistent = false;  // a block takes one job after another
+  int slices = 1;           // blocks for each job
+  int ordered_parts = 1;    // see ordering.cuh
+  int tma_swizzle = 0;      // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
+};
+
+/// In both plans, `tiling.kernel` has its whole Config. That holds sizes of heads and tiles and which options are on,
+/// but never a length or a batch size.
+struct ForwardPlan {
+  Tiling tiling;
+  Geometry geometry;
+  int64_t query_tiles;
+};
+
+struct BackwardPlan {
+  Tiling tiling;
+  Kernel prepare, finish;
+  Geometry geometry;
+  kernels::BackwardSchedule schedule;
+  bool one_key_tile;  // then the queries' gradient needs no float32 sums
+};
+
+/// `aligned`: whether the tensors to write have rows aligned to 8 bytes.
+ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, bool aligned);
+BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned);
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,101 @@
+#include "cuda/prepared_mask.hpp"
+
+#include <algorithm>
+
+namespace anyattn::cuda {
+namespace {
+
+constexpr KernelFile kMapMask{"map_mask.cuh", "anyattn_map_mask"};
+constexpr KernelFile kMeasureNorms{"measure_norms.cuh", "anyattn_measure_norms"};
+constexpr KernelFile kFindSpans{"find_spans.cuh", "anyattn_find_spans"};
+
+constexpr int kNormBlocks = 256;
+
+/// A mask that is the same for every key gets no map, which would be larger than the mask.
+bool has_map(const Problem& problem) {
+  return problem.has_key_mask() || (problem.mask.present() && problem.mask.strides[3] != 0);
+}
+
+/// Whether to find the keys that an additive mask hides with a finite bias. That takes a pass over the queries and
+/// keys, which skipping a few short tiles would not repay.
+bool finds_negligible_keys(const Problem& problem) {
+  constexpr int64_t kMinTokens = 2048;
+  return problem.has_key_mask() && problem.mask.dtype != DType::boolean && problem.band.open() &&
+         problem.softcap == 0 && std::min(problem.queries, problem.keys) >= kMinTokens;
+}
+
+Kernel map_kernel(const Problem& problem) {
+  return Kernel(kMapMask).define("mask_element", problem.mask.dtype).define("key_mask", problem.has_key_mask());
+}
+
+Kernel norms_kernel(const Problem& problem) {
+  return Kernel(kMeasureNorms).define("element", problem.dtype()).define("head_size", int(problem.head_size));
+}
+
+}  // namespace
+
+PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace)
+    : problem_(problem) {
+  map_.scoring = {
+      .scale = problem.scale,
+      .softcap = problem.softcap,
+      .sizes = {int(problem.batch), int(problem.heads), int(problem.group()), int(problem.queries), int(problem.keys)},
+      .left = int(std::min(problem.band.left, problem.queries)),
+      .right = int(std::min(problem.band.right, problem.keys)),
+      .mask = view_of(problem.mask),
+      .dropout = Dropout::with_probability(problem.dropout),
+      .dropout_seed = reinterpret_cast<const unsigned long long*>(problem.dropout_seed)};
+  if (problem.packing) {
+    map_.scoring.keys_of_query = spans_ = workspace.take<kernels::Span>(problem.queries + problem.keys);
+    map_.scoring.queries_of_key = spans_ + problem.queries;
+  }
+  if (has_map(problem)) lay_out_map(tiling, pass, workspace);
+  if (finds_negligible_keys(problem)) {
+    map_.norms = norms_ = workspace.take<kernels::Norms>(kNormBlocks);
+    map_.norm_count = kNormBlocks;
+  }
+}
+
+void PreparedMask::lay_out_map(const Tiling& tiling, Pass pass, Workspace& workspace) {
+  const bool by_batch = problem_.mask.strides[0] != 0;
+  const bool by_head = problem_.mask.strides[1] != 0;
+  const bool dense = !problem_.has_key_mask();
+  const int query_tiles = dense ? int(ceil_div(problem_.queries, tiling.tile_queries)) : 1;
+  const int key_tiles = int(ceil_div(problem_.keys, tiling.tile_keys));
+  map_.along_queries = dense && pass == Pass::backward;
+  map_.heads = by_head ? int(problem_.heads) : 1;
+  map_.lines = map_.along_queries ? key_tiles : query_tiles;
+  map_.tile_queries = dense ? tiling.tile_queries : 1;
+  map_.tile_keys = tiling.tile_keys;
+  map_lines_ = (by_batch ? problem_.batch : 1) * map_.heads * map_.lines;
+
+  const int tiles = map_.along_queries ? query_tiles : key_tiles;
+  map_.scoring.map = {.lines = workspace.take<int>(map_lines_ * (2 * tiles + 1)),
+                      .tiles = tiles,
+                      .batch_stride = by_batch ? map_.heads * map_.lines : 0,
+                      .head_stride = by_head ? map_.lines : 0};
+  if (!dense) map_.scoring.key_bias = workspace.take<float>(map_lines_ * tiles * tiling.tile_keys);
+}
+
+std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem) {
+  std::vector<Kernel> list;
+  if (problem.packing) list.emplace_back(kFindSpans);
+  if (finds_negligible_keys(problem)) list.push_back(norms_kernel(problem));
+  if (has_map(problem)) list.push_back(map_kernel(problem));
+  return list;
+}
+
+void PreparedMask::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key) const {
+  if (const auto& packing = problem_.packing) {
+    launcher.launch(
+        Kernel(kFindSpans), {ceil_div(problem_.queries + problem_.keys, 256), 256},
+        kernels::FindSpansParams{scoring(), packing->query_starts, packing->key_starts, int(packing->count), spans_});
+  }
+  if (norms_ != nullptr) {
+    launcher.launch(norms_kernel(problem_), {kNormBlocks, 1024},
+                    kernels::MeasureNormsParams{query.view(), key.view(), scoring().sizes, norms_});
+  }
+  if (map_lines_ > 0) launcher.launch(map_kernel(problem_), {map_lines_, 32 * std::min(scoring().map.tiles, 32)}, map_);
+}
+
+}  // namespace anyattn::cuda
