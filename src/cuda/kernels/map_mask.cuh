@@ -54,15 +54,15 @@ class MaskMapper {
   DEVICE void classify(int tile, float cutoff) {
     const Sizes& sizes = params_.scoring.sizes;
     const int line = int(blockIdx.x) % params_.lines;
-    const int first_query = (params_.along_queries ? tile : line) * params_.tile_queries;
+    const int first_query = Config::key_mask ? 0 : (params_.along_queries ? tile : line) * params_.tile_queries;
     const int first_key = (params_.along_queries ? line : tile) * params_.tile_keys;
-    const int query_end = min(first_query + params_.tile_queries, sizes.queries);
+    const int query_end = Config::key_mask ? 1 : min(first_query + params_.tile_queries, sizes.queries);
     bool visible = false;
     bool partial = false;
     for (int key = first_key + lane(); key < first_key + params_.tile_keys; key += 32) {
       float bias = -infinity();
       if (key < sizes.keys) {
-#pragma unroll 16
+#pragma unroll 8
         for (int query = first_query; query < query_end; ++query) {
           bias = bias_at(query, key);
           visible |= !(bias <= cutoff);

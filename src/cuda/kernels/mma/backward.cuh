@@ -66,22 +66,24 @@ class Backward {
   DEVICE static int first_row(int m = 0) { return (int(threadIdx.x / 32) * kCount + m) * 16; }
   DEVICE Span key_channels() const { return slice_channels<Config::head_size, kSlices>(slice_); }
 
+  DEVICE Span value_channels() const { return slice_channels<Config::value_size, kSlices>(slice_); }
+
+  DEVICE void load_keys(int stage, const Span& key_part, const Span& value_part) const {
+    // A hidden key's weight is 0, but 0 times a NaN or an overflow in its row of K or V would still spoil dQ.
+    const auto visible = [&](int key) { return !Config::key_mask || job_.mask(params_).key_bias()[key] != -infinity(); };
+    const int key_head = int(u32(job_.head) / params_.scoring.sizes.group);
+    const Span keys{job_.first_key, params_.scoring.sizes.keys};
+    shared_.key[stage].template load<kThreads>(params_.key, {job_.batch, key_head, keys, key_part}, visible);
+    shared_.value[stage].template load<kThreads>(params_.value, {job_.batch, key_head, keys, value_part}, visible);
+  }
+
   DEVICE void load(u32 item, int stage) const {
     const Sizes& sizes = params_.scoring.sizes;
     const int slice = int((slice_ + 1 + item) % kSlices);
     const Span key_part = slice_channels<Config::head_size, kSlices>(slice);
     const Span value_part = slice_channels<Config::value_size, kSlices>(slice);
-    if (kSliced || item == 0) {
-      // A hidden key's weight is 0, but 0 times a NaN or an overflow in its row of K or V would still spoil dQ.
-      const auto visible = [&](int key) {
-        return !Config::key_mask || job_.mask(params_).key_bias()[key] != -infinity();
-      };
-      const int key_head = int(u32(job_.head) / sizes.group);
-      const Span keys{job_.first_key, sizes.keys};
-      shared_.key[stage].template load<kThreads>(params_.key, {job_.batch, key_head, keys, key_part}, visible);
-      shared_.value[stage].template load<kThreads>(params_.value, {job_.batch, key_head, keys, value_part}, visible);
-    }
-    const Span queries{job_.first_query(int(item / kSlices)), sizes.queries};
+    if constexpr (kSliced) load_keys(stage, key_part, value_part);
+const Span queries{job_.first_query(int(item / kSlices)), sizes.queries};
     shared_.query[stage].template load<kThreads>(params_.query, {job_.batch, job_.head, queries, key_part});
     shared_.grad_output[stage].template load<kThreads>(params_.grad_output,
                                                        {job_.batch, job_.head, queries, value_part});
@@ -125,7 +127,8 @@ class Backward {
   }
 
   DEVICE void work() const {
-    const auto load_item = [&](u32 item, int stage) { load(item, stage); };
+    if (!kSliced && job_.steps > 0) load_keys(0, key_channels(), value_channels());
+const auto load_item = [&](u32 item, int stage) { load(item, stage); };
     Pipeline<Config::stages, decltype(load_item)> pipeline(job_.steps * kSlices, load_item);
     Fragment<KeyTile::columns> grad_key[kCount] = {};
     Fragment<ValueTile::columns> grad_value[kCount] = {};
@@ -165,16 +168,19 @@ class Backward {
         weigh(false);
         if constexpr (!kSliced) add_grad_weights();
       }
-      add_products(grad_value, Step::kTwoWeights ? value_weights : scores, shared_.grad_output[stage]);
+      LeftOperand<EngineFor<Config::element>, kCount, Config::tile_queries> rounded_weights, rounded_grad_scores;
 #pragma unroll
       for (int m = 0; m < kCount; ++m) {
+        rounded_weights.set(m, Step::kTwoWeights ? value_weights[m] : scores[m]);
         step_of(m).differentiate(grad_scores[m], [&](int i) { return scores[m][i]; });
         if (slice_ == 0) step_of(m).add_to_mask(grad_scores[m]);
+        rounded_grad_scores.set(m, grad_scores[m]);
         shared_.grad_scores.store(first_row(m), grad_scores[m]);
       }
-      add_products(grad_key, grad_scores, shared_.query[stage]);
+      add_products(grad_value, rounded_weights, shared_.grad_output[stage]);
+      add_products(grad_key, rounded_grad_scores, shared_.query[stage]);
 
-      if (threadIdx.x == 0) order_.wait(job_.first_query(step));
+if (threadIdx.x == 0) order_.wait(job_.first_query(step));
       __syncthreads();
       if constexpr (!kSliced) pipeline.template end<true>();
       add_grad_query(keys, job_.first_query(step));
@@ -188,7 +194,7 @@ class Backward {
 #pragma unroll
     for (int m = 0; m < kCount; ++m) {
       job_.deliver_grad_key(grad_key[m], first_row(m), key_channels(), params_);
-      job_.deliver_grad_value(grad_value[m], first_row(m), slice_channels<Config::value_size, kSlices>(slice_),
+      job_.deliver_grad_value(grad_value[m], first_row(m), value_channels(),
                               params_);
     }
   }

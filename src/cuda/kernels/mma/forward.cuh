@@ -42,13 +42,15 @@ struct Forward {
     const auto walk = job.mask(params).key_walk(job.first_query);
     const Span common{job.mask(params).common_keys(job.first_query + first_row + 16 * (kCount - 1)).first,
                       job.mask(params).common_keys(job.first_query + first_row).end};
+    const auto load_queries = [&](int stage, const Span& summed) {
+      shared.query[stage].template load<kThreads>(params.query, {job.batch, job.head, {job.first_query, sizes.queries}, summed});
+    };
+    if (!kSliced && walk.first < walk.end) load_queries(0, {0, Config::head_size});
     const auto load = [&](u32 item, int stage) {
       const Span keys{walk[walk.first + int(item / kSlices)].tile * Config::tile_keys, sizes.keys};
       const Span summed = slice_channels<Config::head_size, kSlices>(int(item % kSlices));
-      if (kSliced || item == 0)
-        shared.query[stage].template load<kThreads>(params.query,
-                                                    {job.batch, job.head, {job.first_query, sizes.queries}, summed});
-      shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
+      if constexpr (kSliced) load_queries(stage, summed);
+shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
       if (item % kSlices == kSlices - 1)
         shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, {job.batch, key_head, keys, channels});
     };
@@ -69,11 +71,13 @@ struct Forward {
                                  shared.key[pipeline.stage()]);
       }
 
+      LeftOperand<EngineFor<Config::element>, kCount, Config::tile_keys> weights;
 #pragma unroll
       for (int m = 0; m < kCount; ++m) {
         if (kQuick && !masked && softmax[m].settled()) {
           float sum[2];
           softmax[m].template quick_part<0, Scores::size>(scores[m], params.scoring.scale, sum);
+          weights.set(m, scores[m]);
           if (softmax[m].accept(sum)) continue;
           scores[m] = {};
           add_row_products<1>(scores + m, shared.query[0], first_row + 16 * m, shared.key[pipeline.stage()]);
@@ -81,10 +85,11 @@ struct Forward {
         float shrink[2];
         job.weigh(scores[m], softmax[m], shrink, params, first_row + 16 * m, visit.tile, masked);
         output[m].scale_rows(shrink);
+        weights.set(m, scores[m]);
       }
 
-      add_products(output, scores, shared.value[kSliced ? 0 : pipeline.stage()]);
-      pipeline.end();
+      add_products(output, weights, shared.value[kSliced ? 0 : pipeline.stage()]);
+pipeline.end();
     }
 
 #pragma unroll

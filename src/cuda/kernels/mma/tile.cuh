@@ -34,8 +34,9 @@ struct alignas(16) Tile {
     constexpr int kRun = 16 / sizeof(Stored);
     constexpr int kRuns = columns / kRun;
     constexpr int kRowsAtOnce = Threads / kRuns;
-    const int first_row = int(threadIdx.x / kRuns);
-    const int column = int(threadIdx.x % kRuns) * kRun;
+    const u32 thread = ptx::opaque(int(threadIdx.x));  // or the addresses are hoisted out of the loop and spill
+    const int first_row = int(thread / kRuns);
+    const int column = int(thread % kRuns) * kRun;
     const int token = place.tokens.first + first_row;
     const int rows_left = place.channels.first + column < place.channels.end ? place.tokens.end - token : 0;
     const auto* source = row_of<Bits<Element>>(view, place.batch, place.head, token) + place.channels.first + column;
@@ -86,17 +87,23 @@ DEVICE void add_row_products(Fragment<Right::rows>* sums, const Left& left, int 
   if constexpr (kWhole < Left::columns) step.template operator()<8>(kWhole);
 }
 
+/// `Count` fragments, rounded to be the left side of a product.
+template <class Engine, int Count, int Columns>
+struct LeftOperand {
+  typename Engine::Left step[Columns / Engine::depth][Count];
+
+  DEVICE void set(int m, const Fragment<Columns>& x) {
+#pragma unroll
+    for (int i = 0; i < Columns / Engine::depth; ++i) step[i][m] = Engine::round_left(x, i * Engine::depth);
+  }
+};
+
 /// sums[m] += left[m] right
-template <int Count, class Right>
-DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const Fragment<Right::rows> (&left)[Count],
-                         const Right& right) {
-  using Engine = typename Right::Engine;
+template <class Engine, int Count, class Right>
+DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOperand<Engine, Count, Right::rows>& left, const Right& right) {
 #pragma unroll
-  for (int row = 0; row < Right::rows; row += Engine::depth) {
-    typename Engine::Left a[Count];
-#pragma unroll
-    for (int m = 0; m < Count; ++m) a[m] = Engine::round_left(left[m], row);
-    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(row, 0));
+  for (int i = 0; i < Right::rows / Engine::depth; ++i) {
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, left.step[i], right.at(i * Engine::depth, 0));
   }
 }
 
