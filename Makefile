@@ -45,6 +45,9 @@ lint-cpp: configure-tests
 	@command -v clang-format && command -v clang-tidy || { echo "Install clang-format and clang-tidy 14"; exit 1; }
 	clang-format --dry-run --Werror $(SOURCES)
 	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet
+	cmake --build $(BUILD) --target anyattn_kernel_sources
+	clang-tidy --quiet --header-filter=src/cuda/kernels tests/lint/kernels.cu -- -std=c++20 -x cuda --cuda-device-only \
+	  --cuda-gpu-arch=sm_86 -nocudainc -nocudalib -Isrc/cuda/kernels -I$(BUILD)/src/cuda/generated
 
 configure-tests: $(ENVIRONMENT)
 	$(CONFIGURE) -DANYATTN_BUILD_TESTS=ON || { rm -f $(BUILD)/CMakeCache.txt; \

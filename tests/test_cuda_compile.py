@@ -66,6 +66,49 @@ def test_other_kernels_do_not_serialise(head_size, value_size, dtype, mask, caus
     assert_not_serialised(compile_for(90, *tensors, mask and key_mask(4096, mask), is_causal=causal))
 
 
+SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_every_head_size_is_fused_and_fits_the_card(architecture, dtype):
+    """The kernels assert that they use just the shared memory that the plan names."""
+    pairs = [(size, size) for size in range(1, 513)] + [(8, 512), (512, 8), (128, 136), (192, 128)]
+    for head_size, value_size in pairs:
+        plan = explain_for(architecture, *stand_ins(1, 8, 1024, 1024, head_size, value_size, dtype))
+        on_hopper = architecture == 90 and dtype != torch.float32 and max(head_size, value_size) <= 256
+        assert plan.backend == ("hopper" if on_hopper else "mma")
+        forward, backward = map(int, re.findall(r"(\d+) bytes of shared memory", str(plan)))
+        assert max(forward, backward) <= SHARED_BYTES[architecture], plan
+
+
+@pytest.mark.parametrize(
+    ("head_size", "dtype"),
+    [(40, torch.float16), (72, torch.bfloat16), (128, torch.float16), (512, torch.float16), (160, torch.float32)],
+)
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 120])
+def test_mma_compiles_for_the_real_card(architecture, head_size, dtype):
+    report = compile_for(architecture, *stand_ins(1, 8, 1024, 1024, head_size, dtype=dtype))
+    assert f"'anyattn_mma_forward' for 'sm_{architecture}'" in report
+    assert f"'anyattn_mma_backward' for 'sm_{architecture}'" in report
+    assert spilled_bytes(report) <= 256, report  # a few words, never a tile
+
+
+@pytest.mark.parametrize(("architecture", "backend"), [(75, "mma"), (86, "mma"), (90, "hopper")])
+@pytest.mark.parametrize("features", ["dense", "keys", "scores"])
+def test_every_option_compiles(architecture, backend, features):
+    tensors = stand_ins(2, 4, 2048, 2048, 64, dtype=torch.float16)
+    options = {
+        "dense": {"attn_mask": torch.empty(2048, 2048, dtype=torch.bool, device="meta"), "deterministic": True},
+        "keys": {"attn_mask": key_mask(2048, torch.float32).requires_grad_()},
+        "scores": {"dropout_p": 0.1, "softcap": 30.0, "window": (100, 20)},
+    }[features]
+    report = compile_for(architecture, *tensors, backend=backend, **options)
+    assert f"anyattn_{backend}_backward" in report
+    assert not re.search(r"C75\d\d", report), report
+
+
 def test_lengths_and_batch_sizes_share_kernels(cache):
     compile_for(90, *stand_ins(1, 24, 4608, 4608, 128))
     before = sorted(cache.iterdir())

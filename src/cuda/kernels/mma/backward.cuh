@@ -70,7 +70,9 @@ class Backward {
 
   DEVICE void load_keys(int stage, const Span& key_part, const Span& value_part) const {
     // A hidden key's weight is 0, but 0 times a NaN or an overflow in its row of K or V would still spoil dQ.
-    const auto visible = [&](int key) { return !Config::key_mask || job_.mask(params_).key_bias()[key] != -infinity(); };
+    const auto visible = [&](int key) {
+      return !Config::key_mask || job_.mask(params_).key_bias()[key] != -infinity();
+    };
     const int key_head = int(u32(job_.head) / params_.scoring.sizes.group);
     const Span keys{job_.first_key, params_.scoring.sizes.keys};
     shared_.key[stage].template load<kThreads>(params_.key, {job_.batch, key_head, keys, key_part}, visible);
@@ -83,7 +85,7 @@ class Backward {
     const Span key_part = slice_channels<Config::head_size, kSlices>(slice);
     const Span value_part = slice_channels<Config::value_size, kSlices>(slice);
     if constexpr (kSliced) load_keys(stage, key_part, value_part);
-const Span queries{job_.first_query(int(item / kSlices)), sizes.queries};
+    const Span queries{job_.first_query(int(item / kSlices)), sizes.queries};
     shared_.query[stage].template load<kThreads>(params_.query, {job_.batch, job_.head, queries, key_part});
     shared_.grad_output[stage].template load<kThreads>(params_.grad_output,
                                                        {job_.batch, job_.head, queries, value_part});
@@ -128,7 +130,7 @@ const Span queries{job_.first_query(int(item / kSlices)), sizes.queries};
 
   DEVICE void work() const {
     if (!kSliced && job_.steps > 0) load_keys(0, key_channels(), value_channels());
-const auto load_item = [&](u32 item, int stage) { load(item, stage); };
+    const auto load_item = [&](u32 item, int stage) { load(item, stage); };
     Pipeline<Config::stages, decltype(load_item)> pipeline(job_.steps * kSlices, load_item);
     Fragment<KeyTile::columns> grad_key[kCount] = {};
     Fragment<ValueTile::columns> grad_value[kCount] = {};
@@ -180,7 +182,7 @@ const auto load_item = [&](u32 item, int stage) { load(item, stage); };
       add_products(grad_value, rounded_weights, shared_.grad_output[stage]);
       add_products(grad_key, rounded_grad_scores, shared_.query[stage]);
 
-if (threadIdx.x == 0) order_.wait(job_.first_query(step));
+      if (threadIdx.x == 0) order_.wait(job_.first_query(step));
       __syncthreads();
       if constexpr (!kSliced) pipeline.template end<true>();
       add_grad_query(keys, job_.first_query(step));
@@ -194,8 +196,7 @@ if (threadIdx.x == 0) order_.wait(job_.first_query(step));
 #pragma unroll
     for (int m = 0; m < kCount; ++m) {
       job_.deliver_grad_key(grad_key[m], first_row(m), key_channels(), params_);
-      job_.deliver_grad_value(grad_value[m], first_row(m), value_channels(),
-                              params_);
+      job_.deliver_grad_value(grad_value[m], first_row(m), value_channels(), params_);
     }
   }
 

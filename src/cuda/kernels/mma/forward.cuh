@@ -43,14 +43,15 @@ struct Forward {
     const Span common{job.mask(params).common_keys(job.first_query + first_row + 16 * (kCount - 1)).first,
                       job.mask(params).common_keys(job.first_query + first_row).end};
     const auto load_queries = [&](int stage, const Span& summed) {
-      shared.query[stage].template load<kThreads>(params.query, {job.batch, job.head, {job.first_query, sizes.queries}, summed});
+      shared.query[stage].template load<kThreads>(params.query,
+                                                  {job.batch, job.head, {job.first_query, sizes.queries}, summed});
     };
     if (!kSliced && walk.first < walk.end) load_queries(0, {0, Config::head_size});
     const auto load = [&](u32 item, int stage) {
       const Span keys{walk[walk.first + int(item / kSlices)].tile * Config::tile_keys, sizes.keys};
       const Span summed = slice_channels<Config::head_size, kSlices>(int(item % kSlices));
       if constexpr (kSliced) load_queries(stage, summed);
-shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
+      shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
       if (item % kSlices == kSlices - 1)
         shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, {job.batch, key_head, keys, channels});
     };
@@ -89,7 +90,7 @@ shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys
       }
 
       add_products(output, weights, shared.value[kSliced ? 0 : pipeline.stage()]);
-pipeline.end();
+      pipeline.end();
     }
 
 #pragma unroll

@@ -100,7 +100,8 @@ struct LeftOperand {
 
 /// sums[m] += left[m] right
 template <class Engine, int Count, class Right>
-DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOperand<Engine, Count, Right::rows>& left, const Right& right) {
+DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOperand<Engine, Count, Right::rows>& left,
+                         const Right& right) {
 #pragma unroll
   for (int i = 0; i < Right::rows / Engine::depth; ++i) {
     Engine::template add<true, Engine::depth, Right::pitch>(sums, left.step[i], right.at(i * Engine::depth, 0));

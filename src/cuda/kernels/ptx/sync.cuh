@@ -39,9 +39,9 @@ DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 /// knowing the warpgroup's register limit; it moves none across this.
 DEVICE void scheduling_fence() {
   asm volatile(
-      "{.reg .pred never; .reg .u32 blocks; mov.u32 blocks, %nctaid.z; setp.eq.u32 never, blocks, 2;"
-      "@never trap;}" ::
-          : "memory");
+      "{.reg .pred never; .reg .u32 depth; mov.u32 depth, %%nctaid.z; setp.eq.u32 never, depth, %0; @never trap;}" ::
+          "n"(2)
+      : "memory");
 }
 
 /// Moves a warpgroup from `From` registers a thread to `To`.
