@@ -51,7 +51,7 @@ ERRORS = [
     ({"window": (1.5, 2)}, TypeError, r"window is \(1.5, 2\)"),
     ({"window": (-2, 0)}, ValueError, r"window is \(-2, 0\)"),
     ({"precision": "fp4"}, ValueError, "precision is 'fp4'.*exact, int8, int8_fp8"),
-    ({"backend": "flash"}, ValueError, "backend is 'flash'.*cpu, hopper, sliced"),
+    ({"backend": "flash"}, ValueError, "backend is 'flash'.*cpu, hopper, mma, sliced"),
     ({"backend": "hopper"}, NotImplementedError, '"hopper" cannot run this call: the tensors are on cpu'),
     ({"backend": "cpu", "dropout_p": 0.5}, NotImplementedError, '"cpu" cannot run this call.*dropout'),
     ({"backend": "cpu", "precision": "int8"}, NotImplementedError, "int8.*cannot be forced"),

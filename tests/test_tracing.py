@@ -89,7 +89,7 @@ def test_opcheck(mask_gradient):
     mask = CPU.randn(2, 1, 11, 9).mT.requires_grad_(mask_gradient)
     flags = NEEDS_BACKWARD | (MASK_GRADIENT if mask_gradient else 0)
     results = torch.library.opcheck(
-        torch.ops.anyattn.forward, (None, *inputs, mask, flags, 0, 0, 0.0, 0.0, 0.0, -1, -1)
+        torch.ops.anyattn.forward, (None, *inputs, mask, None, None, flags, 0, 0, 0.0, 0.0, 0.0, -1, -1)
     )
     assert set(results.values()) == {"SUCCESS"}
 

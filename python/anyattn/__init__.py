@@ -7,16 +7,20 @@ from . import _native
 from ._stats import stats
 
 __version__ = _native.version()
-__all__ = ["Plan", "attention", "disable", "enable", "explain", "stats"]
+__all__ = ["Plan", "attention", "attention_varlen", "disable", "enable", "explain", "merge", "stats"]
 
 if TYPE_CHECKING:
     from ._attention import attention
     from ._explain import Plan, explain
+    from ._merge import merge
     from ._routing import disable, enable
+    from ._varlen import attention_varlen
 else:
     # These need torch, which is imported only when one of them is first used.
     _MODULES = {
         "attention": "_attention",
+        "attention_varlen": "_varlen",
+        "merge": "_merge",
         "Plan": "_explain",
         "explain": "_explain",
         "disable": "_routing",

@@ -28,11 +28,11 @@ def read_arguments(
 ) -> tuple[list[Call], tuple[int, ...] | None]:
     """Gives what `split_into_calls` does, with None for the shape where the one call's result needs no reshaping."""
     if type(query) is not Tensor or query.is_nested:
-        _check_tensor("query", query)
+        check_tensor("query", query)
     if type(key) is not Tensor or key.is_nested:
-        _check_tensor("key", key)
+        check_tensor("key", key)
     if type(value) is not Tensor or value.is_nested:
-        _check_tensor("value", value)
+        check_tensor("value", value)
 
     flags = CAUSAL if is_causal else 0
     left = right = -1
@@ -45,7 +45,7 @@ def read_arguments(
             offset = _causal_offset(mask, query, key)
             mask, right = None, offset if right == -1 else min(right, offset)
         else:
-            _check_tensor("attn_mask", mask)
+            check_tensor("attn_mask", mask)
 
     device_type = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
@@ -103,7 +103,7 @@ def _causal_offset(bias: Any, query: Tensor, key: Tensor) -> int:
     return offset
 
 
-def _check_tensor(name: str, tensor: object) -> None:
+def check_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
     if tensor.is_nested:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from . import _autograd, _dispatch, _operators, _sliced
 from ._arguments import read_arguments
 from ._call import Call
+from ._dropout import draw_seed
 
 _is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch.jit is being removed
 
@@ -81,13 +82,13 @@ def attention(
         window: (left, right). Query i sees the keys i - left <= j <= i + right; -1 leaves a side open.
         softcap: Scores become softcap * tanh(score / softcap), before the mask is added.
         return_lse: Also return each row's log-sum-exp: float32, shaped (..., heads, queries), and differentiable.
-        backend: "hopper", "cpu" or "sliced". The call runs there or raises.
+        backend: "hopper", "mma", "cpu" or "sliced". The call runs there or raises.
     """
     calls, leading = read_arguments(
         query, key, value, attn_mask, dropout_p, is_causal,
         scale, enable_gqa, precision, deterministic, window, softcap, backend,
     )  # fmt: skip
-    run = _route(calls[0])
+    run = choose_route(calls[0])
     if leading is None:
         output, lse = run(calls[0], return_lse)
         return output if lse is None else (output, lse)
@@ -96,13 +97,13 @@ def attention(
     return (output, _join([lse for _, lse in results if lse is not None], leading)) if return_lse else output
 
 
-def _route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
+def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
     """The eager route writes through raw pointers, which anything that watches torch's operators would miss."""
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return _run_transformed
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_jit_tracing():
         return _operators.run
-    query, key, value, mask, _ = call
+    query, key, value, mask, _, _, _ = call
     if type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor):
         return _autograd.run
     return _operators.run
@@ -112,7 +113,7 @@ def _run_transformed(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | Non
     """Forward-mode derivatives and torch.func's transforms follow the torch operations of `sliced`."""
     _autograd.require_sliced(call, "under forward-mode AD or a torch.func transform")
     _dispatch.plan(call._replace(options=call.options._replace(backend=_dispatch.SLICED, precision=0)))
-    output, lse = _sliced.forward(call, _sliced.draw_seeds(call))
+    output, lse = _sliced.forward(call, draw_seed(call))
     return output, lse if return_lse else None
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dispatch, _sliced
+from . import _dispatch
 from ._call import Call
+from ._dropout import draw_seed
 from ._native import NEEDS_BACKWARD
 from ._stats import BACKEND_NAMES
 
@@ -19,9 +20,9 @@ def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     else:
         backend = _dispatch.plan(call)
         if not return_lse:
-            return _dispatch.forward(call, backend, _sliced.draw_seeds(call), None), None
+            return _dispatch.forward(call, backend, draw_seed(call), None), None
         lse = _dispatch.empty_lse(call.query)
-        output = _dispatch.forward(call, backend, _sliced.draw_seeds(call), lse)
+        output = _dispatch.forward(call, backend, draw_seed(call), lse)
     return output, lse[0]
 
 
@@ -45,11 +46,11 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call, return_lse: bool
     ) -> Tensor | tuple[Tensor, Tensor]:
         backend = _dispatch.plan(call)
-        seeds, lse = _sliced.draw_seeds(call), _dispatch.empty_lse(query)
-        output = _dispatch.forward(call, backend, seeds, lse)
+        seed, lse = draw_seed(call), _dispatch.empty_lse(query)
+        output = _dispatch.forward(call, backend, seed, lse)
         # Checkpointing matches saved tensors by order and shape. With lse first, a recomputation that goes through
         # torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
-        ctx.save_for_backward(lse, output, seeds, query, key, value, mask)
+        ctx.save_for_backward(lse, output, seed, query, key, value, mask, call.query_starts, call.key_starts)
         ctx.plan = call.options, backend
         if not return_lse:
             return output
@@ -58,11 +59,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        lse, output, seeds, query, key, value, mask = ctx.saved_tensors
+        lse, output, seed, query, key, value, mask, query_starts, key_starts = ctx.saved_tensors
         options, backend = ctx.plan
-        call = Call(query, key, value, mask, options)
+        call = Call(query, key, value, mask, options, query_starts, key_starts)
         backend = backward_backend(call, backend)
-        return (*_dispatch.backward(call, backend, seeds, output, lse, grad_output, grad_lse), None, None)
+        return (*_dispatch.backward(call, backend, seed, output, lse, grad_output, grad_lse), None, None)
 
 
 # Function.apply is a Python wrapper for torch.func's transforms, which never come this way. It costs microseconds.

@@ -22,13 +22,15 @@ class Options(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Every tensor has four axes. The binding reads the fields by position."""
+    """Query, key, value and mask have four axes. The binding reads the fields by position."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     mask: Tensor | None
     options: Options
+    query_starts: Tensor | None = None  # both int32, if the sequences are packed
+    key_starts: Tensor | None = None
 
 
 def read_backend(name: str | None) -> int:

@@ -27,22 +27,22 @@ def empty_lse(query: Tensor) -> Tensor:
     return query.new_empty((2, batch, heads, queries), dtype=torch.float32)
 
 
-def forward(call: Call, backend: int, seeds: Tensor | None, lse: Tensor | None) -> Tensor:
+def forward(call: Call, backend: int, seed: Tensor | None, lse: Tensor | None) -> Tensor:
     """Gives the output, and fills `lse` (from `empty_lse`) if that is given."""
     if backend == SLICED:
-        output, rows = _sliced.forward(call, seeds)
+        output, rows = _sliced.forward(call, seed)
         if lse is not None:
             lse[0], lse[1] = rows, 0
         return output
     output = empty_in_order(call.query, call.value.shape[3])
-    _native.forward(call, output, lse)
+    _native.forward(call, seed, output, lse)
     return output
 
 
 def backward(
     call: Call,
     backend: int,
-    seeds: Tensor | None,
+    seed: Tensor | None,
     output: Tensor,
     lse: Tensor,
     grad_output: Tensor | None,
@@ -52,10 +52,14 @@ def backward(
     if grad_output is None:
         grad_output = torch.zeros_like(output)
     if backend == SLICED:
-        return _sliced.backward(call, seeds, grad_output, None if grad_lse is None else grad_lse[0])
-    query, key, value, _, _ = call
+        return _sliced.backward(call, seed, grad_output, None if grad_lse is None else grad_lse[0])
+    query, key, value, mask, options, _, _ = call
     channels = query.shape[3]
     gradients = empty_in_order(query, channels), empty_in_order(key, channels), empty_in_order(value, value.shape[3])
     grad_lse = None if grad_lse is None else grad_lse[:1].contiguous()
-    _native.backward(call, output, lse, grad_output, grad_lse, *gradients)
-    return (*gradients, None)
+    if mask is None or not options.flags & _native.MASK_GRADIENT:
+        _native.backward(call, seed, output, lse, grad_output, grad_lse, *gradients, None)
+        return (*gradients, None)
+    grad_mask = mask.new_empty(mask.shape, dtype=torch.float32)
+    _native.backward(call, seed, output, lse, grad_output, grad_lse, *gradients, grad_mask)
+    return (*gradients, grad_mask.to(mask.dtype))

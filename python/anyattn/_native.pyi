@@ -25,9 +25,10 @@ def explain(call: Call, architecture: int, /) -> tuple[int, int, str]: ...
 def compile(call: Call, architecture: int, /) -> str: ...
 
 # lse is (2, B, H, L), the log-sum-exp and then its residual; grad_lse is (1, B, H, L).
-def forward(call: Call, output: Tensor, lse: Tensor | None, /) -> None: ...
+def forward(call: Call, seed: Tensor | None, output: Tensor, lse: Tensor | None, /) -> None: ...
 def backward(
     call: Call,
+    seed: Tensor | None,
     output: Tensor,
     lse: Tensor,
     grad_output: Tensor,
@@ -35,5 +36,6 @@ def backward(
     grad_query: Tensor,
     grad_key: Tensor,
     grad_value: Tensor,
+    grad_mask: Tensor | None,
     /,
 ) -> None: ...

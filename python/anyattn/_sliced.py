@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ._call import Call
+from ._dropout import kept_weights
 from ._layout import empty_in_order
 from ._native import CAUSAL, HAS_SCALE, MASK_GRADIENT
 
@@ -34,16 +35,7 @@ class _Weights(NamedTuple):
     tanh: Tensor | None  # of the scores over the softcap
 
 
-def draw_seeds(call: Call) -> Tensor | None:
-    """One random word for each query and each key, from which `_dropout_factors` derives every score's fate."""
-    if not call.options.dropout > 0:
-        return None
-    batch, heads, queries, _ = call.query.shape
-    shape = (batch, heads, queries + call.key.shape[2])
-    return torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32, device=call.query.device)
-
-
-def forward(call: Call, seeds: Tensor | None) -> tuple[Tensor, Tensor]:
+def forward(call: Call, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     """Gives the output and the log-sum-exp."""
     query, value = call.query, call.value
     # Adding the empty sums gives the results whatever axis or tangent vmap or jvp has put on an input.
@@ -56,15 +48,15 @@ def forward(call: Call, seeds: Tensor | None) -> tuple[Tensor, Tensor]:
         for part in _slices(call):
             weights = _weights(call, part)
             kept = weights.probabilities
-            if seeds is not None:
-                kept = kept * _dropout_factors(call, part, seeds)
+            if seed is not None:
+                kept = kept * _dropout_factors(call, part, seed)
             output[part.queries] = _times(kept, _widen(value[part.keys])).to(output.dtype)
             lse[part.queries] = weights.lse.float()
     return output, lse
 
 
 def backward(
-    call: Call, seeds: Tensor | None, grad_output: Tensor, grad_lse: Tensor | None
+    call: Call, seed: Tensor | None, grad_output: Tensor, grad_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Gives the gradients of query, key, value and, if the call asks for it, the mask.
 
@@ -72,7 +64,7 @@ def backward(
         dV = (P F)^T dO        dP = F (dO V^T)        dS = P (dP - rowsum(P dP) + dlse)
     dS is the mask's gradient. Through the softcap and the scale it gives dQ = dS K and dK = dS^T Q.
     """
-    query, key, value, mask, options = call
+    query, key, value, mask, options, _, _ = call
     wide = _wide_dtype(query)
     grad_query = empty_in_order(query, query.shape[3]).zero_()
     grad_key, grad_value = key.new_zeros(key.shape, dtype=wide), value.new_zeros(value.shape, dtype=wide)
@@ -84,8 +76,8 @@ def backward(
             probabilities, _, hidden, tanh = _weights(call, part)
             grad_rows, values = _widen(grad_output[part.queries]), _widen(value[part.keys])
             kept, grad_scores = probabilities, _times(grad_rows, values.mT)
-            if seeds is not None:
-                factors = _dropout_factors(call, part, seeds)
+            if seed is not None:
+                factors = _dropout_factors(call, part, seed)
                 kept, grad_scores = kept * factors, grad_scores * factors
             grad_value[part.keys].add_(_transposed_times(kept, grad_rows, values.shape[1]))
 
@@ -121,7 +113,8 @@ def _slices(call: Call) -> Iterator[_Slice]:
     rows = max(1, (CPU_SCORES if call.query.is_cpu else ACCELERATOR_SCORES) // (group * keys))
     head_step = max(1, rows // queries)
     batch_step = max(1, head_step // kv_heads)
-    left, right = _band(call)
+    # Narrowing the keys of packed sequences would mean waiting for the device to tell their offsets.
+    left, right = _band(call) if call.query_starts is None else (queries, keys)
     starts = range(0, batch, batch_step), range(0, kv_heads, head_step), range(0, queries, rows)
     for first_sample, first_head, first_row in itertools.product(*starts):
         samples = slice(first_sample, first_sample + batch_step)
@@ -140,7 +133,7 @@ def _weights(call: Call, part: _Slice) -> _Weights:
     if call.options.softcap > 0:
         tanh = (scores / call.options.softcap).tanh_()
         scores = tanh * call.options.softcap
-    hidden = _outside_band(call, part)
+    hidden = _out_of_reach(call, part)
     if call.mask is not None:
         mask = _mask_part(call.mask, part)
         if mask.dtype == torch.bool:
@@ -156,20 +149,12 @@ def _weights(call: Call, part: _Slice) -> _Weights:
     return _Weights(exponentials / total, (peak + total.log()).squeeze(3), hidden, tanh)
 
 
-def _dropout_factors(call: Call, part: _Slice, seeds: Tensor) -> Tensor:
-    """0 or 1 / (1 - p) for each score, from a hash of its query's and its key's seeds.
-
-    Unlike a generator's stream, the hash can be repeated in the backward and in a CUDA graph, however it is sliced.
-    """
-    samples, heads, rows = part.queries
-    key_seeds = seeds[samples, heads, call.query.shape[2] :][:, :, part.keys[2]]
-    bits = seeds[samples, heads, rows].unsqueeze(3) ^ key_seeds.unsqueeze(2)
-    for multiplier in (0x2C1B3C6D, 0x297A2D39):
-        bits *= multiplier
-        bits ^= (bits >> 16) & 0xFFFF
-    bits *= 0x45D9F3B5
+def _dropout_factors(call: Call, part: _Slice, seed: Tensor) -> Tensor:
+    """0 or 1 / (1 - p) for each score."""
+    batch, heads, _, _ = call.query.shape
+    matrices = torch.arange(batch * heads, device=seed.device).view(batch, heads)[part.queries[:2]]
     dropout = call.options.dropout
-    kept = bits >= min(round(dropout * 2**32) - 2**31, 2**31 - 1)
+    kept = kept_weights(seed, dropout, matrices, part.queries[2], part.keys[2])
     return kept.to(_wide_dtype(call.query)) * (1 / (1 - dropout) if dropout < 1 else 0.0)
 
 
@@ -181,14 +166,22 @@ def _band(call: Call) -> tuple[int, int]:
     return min(left, queries), 0 if options.flags & CAUSAL else min(right, keys)
 
 
-def _outside_band(call: Call, part: _Slice) -> Tensor | None:
+def _out_of_reach(call: Call, part: _Slice) -> Tensor | None:
+    """The scores that position hides: those outside the band, or outside a packed query's sequence."""
     left, right = _band(call)
     rows, keys = part.queries[2], part.keys[2]
-    if keys.start >= rows.stop - 1 - left and keys.stop - 1 <= rows.start + right:
+    if call.query_starts is None and keys.start >= rows.stop - 1 - left and keys.stop - 1 <= rows.start + right:
         return None
     row = torch.arange(rows.start, rows.stop, device=call.query.device).unsqueeze(1)
     key = torch.arange(keys.start, keys.stop, device=call.query.device)
-    return (key < row - left) | (key > row + right)
+    if call.query_starts is None or call.key_starts is None:
+        return (key < row - left) | (key > row + right)
+    # A query of no sequence gets the same entry twice, and so no keys.
+    following = torch.searchsorted(call.query_starts.long(), row, right=True)
+    own, following = (following - 1).clamp(min=0), following.clamp(max=len(call.query_starts) - 1)
+    first, end = call.key_starts[own], call.key_starts[following]
+    diagonal = row - call.query_starts[own] + first
+    return (key < torch.maximum(first, diagonal - left)) | (key >= torch.minimum(end, diagonal + right + 1))
 
 
 def _mask_part(mask: Tensor, part: _Slice) -> Tensor:

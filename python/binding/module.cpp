@@ -32,13 +32,15 @@ void call_without_gil(Function function, Arguments... arguments) {
 /// `call` is an anyattn._call.Call.
 anyattn_problem read_problem(TensorReader& read, const nb::tuple& call) {
   const auto options = nb::cast<nb::tuple>(call[4]);
+  const nb::handle query_starts = call[5];
+  const bool packed = !query_starts.is_none();
   return {
       .size = sizeof(anyattn_problem),
       .query = read("query", call[0]),
       .key = read("key", call[1]),
       .value = read("value", call[2]),
       .mask = read("attn_mask", call[3]),
-      .flags = nb::cast<uint32_t>(options[0]),
+      .flags = nb::cast<uint32_t>(options[0]) | (packed ? uint32_t{ANYATTN_PACKED} : 0),
       .backend = nb::cast<int32_t>(options[1]),
       .precision = nb::cast<int32_t>(options[2]),
       .scale = nb::cast<double>(options[3]),
@@ -46,7 +48,22 @@ anyattn_problem read_problem(TensorReader& read, const nb::tuple& call) {
       .dropout = nb::cast<double>(options[5]),
       .window_left = nb::cast<int64_t>(options[6]),
       .window_right = nb::cast<int64_t>(options[7]),
+      .sequences = packed ? nb::cast<int64_t>(query_starts.attr("numel")()) - 1 : 0,
   };
+}
+
+/// Adds the addresses that only a run needs.
+anyattn_problem read_problem_to_run(TensorReader& read, const nb::tuple& call, nb::handle seed) {
+  anyattn_problem problem = read_problem(read, call);
+  if (problem.dropout > 0) {
+    problem.dropout_seed = static_cast<const uint64_t*>(read_integers("seed", seed, "int64", 1, call[0]));
+  }
+  if ((problem.flags & ANYATTN_PACKED) != 0) {
+    const int64_t count = problem.sequences + 1;
+    problem.query_starts = static_cast<const int32_t*>(read_integers("cu_seqlens_q", call[5], "int32", count, call[0]));
+    problem.key_starts = static_cast<const int32_t*>(read_integers("cu_seqlens_k", call[6], "int32", count, call[0]));
+  }
+  return problem;
 }
 
 /// With a nonzero architecture, tensors on any device stand in for CUDA ones.
@@ -93,9 +110,9 @@ void launch(nb::handle query, const anyattn_problem& problem, const Tensors& ten
   call_without_gil(kRun, &problem, &tensors, &context);
 }
 
-void forward(const nb::tuple& call, nb::handle output, nb::handle lse) {
+void forward(const nb::tuple& call, nb::handle seed, nb::handle output, nb::handle lse) {
   TensorReader read(/*needs_data=*/true);
-  const anyattn_problem problem = read_problem(read, call);
+  const anyattn_problem problem = read_problem_to_run(read, call, seed);
   float* planes = read_planes(read, "lse", lse, 2, problem);
   const anyattn_forward_tensors tensors{
       .size = sizeof(anyattn_forward_tensors),
@@ -106,10 +123,11 @@ void forward(const nb::tuple& call, nb::handle output, nb::handle lse) {
   launch<anyattn_forward_workspace, anyattn_forward>(call[0], problem, tensors);
 }
 
-void backward(const nb::tuple& call, nb::handle output, nb::handle lse, nb::handle grad_output, nb::handle grad_lse,
-              nb::handle grad_query, nb::handle grad_key, nb::handle grad_value) {
+void backward(const nb::tuple& call, nb::handle seed, nb::handle output, nb::handle lse, nb::handle grad_output,
+              nb::handle grad_lse, nb::handle grad_query, nb::handle grad_key, nb::handle grad_value,
+              nb::handle grad_mask) {
   TensorReader read(/*needs_data=*/true);
-  const anyattn_problem problem = read_problem(read, call);
+  const anyattn_problem problem = read_problem_to_run(read, call, seed);
   float* planes = read_planes(read, "lse", lse, 2, problem);
   const anyattn_backward_tensors tensors{
       .size = sizeof(anyattn_backward_tensors),
@@ -121,6 +139,7 @@ void backward(const nb::tuple& call, nb::handle output, nb::handle lse, nb::hand
       .grad_query = read("grad_query", grad_query),
       .grad_key = read("grad_key", grad_key),
       .grad_value = read("grad_value", grad_value),
+      .grad_mask = read("grad_mask", grad_mask),
   };
   launch<anyattn_backward_workspace, anyattn_backward>(call[0], problem, tensors);
 }
@@ -185,8 +204,8 @@ void define_module(nb::module_& module) {
   module.def("plan", plan);
   module.def("explain", explain);
   module.def("compile", compile);
-  module.def("forward", forward, given, given, optional);
-  module.def("backward", backward, given, given, given, given, optional, given, given, given);
+  module.def("forward", forward, given, optional, given, optional);
+  module.def("backward", backward, given, optional, given, given, given, optional, given, given, given, optional);
 }
 
 }  // namespace

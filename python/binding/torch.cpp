@@ -147,6 +147,16 @@ anyattn_tensor TensorReader::operator()(const char* name, nb::handle tensor) {
   return result;
 }
 
+const void* read_integers(const char* name, nb::handle tensor, const char* dtype, int64_t count, nb::handle like) {
+  const bool fits = !tensor.is_none() && nb::getattr(tensor, "dtype").is(nb::getattr(torch.module, dtype)) &&
+                    nb::getattr(tensor, "device").equal(nb::getattr(like, "device")) &&
+                    nb::cast<int64_t>(tensor.attr("numel")()) == count &&
+                    nb::cast<bool>(tensor.attr("is_contiguous")());
+  if (fits) return data_pointer(tensor);
+  throw std::invalid_argument(std::string(name) + " must be a contiguous " + dtype + " tensor of size " +
+                              std::to_string(count) + " on the query's device");
+}
+
 anyattn_context context_for(const anyattn_tensor& tensor) {
   anyattn_context context{.size = sizeof(anyattn_context)};
   if (tensor.device_type == ANYATTN_DEVICE_CUDA) {

@@ -30,6 +30,9 @@ class TensorReader {
   std::vector<nb::object> copies_;
 };
 
+/// The address of `count` contiguous integers on the device of `like`. `dtype` is their type's name in torch.
+const void* read_integers(const char* name, nb::handle tensor, const char* dtype, int64_t count, nb::handle like);
+
 /// The current stream of a CUDA tensor's device, or torch's threads for a CPU tensor.
 anyattn_context context_for(const anyattn_tensor& tensor);
 
