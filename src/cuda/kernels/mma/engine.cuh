@@ -1,8 +1,9 @@
 // The three ways in which a warp multiplies: 16-bit tensor cores, three TF32 products for float32 accuracy, and plain
 // multiply-adds where a card has neither. They share the fragment layout, so the kernels do not tell them apart.
 //
-// An engine adds one step of `Depth` along the summed axis. An operand in shared memory is given by the address of its
-// first element. The summed axis runs along its rows, or across them if it is `Transposed`.
+// An engine adds one step of `Depth` along the summed axis. An operand in shared memory starts `skip` elements after
+// `origin`, and `skip` is a constant once loops are unrolled. The summed axis runs along its rows, or across them if it
+// is `Transposed`.
 #pragma once
 
 #include "fragment.cuh"
@@ -21,12 +22,17 @@ struct HalfEngine {
     u32 x[4];
   };
 
+  /// Keeps `skip` apart from the rest, so that it becomes the instruction's immediate offset and takes no register.
+  DEVICE static u32 address_of(const u16* origin, int lane_offset, int skip) {
+    return ptx::indivisible(shared_address(origin) + 2 * lane_offset) + 2 * skip;
+  }
+
   template <bool Transposed, int Depth, int Pitch>
-  DEVICE static Left load_left(const u16* origin) {
+  DEVICE static Left load_left(const u16* origin, int skip) {
     const int offset = Transposed ? (lane() % 8 + lane() / 16 * 8) * Pitch + lane() / 8 % 2 * 8
                                   : lane() % 16 * Pitch + lane() / 16 * 8;
     Left left;
-    ptx::load_matrices<Depth / 4, Transposed>(left.x, shared_address(origin) + 2 * offset);
+    ptx::load_matrices<Depth / 4, Transposed>(left.x, address_of(origin, offset, skip));
     return left;
   }
 
@@ -42,13 +48,13 @@ struct HalfEngine {
 
   /// Each load of the right side serves all `Count` fragments.
   template <bool Transposed, int Depth, int Pitch, int Count, int Columns>
-  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const u16* right) {
+  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const u16* right, int skip) {
     const int offset = Transposed   ? lane() % 16 * Pitch + lane() / 16 * 8
                        : Depth == 8 ? lane() % 16 * Pitch
                                     : (lane() % 8 + lane() / 16 * 8) * Pitch + lane() / 8 % 2 * 8;
 #pragma unroll
     for (int column = 0; column < Columns; column += 16) {
-      const u32 address = shared_address(right) + 2 * offset + 2 * column * (Transposed ? 1 : Pitch);
+      const u32 address = address_of(right, offset, skip + column * (Transposed ? 1 : Pitch));
       const bool both = column + 8 < Columns;
       u32 b[4];
       if (both && Depth == 16) {
@@ -82,9 +88,9 @@ struct FloatOperands {
   using Left = Fragment<8>;
 
   template <bool Transposed, int Depth, int Pitch>
-  DEVICE static Left load_left(const float* origin) {
-    const float2 upper = load_pair<Transposed, Pitch>(origin, thread_row(), thread_column());
-    const float2 lower = load_pair<Transposed, Pitch>(origin, thread_row() + 8, thread_column());
+  DEVICE static Left load_left(const float* origin, int skip) {
+    const float2 upper = load_pair<Transposed, Pitch>(origin + skip, thread_row(), thread_column());
+    const float2 lower = load_pair<Transposed, Pitch>(origin + skip, thread_row() + 8, thread_column());
     return {{upper.x, upper.y, lower.x, lower.y}};
   }
 
@@ -107,10 +113,10 @@ struct Tf32Engine : FloatOperands {
   }
 
   template <bool Transposed, int Depth, int Pitch, int Count, int Columns>
-  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const float* right) {
+  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const float* right, int skip) {
 #pragma unroll
     for (int column = 0; column < Columns; column += 8) {
-      const float2 pair = load_pair<Transposed, Pitch>(right, column + thread_row(), thread_column());
+      const float2 pair = load_pair<Transposed, Pitch>(right + skip, column + thread_row(), thread_column());
       u32 b_large[2], b_small[2];
       split(pair.x, b_large[0], b_small[0]);
       split(pair.y, b_large[1], b_small[1]);
@@ -134,7 +140,7 @@ struct Tf32Engine : FloatOperands {
 /// For float32 and bfloat16 on sm_75.
 struct ScalarEngine : FloatOperands {
   template <bool Transposed, int Depth, int Pitch, int Count, int Columns>
-  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const float* right) {
+  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const float* right, int skip) {
 #pragma unroll 1
     for (int owner = 0; owner < 4; ++owner) {  // the lane of the quad that holds the next two depths
       Left a[Count];
@@ -142,7 +148,7 @@ struct ScalarEngine : FloatOperands {
       for (int i = 0; i < 4 * Count; ++i) a[i / 4][i % 4] = __shfl_sync(kAllLanes, left[i / 4][i % 4], owner, 4);
 #pragma unroll
       for (int i = 0; i < Fragment<Columns>::size; ++i) {
-        const float2 b = load_pair<Transposed, Pitch>(right, thread_column() + column_of(i), 2 * owner);
+        const float2 b = load_pair<Transposed, Pitch>(right + skip, thread_column() + column_of(i), 2 * owner);
 #pragma unroll
         for (int m = 0; m < Count; ++m)
           sums[m][i] = fmaf(a[m][2 * half_of(i) + 1], b.y, fmaf(a[m][2 * half_of(i)], b.x, sums[m][i]));

@@ -78,8 +78,9 @@ DEVICE void add_row_products(Fragment<Right::rows>* sums, const Left& left, int 
     typename Engine::Left a[Count];
 #pragma unroll
     for (int m = 0; m < Count; ++m)
-      a[m] = Engine::template load_left<false, Depth, Left::pitch>(left.at(first_row + 16 * m, column));
-    Engine::template add<false, Depth, Right::pitch>(sums, a, right.at(0, column));
+      a[m] =
+          Engine::template load_left<false, Depth, Left::pitch>(left.at(first_row, 0), 16 * m * Left::pitch + column);
+    Engine::template add<false, Depth, Right::pitch>(sums, a, right.data, column);
   };
   constexpr int kWhole = Left::columns / Engine::depth * Engine::depth;
 #pragma unroll Engine::unroll
@@ -104,7 +105,8 @@ DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOper
                          const Right& right) {
 #pragma unroll
   for (int i = 0; i < Right::rows / Engine::depth; ++i) {
-    Engine::template add<true, Engine::depth, Right::pitch>(sums, left.step[i], right.at(i * Engine::depth, 0));
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, left.step[i], right.data,
+                                                            i * Engine::depth * Right::pitch);
   }
 }
 
@@ -118,8 +120,9 @@ DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& le
     typename Engine::Left a[Count];
 #pragma unroll
     for (int m = 0; m < Count; ++m)
-      a[m] = Engine::template load_left<true, Engine::depth, Left::pitch>(left.at(row, left_column + 16 * m));
-    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(row, right_column));
+      a[m] = Engine::template load_left<true, Engine::depth, Left::pitch>(left.at(0, left_column),
+                                                                          row * Left::pitch + 16 * m);
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(0, right_column), row * Right::pitch);
   }
 }
 

@@ -17,6 +17,12 @@ DEVICE int opaque(int x) {
   return x;
 }
 
+/// Also emits nothing, and only stops the compiler from regrouping a sum. It may still share and hoist the result.
+DEVICE u32 indivisible(u32 x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 /// `condition ? a : b`, which the compiler cannot turn into predicated copies of the work that makes `b`.
 DEVICE float select(bool condition, float a, float b) {
   float y;

@@ -1,0 +1,90 @@
+// Lets clang-tidy read the kernels, which only NVRTC compiles: declares NVRTC's built-ins, and gives each kernel a
+// Config. NOLINTBEGIN(bugprone-reserved-identifier)
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __align__(n) __attribute__((aligned(n)))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+#define __forceinline__ inline
+#define __grid_constant__
+#pragma clang force_cuda_host_device begin
+
+struct uint2 {
+  unsigned x, y;
+};
+struct uint4 {
+  unsigned x, y, z, w;
+};
+struct float2 {
+  float x, y;
+};
+struct float4 {
+  float x, y, z, w;
+};
+extern __device__ const uint4 threadIdx, blockIdx, blockDim, gridDim;
+
+template <class T>
+T min(T, T);
+template <class T>
+T max(T, T);
+template <class T>
+T atomicAdd(T*, T);
+template <class T>
+T __shfl_sync(unsigned, T, int, int = 32);
+template <class T>
+T __shfl_xor_sync(unsigned, T, int);
+int __any_sync(unsigned, bool);
+unsigned __ballot_sync(unsigned, bool);
+int __syncthreads_or(int);
+int __popc(unsigned);
+void __syncwarp(), __threadfence();
+unsigned long __cvta_generic_to_shared(const void*);
+void* __cvta_shared_to_generic(unsigned long);
+float __int_as_float(int), __uint_as_float(unsigned);
+unsigned __float_as_uint(float);
+float fabsf(float), sqrtf(float), tanhf(float), logf(float), __logf(float);
+float fmaxf(float, float), __fmul_rn(float, float), __fdividef(float, float);
+float fmaf(float, float, float), __fmaf_rn(float, float, float);
+bool isnan(float);
+// NOLINTEND(bugprone-reserved-identifier)
+
+#define ANYATTN_ARCHITECTURE 90
+#include "base.cuh"
+
+namespace anyattn::kernels {
+
+struct Config {
+  static constexpr DType element = DType::bfloat16, mask_element = DType::boolean;
+  static constexpr int head_size = 72, value_size = 72, tile_queries = 64, tile_keys = 128;
+  static constexpr bool key_mask = true, dense_mask = false, banded = true, packed = false, aligned = true;
+  static constexpr bool softcap = false, dropout = false, mask_gradient = true, deterministic = true;
+  static constexpr bool one_key_tile = false, turns = true, lean = true;
+  static constexpr bool query_in_registers = true, keys_in_registers = true, values_in_registers = false;
+  static constexpr int swizzle = 64, query_stages = 2, job_stages = 1, early_eighths = 4, ordered_parts = 4;
+  static constexpr int warps = 4, blocks = 1, slices = 1, stages = 1;
+};
+struct MmaForwardConfig : Config {
+  static constexpr int shared_bytes = 46080;
+};
+struct MmaBackwardConfig : Config {
+  static constexpr int shared_bytes = 74784;
+};
+
+}  // namespace anyattn::kernels
+
+#include "find_spans.cuh"
+#include "finish_backward.cuh"
+#include "hopper/backward.cuh"
+#include "hopper/forward.cuh"
+#include "map_mask.cuh"
+#include "measure_norms.cuh"
+#include "prepare_backward.cuh"
+#include "repack.cuh"
+
+#define Config MmaForwardConfig
+#include "mma/forward.cuh"
+#undef Config
+#define Config MmaBackwardConfig
+#include "mma/backward.cuh"
+
+#pragma clang force_cuda_host_device end
