@@ -170,7 +170,8 @@ ANYATTN_API anyattn_status anyattn_explain(const anyattn_problem* problem, int32
  * compiler's report on each. With a nonzero `architecture` it needs NVRTC but no driver. */
 ANYATTN_API anyattn_status anyattn_compile(const anyattn_problem* problem, int32_t architecture, const char** report);
 
-/* The workspace that the matching call needs. It depends on the tensors' layouts and on the executor's threads. */
+/* The workspace that the matching call needs. It depends on the tensors' layouts and on the executor's threads,
+ * and on the CPU also on where packed sequences start. */
 ANYATTN_API anyattn_status anyattn_forward_workspace(const anyattn_problem* problem,
                                                      const anyattn_forward_tensors* tensors,
                                                      const anyattn_context* context, size_t* bytes);

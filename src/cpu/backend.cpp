@@ -1,6 +1,7 @@
 #include "cpu/backend.hpp"
 
 #include "core/error.hpp"
+#include "cpu/low_entries.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/targets.hpp"
 
@@ -11,8 +12,10 @@ constexpr int64_t kMaxHeadSize = 512;
 
 template <class Tensors>
 size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Context& context, bool measure_only) {
-  const Tiling tiling{problem, instruction_set().kernels(problem.dtype()), context.executor.threads()};
-  const Workspace workspace = measure_only ? Workspace() : Workspace(context.workspace);
+  Tiling tiling{problem, instruction_set().kernels(problem.dtype()), context.executor.threads()};
+  Workspace workspace = measure_only ? Workspace() : Workspace(context.workspace);
+  if (problem.packing) return run_packed(tiling, tensors, context.executor, workspace, measure_only);
+  tiling.low_entries_hide = find_where_low_entries_hide(tiling, context.executor, workspace, measure_only);
   return run_pass(tiling, tensors, context.executor, workspace, measure_only);
 }
 
@@ -20,9 +23,6 @@ class CpuBackend final : public Backend {
  public:
   std::optional<std::string> refusal(const Problem& problem, int /*architecture*/) const override {
     if (problem.dtype() == DType::float64) return "it has no float64 kernel";
-    if (problem.dropout > 0) return "it has no dropout";
-    if (problem.mask_gradient) return "it does not give the mask's gradient";
-    if (problem.packing) return "it has no packed sequences";
     const int64_t largest = std::max(problem.head_size, problem.value_size);
     if (largest > kMaxHeadSize) {
       return concat("its largest head size is ", kMaxHeadSize, ", and this call has ", largest);

@@ -1,7 +1,7 @@
 // The backward pass. For each pair of tiles, with a row for each key and a column for each query:
 //   P = exp(K Q^T - lse)      dS = P * (V dO^T - delta)
 //   dV += P dO                dK += dS Q                     dQ^T += K^T dS
-// The scale is applied to dK and dQ as they are stored.
+// The scale is applied to dK and dQ as they are stored. Dropout's factors multiply V dO^T, and the P of dV.
 #include <array>
 #include <cmath>
 #include <limits>
@@ -42,6 +42,7 @@ struct Scratch {
     output = take(kRightOverChannels, lanes, tiling.value_size);
     scores = tiling.scores().take(workspace);
     gradients = tiling.scores().take(workspace);
+    dropout = tiling.dropout().take(workspace);
     if (tiling.kernels.values_per_word > 1) spare = take(kRightOverTokens, keys, lanes);
     if (tiling.problem.softcap != 0) slopes = tiling.scores().take(workspace).data;
     grad_query = workspace.take<float>(slots * query_sums(tiling).words());
@@ -55,7 +56,7 @@ struct Scratch {
   }
 
   Matrix key_over_channels{}, key_over_tokens{}, value_over_channels{}, output{};
-  Matrix scores{}, gradients{}, spare{};
+  Matrix scores{}, gradients{}, dropout{}, spare{};
   float* slopes = nullptr;
   float* grad_query = nullptr;
   std::array<PackedQueries, Tiling::kMaxSlots> queries{};
@@ -166,7 +167,8 @@ class Backward {
       const int value_size = tiling.value_size;
       const auto multiply = [&](auto... arguments) { kernels.multiply(arguments..., lookahead); };
       multiply(scratch.scores, scratch.key_over_channels, packed.query_over_channels, rows, lanes, head_size, false);
-      const Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes);
+      const Scores scores =
+          make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes, scratch.dropout);
       multiply(scratch.gradients, scratch.value_over_channels, packed.gradient_over_channels, rows, lanes, value_size,
                false);
       const Matrix as_right =
@@ -208,24 +210,7 @@ class Backward {
     kernels_.pack(block_of(problem_.query, queries), kFiniteRightOverTokens, packed.query_over_tokens);
     kernels_.pack(block_of(problem_.query, queries), kRightOverChannels, packed.query_over_channels);
     kernels_.pack(block_of(tensors_.grad_output, queries), kRightOverTokens, packed.gradient_over_tokens);
-    kernels_.pack(block_of(tensors_.grad_output, queries), kRightOverChannels, packed.gradient_over_channels);
-    kernels_.pack(block_of(tensors_.output, queries), kRightOverChannels, output);
-
-    constexpr float kInfinity = std::numeric_limits<float>::infinity();
-    const RowTerms& terms = packed.terms;
-    const int lanes = tiling_.lanes(queries);
-    kernels_.column_dots(terms.delta, output, packed.gradient_over_channels, lanes, tiling_.value_size);
-    for (int lane = 0; lane < lanes; ++lane) {
-      const int64_t row = tiling_.first_row(queries) + lane;
-      if (lane >= queries.count || tensors_.lse[row] == -kInfinity) {
-        terms.lse[lane] = kInfinity;  // makes every probability 0
-        terms.correction[lane] = terms.delta[lane] = 0;
-        continue;
-      }
-      terms.lse[lane] = tensors_.lse[row];
-      terms.correction[lane] = tensors_.lse_residual != nullptr ? std::exp(-tensors_.lse_residual[row]) : 1;
-      if (tensors_.grad_lse != nullptr) terms.delta[lane] -= tensors_.grad_lse[row];
-    }
+    prepare_rows(tiling_, tensors_, queries, packed.gradient_over_channels, output, packed.terms);
   }
 
   Matrix grad_query(float* sums) const { return {sums, query_sums(tiling_).stride}; }
@@ -266,6 +251,27 @@ class Backward {
 
 }  // namespace
 
+void prepare_rows(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Matrix gradient,
+                  Matrix spare, const RowTerms& terms) {
+  tiling.kernels.pack(block_of(tensors.grad_output, queries), kRightOverChannels, gradient);
+  tiling.kernels.pack(block_of(tensors.output, queries), kRightOverChannels, spare);
+
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const int lanes = tiling.lanes(queries);
+  tiling.kernels.column_dots(terms.delta, spare, gradient, lanes, tiling.value_size);
+  for (int lane = 0; lane < lanes; ++lane) {
+    const int64_t row = tiling.first_row(queries) + lane;
+    if (lane >= queries.count || tensors.lse[row] == -kInfinity) {
+      terms.lse[lane] = kInfinity;  // makes every probability 0
+      terms.correction[lane] = terms.delta[lane] = 0;
+      continue;
+    }
+    terms.lse[lane] = tensors.lse[row];
+    terms.correction[lane] = tensors.lse_residual != nullptr ? std::exp(-tensors.lse_residual[row]) : 1;
+    if (tensors.grad_lse != nullptr) terms.delta[lane] -= tensors.grad_lse[row];
+  }
+}
+
 size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
   const BackwardSchedule schedule = schedule_backward(tiling);
@@ -276,7 +282,8 @@ size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Exec
     if (!measure_only) backward.run(executor);
     bytes = std::max(bytes, reused.bytes());
   }
-  return bytes;
+  if (!tiling.problem.mask_gradient) return bytes;
+  return std::max(bytes, run_mask_gradient(tiling, tensors, executor, workspace, measure_only));
 }
 
 }  // namespace anyattn::cpu

@@ -26,13 +26,14 @@ struct Scratch {
       : keys(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.head_size).take(workspace)),
         values(tiling.operand(kLeftOverTokens, tiling.tile_keys, tiling.value_size).take(workspace)),
         scores(tiling.scores().take(workspace)),
+        dropout(tiling.dropout().take(workspace)),
         states(workspace.take<float>(slots * state_words(tiling))) {
     for (int i = 0; i < slots; ++i) {
       queries[i] = tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.head_size).take(workspace);
     }
   }
 
-  Matrix keys, values, scores;
+  Matrix keys, values, scores, dropout;
   float* states;
   std::array<Matrix, Tiling::kMaxSlots> queries{};
 };
@@ -96,7 +97,8 @@ class Forward {
       const int lanes = tiling.lanes(queries);
       kernels.multiply(scratch.scores, scratch.keys, scratch.queries[slot], visibility.keys, lanes, tiling.head_size,
                        false, lookahead);
-      kernels.softmax_step(make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr), state);
+      kernels.softmax_step(make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout),
+                           state);
       kernels.multiply(state.output, scratch.values, scratch.scores, tiling.value_size, lanes, visibility.keys, true,
                        lookahead);
     }

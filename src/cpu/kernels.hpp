@@ -29,7 +29,7 @@ struct Matrix {
 
 /// Kernels may touch a Matrix up to the next multiple of this many rows and words.
 constexpr int kPadding = 16;
-constexpr int kMaxKeyTile = 256;
+constexpr int kMaxTile = 256;
 
 /// How to pack a Block as an operand of `multiply`.
 struct OperandForm {
@@ -42,8 +42,20 @@ struct OperandForm {
 struct Scores {
   Matrix values;
   int keys;
-  int lanes;    // queries, rounded up to Kernels::lane_step
-  float scale;  // the factor that `values` still lack
+  int lanes;       // queries, rounded up to Kernels::lane_step
+  float scale;     // the factor that `values` still lack
+  Matrix dropout;  // each weight's factor, in rows that need not be aligned; null without dropout
+};
+
+/// Dropout is drawn in aligned squares of this many queries and keys.
+constexpr int kDrawSide = 16;
+
+/// A tile's share of what core/dropout.hpp defines.
+struct Draws {
+  uint64_t seed, matrix;
+  uint32_t first_query, first_key;  // multiples of kDrawSide
+  uint32_t threshold;
+  float factor;
 };
 
 /// The softmax of a tile of queries over the keys seen so far.
@@ -101,14 +113,18 @@ struct Kernels {
   void (*apply_scale)(Scores& scores);
   void (*apply_softcap)(Scores& scores, float softcap, float* slopes);
   void (*apply_mask)(Scores& scores, const Block& mask);
+  /// Fills whole squares of `factors`, which is laid out like the scores.
+  void (*draw_dropout)(Draws draws, int keys, int lanes, Matrix factors);
 
   /// Adds a tile of scores, whose scale must be positive, to the state's maximum and sum, and rescales its output.
-  /// Overwrites the scores with their weights, as a right operand.
+  /// Overwrites the scores with their weights after dropout, as a right operand.
   void (*softmax_step)(const Scores& scores, const SoftmaxState& state);
   /// Overwrites the scores with probabilities, and `gradients` (those of the probabilities) with those of the scores,
   /// both as left operands. Returns the latter as a right operand too, for which it may use `spare`.
   Matrix (*softmax_gradient)(const Scores& scores, Matrix gradients, const RowTerms& terms, const float* slopes,
                              Matrix spare);
+  /// Like softmax_gradient, but gives the gradients of the masked scores, and always as floats.
+  void (*mask_gradient)(const Scores& scores, Matrix gradients, const RowTerms& terms);
 };
 
 // One for each file in targets/.

@@ -1,4 +1,4 @@
-// The forward and the backward pass.
+// The forward and backward passes.
 #pragma once
 
 #include "core/executor.hpp"
@@ -6,10 +6,24 @@
 
 namespace anyattn::cpu {
 
-/// Each lays its buffers out in `workspace`, computes unless `measure_only` is set, and returns the bytes it needs.
+// Each returns the bytes of workspace that it needs. With `measure_only` it does nothing else.
+
+/// The tiling's region, as one sequence.
 size_t run_pass(const Tiling& tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only);
 size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only);
+
+/// `run_pass` for each packed sequence. Even measuring reads where they start.
+template <class Tensors>
+size_t run_packed(const Tiling& tiling, const Tensors& tensors, const Executor& executor, Workspace workspace,
+                  bool measure_only);
+
+size_t run_mask_gradient(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor,
+                         Workspace workspace, bool measure_only);
+
+/// Packs a tile of the output's gradient over its channels, and fills `terms`. `spare` is shaped like `gradient`.
+void prepare_rows(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Matrix gradient,
+                  Matrix spare, const RowTerms& terms);
 
 }  // namespace anyattn::cpu

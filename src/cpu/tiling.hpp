@@ -26,6 +26,13 @@ inline Block block_of(const Tensor& tensor, const Tile& tile) {
           int(tensor.shape[3])};
 }
 
+/// Of a mask or its gradient.
+inline Block mask_block(const Tensor& mask, const Tile& queries, int64_t first_key, int keys) {
+  std::byte* corner =
+      mask.row(queries.batch, queries.head, queries.first) + first_key * mask.strides[3] * size_of(mask.dtype);
+  return {corner, mask.dtype, mask.strides[2], mask.strides[3], queries.count, keys};
+}
+
 // The four forms of a product's operand.
 constexpr OperandForm kLeftOverChannels{.sum_over_tokens = false, .transposed = false, .finite = false};
 constexpr OperandForm kRightOverChannels{.sum_over_tokens = false, .transposed = true, .finite = false};
@@ -40,6 +47,13 @@ struct Shape {
   Matrix take(Workspace& workspace) const { return {workspace.take<float>(words()), stride}; }
 };
 
+/// The units and tokens that one pass covers: all of them, or those of a packed sequence.
+struct Region {
+  int64_t first_unit, units;
+  int64_t first_query, queries;
+  int64_t first_key, keys;
+};
+
 /// The unit of work is a key head with the query heads that use it. Their query tiles are numbered as one sequence.
 struct Tiling {
   static constexpr int kMaxSlots = 8;
@@ -47,17 +61,24 @@ struct Tiling {
   const Problem& problem;
   const Kernels& kernels;
   int threads;
+  Region region{0, problem.batch* problem.kv_heads, 0, problem.queries, 0, problem.keys};
+  /// If not null, for each unit and query tile: whether its low mask entries hide their keys. See low_entries.hpp.
+  const bool* low_entries_hide = nullptr;
+
   int head_size = int(problem.head_size);
   int value_size = int(problem.value_size);
-  int64_t units = problem.batch * problem.kv_heads;
+  int64_t units = region.units;
+  /// The band between positions in the tensors. The problem's own counts from the region's start.
+  Band band{problem.band.left - (region.first_key - region.first_query),
+            problem.band.right + (region.first_key - region.first_query)};
   // Tiles shrink to fit a short sequence, and so that there is one for each thread.
-  int tile_keys = fitted(kernels.key_tile, problem.keys);
-  int tile_queries = fitted(
-      kernels.query_tile, std::min(problem.queries, ceil_div(problem.batch* problem.heads* problem.queries, threads)));
-  int64_t tiles_per_head = ceil_div(problem.queries, tile_queries);
+  int tile_keys = fitted(kernels.key_tile, region.keys);
+  int tile_queries = fitted(kernels.query_tile, std::min(region.queries, ceil_div(query_rows(), threads)));
+  int64_t tiles_per_head = ceil_div(region.queries, tile_queries);
   int64_t query_tiles = tiles_per_head * problem.group();
-  int64_t key_tiles = ceil_div(problem.keys, tile_keys);
+  int64_t key_tiles = ceil_div(region.keys, tile_keys);
 
+  int64_t query_rows() const { return region.units * problem.group() * region.queries; }
   static int fitted(int largest, int64_t tokens) {
     constexpr int kStep = 2 * kPadding;
     return int(std::clamp<int64_t>(round_up(tokens, kStep), kStep, largest));
@@ -65,13 +86,15 @@ struct Tiling {
 
   Tile query_tile(int64_t unit, int64_t index) const {
     const int64_t first = index % tiles_per_head * tile_queries;
-    return {unit / problem.kv_heads, unit % problem.kv_heads * problem.group() + index / tiles_per_head, first,
-            int(std::min<int64_t>(tile_queries, problem.queries - first)), index};
+    unit += region.first_unit;
+    return {unit / problem.kv_heads, unit % problem.kv_heads * problem.group() + index / tiles_per_head,
+            region.first_query + first, int(std::min<int64_t>(tile_queries, region.queries - first)), index};
   }
   Tile key_tile(int64_t unit, int64_t index) const {
     const int64_t first = index * tile_keys;
-    return {unit / problem.kv_heads, unit % problem.kv_heads, first,
-            int(std::min<int64_t>(tile_keys, problem.keys - first)), index};
+    unit += region.first_unit;
+    return {unit / problem.kv_heads, unit % problem.kv_heads, region.first_key + first,
+            int(std::min<int64_t>(tile_keys, region.keys - first)), index};
   }
   /// Where the tile starts in `lse` and the arrays like it.
   int64_t first_row(const Tile& queries) const {
@@ -89,6 +112,10 @@ struct Tiling {
     return {shape.rows, columns > kNarrow ? shape.stride | kPadding : shape.stride};
   }
   Shape scores() const { return staggered(tile_keys, tile_queries); }
+  /// A packed sequence's tiles may start anywhere in a square of draws.
+  Shape dropout() const {
+    return problem.dropout > 0 ? staggered(tile_keys + kDrawSide, tile_queries + kDrawSide) : Shape{};
+  }
   Shape operand(OperandForm form, int tokens, int channels) const {
     int& depth = form.sum_over_tokens ? tokens : channels;
     depth = int(ceil_div(depth, kernels.values_per_word));

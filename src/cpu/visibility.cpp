@@ -4,30 +4,27 @@
 #include <cstring>
 #include <limits>
 
+#include "core/dropout.hpp"
+#include "cpu/low_entries.hpp"
+
 namespace anyattn::cpu {
 namespace {
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
-Block mask_block(const Tensor& mask, const Tile& queries, int64_t first_key, int keys) {
-  std::byte* corner =
-      mask.row(queries.batch, queries.head, queries.first) + first_key * mask.strides[3] * size_of(mask.dtype);
-  return {corner, mask.dtype, mask.strides[2], mask.strides[3], queries.count, keys};
-}
-
-/// Reads the mask's entries as integers. `hidden` is the one that hides a key.
-template <class Bits>
-Visibility scan(const Block& mask, Bits hidden) {
+/// Reads the mask's entries as integers. `shows` gives 0 for one that hides its key.
+template <class Bits, class Shows>
+Visibility scan(const Block& mask, Shows shows) {
   constexpr bool kBoolean = sizeof(Bits) == 1;
   constexpr Bits kMagnitude = std::numeric_limits<Bits>::max() / 2;
   // For each key: whether any query sees it, and whether any entry changes its score.
-  std::array<Bits, kMaxKeyTile> seen{};
-  std::array<Bits, kMaxKeyTile> changed{};
+  std::array<Bits, kMaxTile> seen{};
+  std::array<Bits, kMaxTile> changed{};
   const auto scan_row = [&](const std::byte* entries, int64_t stride) {
     for (int key = 0; key < mask.columns; ++key) {
       Bits entry = 0;
       std::memcpy(&entry, entries + key * stride * int64_t{sizeof(Bits)}, sizeof entry);
-      seen[key] |= entry ^ hidden;
+      seen[key] |= shows(entry);
       changed[key] |= kBoolean ? Bits(entry == 0) : Bits(entry & kMagnitude);
     }
   };
@@ -68,31 +65,49 @@ void apply_band(const Band& band, const Scores& scores, const Tile& queries, con
   }
 }
 
+Matrix draw_dropout(const Tiling& tiling, const Scores& scores, const Tile& queries, const Tile& keys, Matrix factors) {
+  const Problem& problem = tiling.problem;
+  const Dropout dropout = Dropout::with_probability(problem.dropout);
+  const int lanes_before = int(queries.first % kDrawSide);
+  const int keys_before = int(keys.first % kDrawSide);
+  const Draws draws{.seed = *problem.dropout_seed,
+                    .matrix = uint64_t(queries.batch * problem.heads + queries.head),
+                    .first_query = uint32_t(queries.first - lanes_before),
+                    .first_key = uint32_t(keys.first - keys_before),
+                    .threshold = dropout.threshold,
+                    .factor = dropout.factor};
+  tiling.kernels.draw_dropout(draws, keys_before + scores.keys, lanes_before + scores.lanes, factors);
+  return {factors.data + keys_before * factors.stride + lanes_before, factors.stride};
+}
+
 }  // namespace
 
-Visibility find_visibility(const Problem& problem, const Tile& queries, const Tile& keys) {
-  const int64_t end = std::min(keys.first + keys.count, queries.first + queries.count + problem.band.right);
-  if (end <= std::max(keys.first, queries.first - problem.band.left)) return {};
+Visibility find_visibility(const Tiling& tiling, int64_t unit, const Tile& queries, const Tile& keys) {
+  const Problem& problem = tiling.problem;
+  const int64_t end = std::min(keys.first + keys.count, queries.first + queries.count + tiling.band.right);
+  if (end <= std::max(keys.first, queries.first - tiling.band.left)) return {};
   const int count = int(end - keys.first);
   if (!problem.mask.present()) return {count, false};
   const Block mask = mask_block(problem.mask, queries, keys.first, count);
-  switch (mask.dtype) {
-    case DType::boolean: return scan<uint8_t>(mask, 0);
-    case DType::float16: return scan<uint16_t>(mask, 0xfc00);
-    case DType::bfloat16: return scan<uint16_t>(mask, 0xff80);
-    default: return scan<uint32_t>(mask, 0xff800000);
-  }
+  if (mask.dtype == DType::boolean) return scan<uint8_t>(mask, [](uint8_t entry) { return entry; });
+  const bool low_hides =
+      tiling.low_entries_hide != nullptr && tiling.low_entries_hide[unit * tiling.query_tiles + queries.index];
+  return with_levels(mask.dtype, [&]<class Bits>(MaskLevels<Bits> levels) {
+    if (low_hides) return scan<Bits>(mask, [=](Bits entry) { return Bits(!levels.is_hidden_or_low(entry)); });
+    return scan<Bits>(mask, [=](Bits entry) { return Bits(entry ^ levels.hidden); });
+  });
 }
 
 Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys, Visibility visibility,
-                   float* slopes) {
+                   float* slopes, Matrix dropout) {
   const Problem& problem = tiling.problem;
   const Kernels& kernels = tiling.kernels;
-  Scores scores{products, visibility.keys, tiling.lanes(queries), problem.scale};
+  Scores scores{products, visibility.keys, tiling.lanes(queries), problem.scale, {}};
   if (problem.softcap != 0) kernels.apply_softcap(scores, problem.softcap, slopes);
   if (visibility.masked) kernels.apply_mask(scores, mask_block(problem.mask, queries, keys.first, visibility.keys));
   if (scores.scale < std::numeric_limits<float>::min()) kernels.apply_scale(scores);
-  apply_band(problem.band, scores, queries, keys);
+  apply_band(tiling.band, scores, queries, keys);
+  if (problem.dropout > 0) scores.dropout = draw_dropout(tiling, scores, queries, keys, dropout);
   return scores;
 }
 

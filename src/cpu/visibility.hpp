@@ -10,11 +10,11 @@ struct Visibility {
   bool masked = false;  // whether the mask changes a score of those keys
 };
 
-Visibility find_visibility(const Problem& problem, const Tile& queries, const Tile& keys);
+Visibility find_visibility(const Tiling& tiling, int64_t unit, const Tile& queries, const Tile& keys);
 
 /// Applies the soft cap, the mask and the band to a tile of dot products. The result's pending scale is positive.
-/// `slopes`, if not null, receives the soft cap's derivative.
+/// `slopes`, if not null, receives the soft cap's derivative. Dropout is drawn into `dropout`, of Tiling's shape.
 Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys, Visibility visibility,
-                   float* slopes);
+                   float* slopes, Matrix dropout);
 
 }  // namespace anyattn::cpu

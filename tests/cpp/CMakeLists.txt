@@ -1,13 +1,14 @@
 enable_language(C)
 find_package(GTest REQUIRED)
 
-add_executable(anyattn_tests abi_test.cpp call.cpp cpu_test.cpp executor_test.cpp header_test.c reference.cpp)
+set(suites abi_test.cpp cpu_test.cpp dropout_test.cpp executor_test.cpp mask_test.cpp packed_test.cpp)
+add_executable(anyattn_tests ${suites} call.cpp cpu_fixture.cpp header_test.c reference.cpp)
 set_target_properties(anyattn_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(anyattn_tests PRIVATE anyattn_objects GTest::gtest_main)
 if(NOT MSVC)
   set_source_files_properties(header_test.c PROPERTIES COMPILE_OPTIONS -pedantic-errors)
   # These hold no loop worth optimising, and compile several times faster without.
-  set_source_files_properties(abi_test.cpp cpu_test.cpp executor_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  set_source_files_properties(${suites} PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 add_test(NAME anyattn_tests COMMAND anyattn_tests)
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdlib>
+#include <span>
 #include <string>
 
 #include "call.hpp"
@@ -17,11 +18,26 @@ void expect_error(anyattn_status status, anyattn_status expected, const std::str
   EXPECT_PRED_FORMAT2(testing::IsSubstring, text, anyattn_last_error());
 }
 
+struct Fault {
+  const char* message;
+  void (*spoil)(anyattn_problem&);
+};
+
 /// A valid call, for each test to spoil.
 class Abi : public testing::Test {
  protected:
   anyattn_status run_forward() { return anyattn_forward(&problem, &forward, &context); }
   anyattn_status run_backward() { return anyattn_backward(&problem, &backward, &context); }
+
+  void expect_each_refused(std::span<const Fault> faults) {
+    ASSERT_EQ(run_forward(), ANYATTN_OK) << anyattn_last_error();
+    for (const Fault& fault : faults) {
+      problem = call.problem();
+      fault.spoil(problem);
+      expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, fault.message);
+      expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, fault.message);
+    }
+  }
 
   Call call{ANYATTN_FLOAT32, {.batch = 2, .heads = 4, .queries = 5, .keys = 6, .head_size = 8}};
   anyattn_problem problem = call.problem();
@@ -30,11 +46,6 @@ class Abi : public testing::Test {
   std::vector<std::byte> workspace = std::vector<std::byte>(1 << 20);
   anyattn_context context{sizeof context, workspace.data(), workspace.size(), nullptr, {.threads = 1}};
   anyattn_plan plan{.size = sizeof plan};
-};
-
-struct Fault {
-  const char* message;
-  void (*spoil)(anyattn_problem&);
 };
 
 TEST_F(Abi, WorksFromC) {
@@ -61,16 +72,52 @@ TEST_F(Abi, ErrorsNameTheArgumentAndItsValue) {
       {"window is (-2, 0)", [](auto& p) { p.flags = ANYATTN_HAS_WINDOW, p.window_left = -2; }},
       {"unknown bits", [](auto& p) { p.flags = 1U << 30; }},
       {"backend 77", [](auto& p) { p.backend = 77; }},
+      {"dropout_p is 0.5 but dropout_seed is null", [](auto& p) { p.dropout = 0.5; }},
+      {"needs an additive attn_mask", [](auto& p) { p.flags = ANYATTN_MASK_GRADIENT; }},
+      {"batch size of 1, not 2", [](auto& p) { p.flags = ANYATTN_PACKED; }},
       {"data pointer is null", [](auto& p) { p.value.data = nullptr; }},
       {"not a multiple of the size", [](auto& p) { p.key.data = static_cast<char*>(p.key.data) + 1; }},
   };
-  ASSERT_EQ(run_forward(), ANYATTN_OK) << anyattn_last_error();
-  for (const Fault& fault : faults) {
-    problem = call.problem();
-    fault.spoil(problem);
-    expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, fault.message);
-    expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, fault.message);
-  }
+  expect_each_refused(faults);
+}
+
+TEST_F(Abi, PackedSequencesAreChecked) {
+  const Fault faults[] = {
+      {"sequences is -1", [](auto& p) { p.sequences = -1; }},
+      {"sequences is 2147483647", [](auto& p) { p.sequences = INT32_MAX; }},
+      {"take no attn_mask", [](auto& p) { p.mask = p.query; }},
+      {"one is null", [](auto& p) { p.query_starts = nullptr; }},
+      {"one is null", [](auto& p) { p.key_starts = nullptr; }},
+  };
+  call = Call(ANYATTN_FLOAT32, {.queries = 5, .keys = 8, .head_size = 8});
+  call.query_starts = call.key_starts = {0, 2, 5};
+  problem = call.problem();
+  forward = call.forward_tensors();
+  backward = call.backward_tensors();
+  expect_each_refused(faults);
+}
+
+TEST_F(Abi, TheMasksGradientIsChecked) {
+  call.set_mask(ANYATTN_FLOAT32, {2, 1, 5, 6}, [](const Index&) { return 0; });
+  call.want_mask_gradient({2, 1, 5, 6});
+  problem = call.problem();
+  const auto expect_refused = [&](const anyattn_tensor& gradient, const char* message) {
+    backward.grad_mask = gradient;
+    expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, message);
+  };
+  expect_refused({}, "grad_mask is missing");
+  expect_refused(Array(ANYATTN_FLOAT16, {2, 1, 5, 6}).raw, "grad_mask is float16 but must be float32");
+  expect_refused(Array(ANYATTN_FLOAT32, {2, 3, 5, 6}).raw, "grad_mask has shape (2, 3, 5, 6)");
+  expect_refused(Array(ANYATTN_FLOAT32, {2, 1, 5, 6}, Layout::padded).raw, "must be contiguous");
+  anyattn_tensor spoiled = call.grad_mask.raw;
+  spoiled.data = nullptr;
+  expect_refused(spoiled, "data pointer is null");
+  spoiled.device_type = ANYATTN_DEVICE_CUDA;
+  expect_refused(spoiled, "grad_mask is on cuda:0");
+  problem.mask.dtype = ANYATTN_BOOL;
+  expect_refused(call.grad_mask.raw, "this one is bool");
+  problem.flags = 0;
+  expect_refused(call.grad_mask.raw, "lacks ANYATTN_MASK_GRADIENT");
 }
 
 TEST_F(Abi, OutputsAreChecked) {
@@ -123,13 +170,6 @@ TEST_F(Abi, ATooSmallWorkspaceIsRefusedBeforeAnythingIsWritten) {
 TEST_F(Abi, WhatTheCpuRefusesIsLeftToSliced) {
   const Fault refusals[] = {
       {"float64", [](auto& p) { p.query.dtype = p.key.dtype = p.value.dtype = ANYATTN_FLOAT64; }},
-      {"dropout", [](auto& p) { p.dropout = 0.1; }},
-      {"mask's gradient",
-       [](auto& p) {
-         p.flags = ANYATTN_MASK_GRADIENT;
-         p.mask = p.query;
-         p.mask.shape[3] = 1;
-       }},
       {"this call has 513", [](auto& p) { p.value.shape[3] = 513; }},
   };
   ASSERT_EQ(anyattn_make_plan(&problem, &plan), ANYATTN_OK);

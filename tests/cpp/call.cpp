@@ -175,6 +175,16 @@ void Call::set_window(int64_t left, int64_t right) {
   options.window_right = right;
 }
 
+void Call::set_dropout(double probability) {
+  options.dropout = probability;
+  dropout_seed = std::uniform_int_distribution<uint64_t>()(random);
+}
+
+void Call::want_mask_gradient(Index shape) {
+  options.flags |= ANYATTN_MASK_GRADIENT;
+  grad_mask = Array(ANYATTN_FLOAT32, shape);
+}
+
 anyattn_problem Call::problem() const {
   anyattn_problem problem = options;
   problem.size = sizeof problem;
@@ -182,6 +192,13 @@ anyattn_problem Call::problem() const {
   problem.key = key.raw;
   problem.value = value.raw;
   problem.mask = mask.raw;
+  if (options.dropout > 0) problem.dropout_seed = &dropout_seed;
+  if (!query_starts.empty()) {
+    problem.flags |= ANYATTN_PACKED;
+    problem.sequences = int64_t(query_starts.size()) - 1;
+    problem.query_starts = query_starts.data();
+    problem.key_starts = key_starts.data();
+  }
   return problem;
 }
 
@@ -198,7 +215,8 @@ anyattn_backward_tensors Call::backward_tensors() const {
           .grad_lse = grad_lse.empty() ? nullptr : grad_lse.data(),
           .grad_query = grad_query.raw,
           .grad_key = grad_key.raw,
-          .grad_value = grad_value.raw};
+          .grad_value = grad_value.raw,
+          .grad_mask = grad_mask.raw};
 }
 
 anyattn_context Call::context() const { return {.size = sizeof(anyattn_context), .executor = executor}; }
@@ -211,7 +229,7 @@ void Call::forward() {
 }
 
 void Call::backward() {  // NOLINT(readability-make-member-function-const): it writes the gradients
-  for (const Array* array : {&grad_query, &grad_key, &grad_value}) poison(*array);
+  for (const Array* array : {&grad_query, &grad_key, &grad_value, &grad_mask}) poison(*array);
   run_with_workspace(*this, backward_tensors(), anyattn_backward_workspace, anyattn_backward);
 }
 

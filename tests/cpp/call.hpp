@@ -32,6 +32,7 @@ class Array {
   Array() = default;
   Array(anyattn_dtype dtype, Index shape, Layout layout = Layout::contiguous);
 
+  bool present() const { return raw.dtype != ANYATTN_ABSENT; }
   /// An axis of size 1 broadcasts.
   double get(const Index& index) const;
   void set(const Index& index, double value) const;
@@ -61,10 +62,13 @@ struct Call {
   Call(anyattn_dtype dtype, const Sizes& sizes, Layout layout = Layout::contiguous, unsigned seed = 0);
 
   double normal() { return std::normal_distribution<double>()(random); }
+  int64_t pick(int64_t count) { return int64_t(random() % count); }
   void set_mask(anyattn_dtype type, Index shape, const std::function<double(const Index&)>& entry,
                 Layout layout = Layout::contiguous);
   void set_scale(double scale);
   void set_window(int64_t left, int64_t right);
+  void set_dropout(double probability);
+  void want_mask_gradient(Index shape);
 
   anyattn_problem problem() const;
   anyattn_forward_tensors forward_tensors();
@@ -81,7 +85,9 @@ struct Call {
   anyattn_problem options{};  // all but the tensors
   anyattn_executor executor{.threads = 1};
   Array query, key, value, mask, grad_output;
-  Array output, grad_query, grad_key, grad_value;
+  Array output, grad_query, grad_key, grad_value, grad_mask;
+  uint64_t dropout_seed = 0;
+  std::vector<int32_t> query_starts, key_starts;   // empty unless the sequences are packed
   std::vector<float> lse, lse_residual, grad_lse;  // grad_lse starts empty, which leaves it out
 };
 

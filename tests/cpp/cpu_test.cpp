@@ -5,100 +5,12 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <cstdlib>
 #include <string>
 
-#include "reference.hpp"
+#include "cpu_fixture.hpp"
 
 namespace anyattn::test {
 namespace {
-
-constexpr Layout kLayouts[] = {Layout::contiguous, Layout::heads_inside_tokens, Layout::padded,
-                               Layout::channels_outermost, Layout::reversed};
-
-/// The largest and the root-mean-square size of some numbers. A NaN makes the second NaN.
-struct Spread {
-  double largest = 0, typical = 0;
-};
-
-/// Of values - expected, where equal infinities agree.
-Spread errors(const Values& values, const Values& expected) {
-  Spread spread;
-  for (size_t i = 0; i < values.size(); ++i) {
-    const double error = values[i] == expected[i] ? 0 : std::abs(values[i] - expected[i]);
-    spread.largest = std::max(spread.largest, error);
-    spread.typical += error * error / double(values.size());
-  }
-  return {spread.largest, std::sqrt(spread.typical)};
-}
-
-double epsilon(anyattn_dtype dtype) {
-  if (dtype == ANYATTN_FLOAT32) return FLT_EPSILON;
-  return dtype == ANYATTN_FLOAT16 ? 0x1p-10 : 0x1p-7;
-}
-
-/// The "exact" promise: at most twice the error of plain operations, plus a floor of the dtype's rounding.
-/// `cancelled` is the size of float32 terms that cancel in the result, whose rounding is part of that floor.
-void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain,
-                  double cancelled = 0) {
-  const Spread size = errors(exact, Values(exact.size()));
-  const Spread allowed = errors(plain, exact);
-  const Spread error = errors(array.values(), exact);
-  const auto dtype = anyattn_dtype(array.raw.dtype);
-  const double floor = epsilon(dtype) + 3 * FLT_EPSILON;
-  EXPECT_LE(error.typical, 2 * allowed.typical + floor * size.typical) << name;
-  EXPECT_LE(error.largest, 2 * allowed.largest + 2 * (floor * size.largest + FLT_EPSILON * cancelled)) << name;
-  EXPECT_TRUE(array.gaps_untouched()) << name;
-}
-
-void expect_close_lse(const Call& call, const Values& exact, const Values& plain) {
-  const double allowed = 2 * errors(plain, exact).largest;
-  for (size_t row = 0; row < exact.size(); ++row) {
-    if (exact[row] == -HUGE_VAL) {
-      ASSERT_EQ(call.lse[row], -HUGE_VAL) << "row " << row;
-      ASSERT_EQ(call.lse_residual[row], 0) << "row " << row;
-    } else {
-      ASSERT_NEAR(call.lse[row], exact[row], allowed + 4 * FLT_EPSILON * (1 + std::abs(exact[row]))) << "row " << row;
-    }
-  }
-}
-
-void expect_exact(Call& call, double cancelled_in_grad_query = 0) {
-  const Results exact = exact_results(call);
-  const Results plain = plain_results(call);
-  const auto inputs = [&] {
-    return std::array{call.query.bytes(), call.key.bytes(), call.value.bytes(), call.grad_output.bytes()};
-  };
-  const auto before = inputs();
-  call.forward();
-  call.backward();
-  expect_close("output", call.output, exact.output, plain.output);
-  expect_close_lse(call, exact.lse, plain.lse);
-  expect_close("grad_query", call.grad_query, exact.grad_query, plain.grad_query, cancelled_in_grad_query);
-  expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key);
-  expect_close("grad_value", call.grad_value, exact.grad_value, plain.grad_value);
-  EXPECT_TRUE(before == inputs()) << "an input was written to";
-}
-
-std::array<Values, 4> run(Call& call) {
-  call.forward();
-  call.backward();
-  return {call.output.values(), call.grad_query.values(), call.grad_key.values(), call.grad_value.values()};
-}
-
-class Cpu : public testing::TestWithParam<std::tuple<std::string, anyattn_dtype>> {
- protected:
-  void SetUp() override {
-    const std::string target = std::get<0>(GetParam());
-    if ((" " + std::string(anyattn_cpu_targets()) + " ").find(" " + target + " ") == std::string::npos) {
-      GTEST_SKIP() << "this machine cannot run " << target;
-    }
-    setenv("ANYATTN_CPU_TARGET", target.c_str(), 1);
-  }
-  void TearDown() override { unsetenv("ANYATTN_CPU_TARGET"); }
-
-  static anyattn_dtype dtype() { return std::get<1>(GetParam()); }
-};
 
 TEST_P(Cpu, HeadSizes) {
   for (const int size : {1, 7, 40, 64, 72, 80, 128, 160, 383, 512}) {
@@ -118,42 +30,11 @@ TEST_P(Cpu, EmptyAxes) {
   }
 }
 
-void add_random_mask(Call& call) {
-  const auto pick = [&](int64_t count) { return int64_t(call.random() % count); };
-  const Sizes& sizes = call.sizes;
-  Index shape{sizes.batch, sizes.heads, sizes.queries, sizes.keys};
-  for (int64_t& extent : shape) extent = pick(3) == 0 ? 1 : extent;
-  const anyattn_dtype type = std::array{ANYATTN_BOOL, ANYATTN_FLOAT32, call.dtype}[pick(3)];
-  const int64_t pattern = pick(4);
-  const int64_t edge = pick(sizes.keys + 1);
-  const bool biased = pick(2) == 0;
-  const auto entry = [&](const Index& at) -> double {
-    const bool visible = std::array{pick(4) != 0, at[3] <= edge + 9 * at[1], at[3] >= edge - 9 * at[0],
-                                    at[2] / 128 == at[3] / 128}[pattern];
-    if (type == ANYATTN_BOOL) return visible ? double(1 + pick(255)) : 0;
-    if (!visible) return -HUGE_VAL;
-    return biased ? call.normal() : 0;
-  };
-  call.set_mask(type, shape, entry, kLayouts[pick(5)]);
-}
-
 TEST_P(Cpu, RandomCalls) {
   for (unsigned seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
-    std::mt19937 random(seed);
-    const auto pick = [&](int64_t count) { return int64_t(random() % count); };
-    const auto length = [&] { return 2 + pick(pick(3) == 0 ? 20 : 300); };
-    const int64_t kv_heads = 1 + pick(2);
-    const Sizes sizes{1 + pick(2), kv_heads * (1 + pick(2)), length(), length(), 2 + pick(40), 2 + pick(40), kv_heads};
-    Call call(dtype(), sizes, kLayouts[pick(5)], seed);
-    call.executor.threads = int(1 + pick(7));
-    if (pick(3) != 0) add_random_mask(call);
-    if (pick(4) == 0) call.options.flags |= ANYATTN_CAUSAL;
-    if (pick(4) == 0) call.set_window(pick(120) - 1, pick(120) - 1);
-    if (pick(4) == 0) call.set_scale(std::array{0.0, -0.25, 0.5}[pick(3)]);
-    if (pick(4) == 0) call.options.softcap = std::array{0.5, 3.0, 1e30}[pick(3)];
-    if (pick(3) == 0)
-      std::generate_n(std::back_inserter(call.grad_lse), call.lse.size(), [&] { return call.normal(); });
+    Call call = random_call(dtype(), seed);
+    if (call.pick(3) != 0) add_random_mask(call, std::array{ANYATTN_BOOL, ANYATTN_FLOAT32, dtype()}[call.pick(3)]);
     expect_exact(call);
   }
 }
@@ -275,10 +156,10 @@ TEST_P(Cpu, LseAndItsResidualAreOptional) {
   bare.lse = std::vector<float>();
   bare.lse_residual = std::vector<float>();
   bare.forward();
-  expect_close("output", bare.output, exact.output, plain.output);
+  expect_close("output", bare.output, exact.output, plain.output, dtype());
   call.lse_residual = std::vector<float>();
   run(call);
-  expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key);
+  expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key, dtype());
 }
 
 TEST_P(Cpu, OffsetsPast32Bits) {
@@ -326,19 +207,6 @@ TEST_P(Cpu, LongSequencesNeedLittleMemory) {
     EXPECT_LT(std::max(forward_bytes, backward_bytes), size_t{48} << 20) << threads << " threads";
   }
 }
-
-std::string case_name(const testing::TestParamInfo<Cpu::ParamType>& info) {
-  return std::get<0>(info.param) + std::array{"", "_float32", "_float16", "_bfloat16"}[std::get<1>(info.param)];
-}
-
-INSTANTIATE_TEST_SUITE_P(Floats, Cpu,
-                         testing::Combine(testing::Values("scalar", "avx2", "avx512"),
-                                          testing::Values(ANYATTN_FLOAT32, ANYATTN_FLOAT16, ANYATTN_BFLOAT16)),
-                         case_name);
-// In the other dtypes these two run the kernels of avx512.
-INSTANTIATE_TEST_SUITE_P(Pairs, Cpu,
-                         testing::Combine(testing::Values("avx512_bf16", "amx"), testing::Values(ANYATTN_BFLOAT16)),
-                         case_name);
 
 }  // namespace
 }  // namespace anyattn::test

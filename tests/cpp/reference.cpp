@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/dropout.hpp"
+
 namespace anyattn::test {
 namespace {
 
@@ -11,6 +13,30 @@ bool in_band(const anyattn_problem& options, int64_t query, int64_t key) {
   if ((options.flags & ANYATTN_HAS_WINDOW) == 0) return true;
   return (options.window_left < 0 || key >= query - options.window_left) &&
          (options.window_right < 0 || key <= query + options.window_right);
+}
+
+bool may_see(const Call& call, int64_t query, int64_t key) {
+  if (call.query_starts.empty()) return in_band(call.options, query, key);
+  const size_t next =
+      std::upper_bound(call.query_starts.begin(), call.query_starts.end(), query) - call.query_starts.begin();
+  if (next == 0 || next == call.query_starts.size()) return false;
+  return key >= call.key_starts[next - 1] && key < call.key_starts[next] &&
+         in_band(call.options, query - call.query_starts[next - 1], key - call.key_starts[next - 1]);
+}
+
+double dropout_factor(const Call& call, int64_t matrix, int64_t query, int64_t key) {
+  const double probability = call.options.dropout;
+  if (probability == 0) return 1;
+  const Dropout::Draw draw = Dropout::draw(call.dropout_seed, matrix, query & ~8, key & ~8);
+  const bool kept = draw.word[query / 8 % 2 * 2 + key / 8 % 2] >= std::floor(probability * 0x1p32);
+  return kept ? 1 / (1 - probability) : 0;
+}
+
+/// The position of a score in a contiguous tensor that broadcasts to the scores.
+int64_t position(const Array& array, const Index& index) {
+  int64_t place = 0;
+  for (size_t axis = 0; axis < 4; ++axis) place = place * array.raw.shape[axis] + index[axis] % array.raw.shape[axis];
+  return place;
 }
 
 /// `Real` is the type of scores and sums, and `round` is applied to all else that plain operations would store.
@@ -26,13 +52,15 @@ class Reference {
       std::transform(sums.begin(), sums.end(), values.begin(), round_);
       return values;
     };
-    return {finished(output_), lse_, finished(grad_query_), finished(grad_key_), finished(grad_value_)};
+    return {finished(output_),   lse_, finished(grad_query_), finished(grad_key_), finished(grad_value_),
+            finished(grad_mask_)};
   }
 
  private:
   struct Visible {
     int64_t token;  // the row of `key` and `value`
-    Real score, slope, probability, gradient;
+    Index index;
+    Real score, slope, dropout, probability, gradient;
   };
 
   static std::vector<Real> read(const Array& array) {
@@ -57,12 +85,15 @@ class Reference {
     const auto cap = Real(call_.options.softcap);
     std::vector<Visible> keys;
     for (int64_t key = 0; key < sizes_.keys; ++key) {
-      double bias = call_.mask.raw.dtype == ANYATTN_ABSENT ? 0 : call_.mask.get({batch, head, query, key});
+      if (!may_see(call_, query, key)) continue;
+      const Index index{batch, head, query, key};
+      double bias = call_.mask.present() ? call_.mask.get(index) : 0;
       if (call_.mask.raw.dtype == ANYATTN_BOOL) bias = bias != 0 ? 0 : -HUGE_VAL;
-      if (bias == -HUGE_VAL || !in_band(call_.options, query, key)) continue;
+      if (bias == -HUGE_VAL) continue;
       const Real score = dot(query_, row, key_, first_token + key, sizes_.head_size) * scale_;
       const Real tangent = cap > 0 ? std::tanh(score / cap) : 0;
-      keys.push_back({first_token + key, (cap > 0 ? cap * tangent : score) + Real(bias), 1 - tangent * tangent});
+      keys.push_back({first_token + key, index, (cap > 0 ? cap * tangent : score) + Real(bias), 1 - tangent * tangent,
+                      Real(dropout_factor(call_, row / sizes_.queries, query, key))});
     }
     return keys;
   }
@@ -78,13 +109,16 @@ class Reference {
     Real delta = call_.grad_lse.empty() ? 0 : -call_.grad_lse[row];
     for (Visible& key : keys) {
       key.probability = round_(key.probability / sum);
-      key.gradient = round_(dot(grad_output_, row, value_, key.token, sizes_.value_size));
+      key.gradient = round_(round_(dot(grad_output_, row, value_, key.token, sizes_.value_size)) * key.dropout);
       delta += key.probability * key.gradient;
     }
     for (const Visible& key : keys) {
-      const Real gradient = round_(key.probability * (key.gradient - delta) * key.slope) * scale_;
-      add(output_, row, key.probability, value_, key.token, sizes_.value_size);
-      add(grad_value_, key.token, key.probability, grad_output_, row, sizes_.value_size);
+      const Real of_masked_score = key.probability * (key.gradient - delta);
+      if (!grad_mask_.empty()) grad_mask_[position(call_.grad_mask, key.index)] += round_(of_masked_score);
+      const Real gradient = round_(of_masked_score * key.slope) * scale_;
+      const Real weight = round_(key.probability * key.dropout);
+      add(output_, row, weight, value_, key.token, sizes_.value_size);
+      add(grad_value_, key.token, weight, grad_output_, row, sizes_.value_size);
       add(grad_query_, row, gradient, key_, key.token, sizes_.head_size);
       add(grad_key_, key.token, gradient, query_, row, sizes_.head_size);
     }
@@ -102,6 +136,7 @@ class Reference {
   std::vector<Real> grad_query_ = std::vector<Real>(query_.size());
   std::vector<Real> grad_key_ = std::vector<Real>(key_.size());
   std::vector<Real> grad_value_ = std::vector<Real>(value_.size());
+  std::vector<Real> grad_mask_ = std::vector<Real>(call_.grad_mask.values().size());
   Values lse_;
 };
 

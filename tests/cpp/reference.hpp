@@ -6,7 +6,7 @@
 namespace anyattn::test {
 
 struct Results {
-  Values output, lse, grad_query, grad_key, grad_value;
+  Values output, lse, grad_query, grad_key, grad_value, grad_mask;
 };
 
 /// In float64.

@@ -34,12 +34,12 @@ ANYATTN_INLINE void clear_padding(Matrix operand, int keys, int lanes) {
 
 //   maximum' = max(maximum, scores)        weights = exp(scores - maximum')
 //   sum' = sum * decay + sum(weights)      output' = output * decay, where decay = exp(maximum - maximum')
-template <class Format>
-void softmax_step(const Scores& scores, const SoftmaxState& state) {
+template <class Format, bool Dropped>
+void softmax_step_as(const Scores& scores, const SoftmaxState& state) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
   constexpr int kGroup = 4;  // keys whose exponentials overlap in the pipeline
-  const auto [values, keys, lanes, factor] = scores;
+  const auto [values, keys, lanes, factor, dropout] = scores;
   const auto [maxima, sums, output, channels] = state;
   const V scale = V::all(factor);
   for (int lane = 0; lane < lanes; lane += V::kLanes) {
@@ -48,13 +48,14 @@ void softmax_step(const Scores& scores, const SoftmaxState& state) {
     maximum.store(maxima + lane);
 
     V sum = V::all(0);
-    const auto weigh = [&, values = values](int first, int count) {
+    const auto weigh = [&, values = values, dropout = dropout](int first, int count) {
       V weights[kGroup / kPerWord][kPerWord];
       V subtotal = V::all(0);
       ANYATTN_UNROLL
       for (int i = 0; i < kGroup; ++i) {
         const V weight = i < count ? exponential(V::load(at(values, first + i, lane)) * scale - maximum) : V::all(0);
-        weights[i / kPerWord][i % kPerWord] = weight;
+        weights[i / kPerWord][i % kPerWord] =
+            Dropped && i < count ? weight * V::load(at(dropout, first + i, lane)) : weight;
         subtotal = i == 0 ? weight : subtotal + weight;
       }
       sum = sum + subtotal;
@@ -76,6 +77,12 @@ void softmax_step(const Scores& scores, const SoftmaxState& state) {
   clear_padding<Format>(values, keys, lanes);
 }
 
+template <class Format>
+void softmax_step(const Scores& scores, const SoftmaxState& state) {
+  if (scores.dropout.data != nullptr) return softmax_step_as<Format, true>(scores, state);
+  softmax_step_as<Format, false>(scores, state);
+}
+
 template <class V>
 void divide_columns(Matrix matrix, int rows, int columns, const float* divisors) {
   const V zero = V::all(0);
@@ -89,9 +96,9 @@ void divide_columns(Matrix matrix, int rows, int columns, const float* divisors)
 }
 
 //   probabilities = exp(scores - lse) * correction
-//   gradients' = probabilities * (gradients - delta) * slopes
+//   gradients' = probabilities * (gradients * dropout - delta) * slopes      scores' = probabilities * dropout
 // Words of pairs overwrite the first half of each row, which earlier steps have already read.
-template <class Format, bool Capped>
+template <class Format, bool Capped, bool Dropped>
 void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms terms, const float* slopes, Matrix right) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
@@ -113,7 +120,10 @@ void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms ter
           const int lane = word * kPerWord + i * V::kLanes;
           const V score = V::load(at(tile.values, key, lane)) * scale;
           probabilities[i] = exponential(score - V::load(terms.lse + lane)) * V::load(terms.correction + lane);
-          by_key[i] = probabilities[i] * (V::load(at(gradients, key, lane)) - V::load(terms.delta + lane));
+          V gradient = V::load(at(gradients, key, lane));
+          if constexpr (Dropped) gradient = gradient * V::load(at(tile.dropout, key, lane));
+          by_key[i] = probabilities[i] * (gradient - V::load(terms.delta + lane));
+          if constexpr (Dropped) probabilities[i] = probabilities[i] * V::load(at(tile.dropout, key, lane));
           if constexpr (Capped) by_key[i] = by_key[i] * V::load(slopes + key * tile.values.stride + lane);
           by_vector[i][row] = by_key[i];
         }
@@ -143,12 +153,19 @@ Matrix softmax_gradient(const Scores& scores, Matrix gradients, const RowTerms& 
                         Matrix spare) {
   // A matrix of floats serves as either operand.
   const Matrix right = Format::kPerWord == 1 ? gradients : spare;
-  if (slopes != nullptr) {
-    softmax_gradient_as<Format, true>(scores, gradients, terms, slopes, right);
-  } else {
-    softmax_gradient_as<Format, false>(scores, gradients, terms, slopes, right);
-  }
+  constexpr decltype(&softmax_gradient_as<Format, true, true>) kVariants[2][2] = {
+      {softmax_gradient_as<Format, false, false>, softmax_gradient_as<Format, false, true>},
+      {softmax_gradient_as<Format, true, false>, softmax_gradient_as<Format, true, true>}};
+  kVariants[slopes != nullptr][scores.dropout.data != nullptr](scores, gradients, terms, slopes, right);
   return right;
+}
+
+template <class V>
+void mask_gradient(const Scores& scores, Matrix gradients, const RowTerms& terms) {
+  if (scores.dropout.data != nullptr) {
+    return softmax_gradient_as<Floats<V>, false, true>(scores, gradients, terms, nullptr, gradients);
+  }
+  softmax_gradient_as<Floats<V>, false, false>(scores, gradients, terms, nullptr, gradients);
 }
 
 }  // namespace anyattn::cpu

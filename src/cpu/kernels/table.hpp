@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/adjust.hpp"
+#include "cpu/kernels/dropout.hpp"
 #include "cpu/kernels/multiply.hpp"
 #include "cpu/kernels/pack.hpp"
 #include "cpu/kernels/softmax.hpp"
@@ -13,7 +14,7 @@ template <class Format, int QueryTile, int KeyTile>
 constexpr Kernels make_kernels(const char* arithmetic) {
   using V = typename Format::V;
   static_assert(QueryTile % (kPadding * Format::kPerWord) == 0 && KeyTile % (kPadding * Format::kPerWord) == 0);
-  static_assert(KeyTile <= kMaxKeyTile);
+  static_assert(QueryTile <= kMaxTile && KeyTile <= kMaxTile);
   return {
       .arithmetic = arithmetic,
       .query_tile = QueryTile,
@@ -30,8 +31,10 @@ constexpr Kernels make_kernels(const char* arithmetic) {
       .apply_scale = apply_scale<V>,
       .apply_softcap = apply_softcap<V>,
       .apply_mask = apply_mask<Format>,
+      .draw_dropout = draw_dropout<V>,
       .softmax_step = softmax_step<Format>,
       .softmax_gradient = softmax_gradient<Format>,
+      .mask_gradient = mask_gradient<V>,
   };
 }
 

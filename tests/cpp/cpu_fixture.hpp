@@ -1,0 +1,45 @@
+// What the tests of the cpu back end share: a run on each instruction set, the tolerance, and random calls.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "reference.hpp"
+
+namespace anyattn::test {
+
+class Cpu : public testing::TestWithParam<std::tuple<std::string, anyattn_dtype>> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  static anyattn_dtype dtype() { return std::get<1>(GetParam()); }
+};
+
+/// The largest and the root-mean-square size of some numbers. A NaN makes the second NaN.
+struct Spread {
+  double largest = 0, typical = 0;
+};
+
+/// Of values - expected, where equal infinities agree.
+Spread errors(const Values& values, const Values& expected);
+
+/// The "exact" promise: at most twice the error of plain operations, plus a floor of the dtype's rounding.
+void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype,
+                  double cancelled = 0);
+
+/// Runs the forward and the backward, and holds every result to that promise.
+void expect_exact(Call& call, double cancelled_in_grad_query = 0);
+
+/// The output, and the gradients of the query, the key and the value.
+std::array<Values, 4> run(Call& call);
+
+/// Draws the sizes, the layout, the threads, the band, the scale, the soft cap and the gradient of the lse.
+Call random_call(anyattn_dtype dtype, unsigned seed, int64_t most_batches = 2);
+
+/// The scores' shape, with some axes drawn to be 1.
+Index random_mask_shape(Call& call);
+void add_random_mask(Call& call, anyattn_dtype type);
+
+}  // namespace anyattn::test

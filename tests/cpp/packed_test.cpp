@@ -1,0 +1,82 @@
+// Packed sequences on the cpu back end.
+#include <algorithm>
+#include <cmath>
+
+#include "cpu_fixture.hpp"
+
+namespace anyattn::test {
+namespace {
+
+/// Some sequences are empty, and some tokens at either end may belong to none.
+std::vector<int32_t> random_starts(Call& call, int64_t sequences, int64_t tokens) {
+  std::vector<int32_t> starts(sequences + 1);
+  for (int32_t& start : starts) start = int32_t(call.pick(tokens + 1));
+  if (call.pick(3) != 0) starts.front() = 0;
+  if (call.pick(3) != 0) starts.back() = int32_t(tokens);
+  if (sequences > 2 && call.pick(2) == 0) starts[1] = starts[2];
+  std::sort(starts.begin(), starts.end());
+  return starts;
+}
+
+TEST_P(Cpu, RandomPackedCalls) {
+  for (unsigned seed = 200; seed < 250; ++seed) {
+    SCOPED_TRACE(seed);
+    Call call = random_call(dtype(), seed, 1);
+    const int64_t sequences = call.pick(call.pick(4) == 0 ? 40 : 5);
+    call.query_starts = random_starts(call, sequences, call.sizes.queries);
+    call.key_starts = random_starts(call, sequences, call.sizes.keys);
+    if (call.pick(3) == 0) call.set_dropout(0.3);
+    expect_exact(call);
+  }
+}
+
+TEST_P(Cpu, LongAndShortSequencesAreExactAndRepeatable) {
+  Call call(dtype(), {.heads = 4, .queries = 600, .keys = 900, .head_size = 8, .kv_heads = 2});
+  call.query_starts = {0, 0, 7, 410, 430, 470, 598, 598};
+  call.key_starts = {3, 40, 61, 650, 650, 700, 850, 897};
+  call.executor.threads = 3;
+  expect_exact(call);
+  const auto first = run(call);
+  for (int repeat = 0; repeat < 3; ++repeat) EXPECT_TRUE(run(call) == first);
+}
+
+TEST_P(Cpu, ASequenceCannotSpoilAnother) {
+  Call call(dtype(), {.queries = 100, .keys = 100, .head_size = 8});
+  call.query_starts = call.key_starts = {0, 45, 70, 98};
+  const auto clean = run(call);
+  const auto spoiled = [](int64_t token) { return (token >= 45 && token < 70) || token >= 98; };
+  for (const Array* array : {&call.query, &call.key, &call.value, &call.grad_output}) {
+    array->fill([&](const Index& at) { return spoiled(at[2]) ? NAN : array->get(at); });
+  }
+  const auto results = run(call);
+  for (size_t i = 0; i < results.size(); ++i) {
+    for (int64_t place = 0; place < 800; ++place) {
+      const int64_t token = place / 8;
+      const double value = results[i][place];
+      ASSERT_TRUE(spoiled(token) && token < 98 ? std::isnan(value) : value == clean[i][place]) << i << ", " << token;
+    }
+  }
+}
+
+TEST_P(Cpu, BadStartsStayInBounds) {
+  // The gaps between rows hold NaN, so a stray read shows as well as a stray write.
+  Call call(dtype(), {.heads = 2, .queries = 150, .keys = 170, .head_size = 8}, Layout::padded);
+  call.set_window(40, 40);
+  call.set_dropout(0.1);
+  const auto start = [&] {
+    return int32_t(
+        std::array<int64_t, 5>{INT32_MIN, INT32_MAX, call.pick(200) - 20, call.pick(200), call.pick(99)}[call.pick(5)]);
+  };
+  for (int repeat = 0; repeat < 30; ++repeat) {
+    call.executor.threads = int(1 + call.pick(4));
+    call.query_starts = {start(), start(), start(), start()};
+    call.key_starts = {start(), start(), start(), start()};
+    for (const Values& values : run(call)) ASSERT_TRUE(std::isfinite(errors(values, Values(values.size())).typical));
+    for (const Array* array : {&call.output, &call.grad_query, &call.grad_key, &call.grad_value}) {
+      ASSERT_TRUE(array->gaps_untouched());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyattn::test
