@@ -84,10 +84,10 @@ void multiply_width(int width, Matrix result, Matrix left, Matrix right, int row
   multiply_panel<Format, (kFit < 8 ? kFit : 8), Vectors>(result, left, right, rows, words, accumulate, lookahead);
 }
 
-/// A long sum is cut into equal stretches, so that a panel of the right operand fits the first-level cache.
-template <class V>
-int stretch_of(int words) {
-  constexpr int kLongest = 2048 / V::kLanes;
+/// A long sum is cut into equal stretches. It then gathers less rounding error, and a panel of the right operand fits
+/// the first-level cache.
+static ANYATTN_INLINE int stretch_of(int words) {
+  constexpr int kLongest = 128;
   return words <= kLongest ? kLongest : steps(words, steps(words, kLongest));
 }
 
@@ -96,7 +96,7 @@ void multiply(Matrix result, Matrix left, Matrix right, int rows, int columns, i
               Lookahead& lookahead) {
   using V = typename Format::V;
   const int words = depth_words<Format>(depth);
-  const int stretch = stretch_of<V>(words);
+  const int stretch = stretch_of(words);
   for (int word = 0; word == 0 || word < words; word += stretch) {
     // Panels of nearly equal widths, as a narrow one is bound by its loads.
     for (int column = 0; column < columns;) {
@@ -114,7 +114,7 @@ template <class Format>
 void column_dots(float* result, Matrix a, Matrix b, int columns, int depth) {
   using V = typename Format::V;
   const int words = steps(depth, Format::kPerWord);
-  const int stretch = stretch_of<V>(words);
+  const int stretch = stretch_of(words);
   for (int column = 0; column < columns; column += V::kLanes) {
     V total = V::all(0);
     for (int first = 0; first < words; first += stretch) {
