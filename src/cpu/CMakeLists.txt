@@ -1,7 +1,7 @@
 include(CheckCXXSourceCompiles)
 
 target_sources(anyattn_objects PRIVATE backend.cpp backward.cpp forward.cpp low_entries.cpp mask_gradient.cpp packed.cpp
-                                       schedule.cpp targets.cpp visibility.cpp)
+                                       rows.cpp schedule.cpp targets.cpp visibility.cpp)
 
 # Compiles targets/<name>.cpp with the flags that follow the name.
 function(anyattn_cpu_target name)

@@ -3,10 +3,9 @@
 //   dV += P dO                dK += dS Q                     dQ^T += K^T dS
 // The scale is applied to dK and dQ as they are stored. Dropout's factors multiply V dO^T, and the P of dV.
 #include <array>
-#include <cmath>
-#include <limits>
 
 #include "cpu/passes.hpp"
+#include "cpu/rows.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/sweep.hpp"
 
@@ -25,8 +24,8 @@ Shape value_sums(const Tiling& tiling) { return Tiling::dense(tiling.tile_keys, 
 
 struct PackedQueries {
   Matrix query_over_channels, query_over_tokens;
-  Matrix gradient_over_channels, gradient_over_tokens;  // of the output
-  RowTerms terms;
+  Matrix gradient_over_tokens;  // of the output
+  Rows rows;
 };
 
 struct Scratch {
@@ -39,7 +38,7 @@ struct Scratch {
     key_over_channels = take(kLeftOverChannels, keys, tiling.head_size);
     key_over_tokens = take(kLeftOverTokens, keys, tiling.head_size);
     value_over_channels = take(kLeftOverChannels, keys, tiling.value_size);
-    output = take(kRightOverChannels, lanes, tiling.value_size);
+    const Matrix output = Rows::gradient_shape(tiling).take(workspace);
     scores = tiling.scores().take(workspace);
     gradients = tiling.scores().take(workspace);
     dropout = tiling.dropout().take(workspace);
@@ -47,15 +46,12 @@ struct Scratch {
     if (tiling.problem.softcap != 0) slopes = tiling.scores().take(workspace).data;
     grad_query = workspace.take<float>(slots * query_sums(tiling).words());
     for (int i = 0; i < slots; ++i) {
-      queries[i] = {take(kRightOverChannels, lanes, tiling.head_size),
-                    take(kRightOverTokens, lanes, tiling.head_size),
-                    take(kRightOverChannels, lanes, tiling.value_size),
-                    take(kRightOverTokens, lanes, tiling.value_size),
-                    {workspace.take<float>(lanes), workspace.take<float>(lanes), workspace.take<float>(lanes)}};
+      queries[i] = {take(kRightOverChannels, lanes, tiling.head_size), take(kRightOverTokens, lanes, tiling.head_size),
+                    take(kRightOverTokens, lanes, tiling.value_size), Rows(tiling, output, workspace)};
     }
   }
 
-  Matrix key_over_channels{}, key_over_tokens{}, value_over_channels{}, output{};
+  Matrix key_over_channels{}, key_over_tokens{}, value_over_channels{};
   Matrix scores{}, gradients{}, dropout{}, spare{};
   float* slopes = nullptr;
   float* grad_query = nullptr;
@@ -137,12 +133,10 @@ class Backward {
       return own_keys + tile / pass.split_.keys().parts % pass.own_key_tiles_ * pass.keys_.words;
     }
 
-    auto query_inputs() const {
-      return std::array{&pass.tensors_.output, &pass.tensors_.grad_output, &tiling.problem.query};
-    }
+    auto query_inputs() const { return Rows::inputs(tiling, pass.tensors_); }
 
     void begin(int slot, const Tile& queries) const {
-      pass.pack_queries(queries, scratch.queries[slot], scratch.output);
+      pass.pack_queries(queries, scratch.queries[slot]);
       if (pass.queries_.copies == 0) std::fill_n(query_sums_of(slot, queries), pass.queries_.words, 0.0F);
     }
 
@@ -167,12 +161,11 @@ class Backward {
       const int value_size = tiling.value_size;
       const auto multiply = [&](auto... arguments) { kernels.multiply(arguments..., lookahead); };
       multiply(scratch.scores, scratch.key_over_channels, packed.query_over_channels, rows, lanes, head_size, false);
-      const Scores scores =
-          make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes, scratch.dropout);
-      multiply(scratch.gradients, scratch.value_over_channels, packed.gradient_over_channels, rows, lanes, value_size,
-               false);
+      Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes, scratch.dropout);
+      multiply(scratch.gradients, scratch.value_over_channels, packed.rows.gradient, rows, lanes, value_size, false);
+      packed.rows.meet(tiling, pass.tensors_, queries, scores, scratch.gradients);
       const Matrix as_right =
-          kernels.softmax_gradient(scores, scratch.gradients, packed.terms, scratch.slopes, scratch.spare);
+          kernels.softmax_gradient(scores, scratch.gradients, packed.rows.terms, scratch.slopes, scratch.spare);
       float* sums = key_sums_of(keys.index);
       multiply(pass.grad_value(sums), scratch.scores, packed.gradient_over_tokens, rows, value_size, queries.count,
                true);
@@ -206,11 +199,11 @@ class Backward {
     sweep(tiling_, split_.first_unit + steps.unit, queries, keys, slots_, steps);
   }
 
-  void pack_queries(const Tile& queries, const PackedQueries& packed, Matrix output) const {
+  void pack_queries(const Tile& queries, const PackedQueries& packed) const {
     kernels_.pack(block_of(problem_.query, queries), kFiniteRightOverTokens, packed.query_over_tokens);
     kernels_.pack(block_of(problem_.query, queries), kRightOverChannels, packed.query_over_channels);
     kernels_.pack(block_of(tensors_.grad_output, queries), kRightOverTokens, packed.gradient_over_tokens);
-    prepare_rows(tiling_, tensors_, queries, packed.gradient_over_channels, output, packed.terms);
+    packed.rows.begin(tiling_, tensors_, queries);
   }
 
   Matrix grad_query(float* sums) const { return {sums, query_sums(tiling_).stride}; }
@@ -250,27 +243,6 @@ class Backward {
 };
 
 }  // namespace
-
-void prepare_rows(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Matrix gradient,
-                  Matrix spare, const RowTerms& terms) {
-  tiling.kernels.pack(block_of(tensors.grad_output, queries), kRightOverChannels, gradient);
-  tiling.kernels.pack(block_of(tensors.output, queries), kRightOverChannels, spare);
-
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  const int lanes = tiling.lanes(queries);
-  tiling.kernels.column_dots(terms.delta, spare, gradient, lanes, tiling.value_size);
-  for (int lane = 0; lane < lanes; ++lane) {
-    const int64_t row = tiling.first_row(queries) + lane;
-    if (lane >= queries.count || tensors.lse[row] == -kInfinity) {
-      terms.lse[lane] = kInfinity;  // makes every probability 0
-      terms.correction[lane] = terms.delta[lane] = 0;
-      continue;
-    }
-    terms.lse[lane] = tensors.lse[row];
-    terms.correction[lane] = tensors.lse_residual != nullptr ? std::exp(-tensors.lse_residual[row]) : 1;
-    if (tensors.grad_lse != nullptr) terms.delta[lane] -= tensors.grad_lse[row];
-  }
-}
 
 size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {

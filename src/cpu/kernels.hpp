@@ -45,6 +45,7 @@ struct Scores {
   int lanes;       // queries, rounded up to Kernels::lane_step
   float scale;     // the factor that `values` still lack
   Matrix dropout;  // each weight's factor, in rows that need not be aligned; null without dropout
+  bool weighed;    // whether `values` already hold the probabilities
 };
 
 /// Dropout is drawn in aligned squares of this many queries and keys.
@@ -70,7 +71,8 @@ struct SoftmaxState {
 struct RowTerms {
   float* lse;
   float* correction;
-  float* delta;  // sum(grad_output * output) - grad_lse
+  float* delta;  // see rows.hpp; less the gradient of the lse
+  float* mean;   // where scores are `weighed`, a further part of delta
 };
 
 /// Rows of the caller's tensors that will be packed next. A product fetches them into the cache as it runs, last span
@@ -119,6 +121,9 @@ struct Kernels {
   /// Adds a tile of scores, whose scale must be positive, to the state's maximum and sum, and rescales its output.
   /// Overwrites the scores with their weights after dropout, as a right operand.
   void (*softmax_step)(const Scores& scores, const SoftmaxState& state);
+  /// Overwrites the scores with probabilities. Gives each query's total of them, and the mean of its `gradients`
+  /// under them, whose rounding error becomes its delta.
+  void (*average_gradients)(Scores& scores, Matrix gradients, const RowTerms& terms, float* totals);
   /// Overwrites the scores with probabilities, and `gradients` (those of the probabilities) with those of the scores,
   /// both as left operands. Returns the latter as a right operand too, for which it may use `spare`.
   Matrix (*softmax_gradient)(const Scores& scores, Matrix gradients, const RowTerms& terms, const float* slopes,

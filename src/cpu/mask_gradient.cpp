@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/passes.hpp"
+#include "cpu/rows.hpp"
 #include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
@@ -16,21 +17,19 @@ struct Scratch {
   Scratch(const Tiling& tiling, int slots, Workspace& workspace)
       : keys(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.head_size).take(workspace)),
         values(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.value_size).take(workspace)),
-        spare(tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.value_size).take(workspace)),
         scores(tiling.scores().take(workspace)),
         gradients(tiling.scores().take(workspace)),
         dropout(tiling.dropout().take(workspace)) {
-    const int lanes = tiling.tile_queries;
+    const Matrix spare = Rows::gradient_shape(tiling).take(workspace);
     for (int i = 0; i < slots; ++i) {
-      queries[i] = tiling.operand(kRightOverChannels, lanes, tiling.head_size).take(workspace);
-      grad_outputs[i] = tiling.operand(kRightOverChannels, lanes, tiling.value_size).take(workspace);
-      terms[i] = {workspace.take<float>(lanes), workspace.take<float>(lanes), workspace.take<float>(lanes)};
+      queries[i] = tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.head_size).take(workspace);
+      rows[i] = Rows(tiling, spare, workspace);
     }
   }
 
-  Matrix keys, values, spare, scores, gradients, dropout;
-  std::array<Matrix, kSlots> queries{}, grad_outputs{};
-  std::array<RowTerms, kSlots> terms{};
+  Matrix keys, values, scores, gradients, dropout;
+  std::array<Matrix, kSlots> queries{};
+  std::array<Rows, kSlots> rows{};
 };
 
 /// Adds a tile, which has a row for each key, to the block. A row stride of 0 sums over the queries.
@@ -72,11 +71,11 @@ struct Steps {
   const Tensor& result;
   const Kernels& kernels = tiling.kernels;
 
-  auto query_inputs() const { return std::array{&tensors.output, &tensors.grad_output, &tiling.problem.query}; }
+  auto query_inputs() const { return Rows::inputs(tiling, tensors); }
 
   void begin(int slot, const Tile& queries) const {
     kernels.pack(block_of(tiling.problem.query, queries), kRightOverChannels, scratch.queries[slot]);
-    prepare_rows(tiling, tensors, queries, scratch.grad_outputs[slot], scratch.spare, scratch.terms[slot]);
+    scratch.rows[slot].begin(tiling, tensors, queries);
   }
   void end(int /*slot*/, const Tile& /*queries*/) const {}
   void open(const Tile& /*keys*/) const {}
@@ -92,9 +91,10 @@ struct Steps {
       kernels.multiply(product, left, right, visibility.keys, tiling.lanes(queries), depth, false, lookahead);
     };
     multiply(scratch.scores, scratch.keys, scratch.queries[slot], tiling.head_size);
-    const Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout);
-    multiply(scratch.gradients, scratch.values, scratch.grad_outputs[slot], tiling.value_size);
-    kernels.mask_gradient(scores, scratch.gradients, scratch.terms[slot]);
+    Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout);
+    multiply(scratch.gradients, scratch.values, scratch.rows[slot].gradient, tiling.value_size);
+    scratch.rows[slot].meet(tiling, tensors, queries, scores, scratch.gradients);
+    kernels.mask_gradient(scores, scratch.gradients, scratch.rows[slot].terms);
     add_transposed(scratch.gradients, mask_block(result, queries, keys.first, visibility.keys));
   }
 };

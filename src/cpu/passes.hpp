@@ -22,8 +22,4 @@ size_t run_packed(const Tiling& tiling, const Tensors& tensors, const Executor& 
 size_t run_mask_gradient(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor,
                          Workspace workspace, bool measure_only);
 
-/// Packs a tile of the output's gradient over its channels, and fills `terms`. `spare` is shaped like `gradient`.
-void prepare_rows(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Matrix gradient,
-                  Matrix spare, const RowTerms& terms);
-
 }  // namespace anyattn::cpu

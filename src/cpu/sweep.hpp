@@ -56,7 +56,7 @@ void sweep(const Tiling& tiling, int64_t unit, TileRange queries, TileRange keys
           query_tile = tiling.query_tile(unit, queries[position]);
           steps.begin(slot, query_tile);
         }
-        const Visibility visibility = find_visibility(tiling, unit, query_tile, key_tile);
+        const Visibility visibility = find_visibility(tiling, query_tile, key_tile);
         if (visibility.keys > 0) {
           if (!packed) steps.pack(key_tile);
           packed = true;
@@ -67,7 +67,9 @@ void sweep(const Tiling& tiling, int64_t unit, TileRange queries, TileRange keys
             expect(tiling.problem.key, next);
           } else if (position + 1 < queries.count && (pass == 0 || position == last)) {
             const Tile next = tiling.query_tile(unit, queries[position + 1]);
-            for (const Tensor* tensor : steps.query_inputs()) expect(*tensor, next);
+            for (const Tensor* tensor : steps.query_inputs()) {
+              if (tensor != nullptr) expect(*tensor, next);
+            }
           }
           steps.add(slot, query_tile, key_tile, visibility, lookahead);
         }

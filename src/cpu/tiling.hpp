@@ -14,6 +14,7 @@ namespace anyattn::cpu {
 struct Tile {
   int64_t batch, head, first;
   int count;
+  int64_t unit;   // counted from the region's first
   int64_t index;  // among its unit's query tiles or key tiles
 };
 
@@ -86,15 +87,23 @@ struct Tiling {
 
   Tile query_tile(int64_t unit, int64_t index) const {
     const int64_t first = index % tiles_per_head * tile_queries;
-    unit += region.first_unit;
-    return {unit / problem.kv_heads, unit % problem.kv_heads * problem.group() + index / tiles_per_head,
-            region.first_query + first, int(std::min<int64_t>(tile_queries, region.queries - first)), index};
+    const int64_t matrix = region.first_unit + unit;
+    return {matrix / problem.kv_heads,
+            matrix % problem.kv_heads * problem.group() + index / tiles_per_head,
+            region.first_query + first,
+            int(std::min<int64_t>(tile_queries, region.queries - first)),
+            unit,
+            index};
   }
   Tile key_tile(int64_t unit, int64_t index) const {
     const int64_t first = index * tile_keys;
-    unit += region.first_unit;
-    return {unit / problem.kv_heads, unit % problem.kv_heads, region.first_key + first,
-            int(std::min<int64_t>(tile_keys, region.keys - first)), index};
+    const int64_t matrix = region.first_unit + unit;
+    return {matrix / problem.kv_heads,
+            matrix % problem.kv_heads,
+            region.first_key + first,
+            int(std::min<int64_t>(tile_keys, region.keys - first)),
+            unit,
+            index};
   }
   /// Where the tile starts in `lse` and the arrays like it.
   int64_t first_row(const Tile& queries) const {

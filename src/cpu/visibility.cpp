@@ -82,7 +82,7 @@ Matrix draw_dropout(const Tiling& tiling, const Scores& scores, const Tile& quer
 
 }  // namespace
 
-Visibility find_visibility(const Tiling& tiling, int64_t unit, const Tile& queries, const Tile& keys) {
+Visibility find_visibility(const Tiling& tiling, const Tile& queries, const Tile& keys) {
   const Problem& problem = tiling.problem;
   const int64_t end = std::min(keys.first + keys.count, queries.first + queries.count + tiling.band.right);
   if (end <= std::max(keys.first, queries.first - tiling.band.left)) return {};
@@ -91,18 +91,28 @@ Visibility find_visibility(const Tiling& tiling, int64_t unit, const Tile& queri
   const Block mask = mask_block(problem.mask, queries, keys.first, count);
   if (mask.dtype == DType::boolean) return scan<uint8_t>(mask, [](uint8_t entry) { return entry; });
   const bool low_hides =
-      tiling.low_entries_hide != nullptr && tiling.low_entries_hide[unit * tiling.query_tiles + queries.index];
+      tiling.low_entries_hide != nullptr && tiling.low_entries_hide[queries.unit * tiling.query_tiles + queries.index];
   return with_levels(mask.dtype, [&]<class Bits>(MaskLevels<Bits> levels) {
     if (low_hides) return scan<Bits>(mask, [=](Bits entry) { return Bits(!levels.is_hidden_or_low(entry)); });
     return scan<Bits>(mask, [=](Bits entry) { return Bits(entry ^ levels.hidden); });
   });
 }
 
+bool sees_several_key_tiles(const Tiling& tiling, const Tile& queries) {
+  if (tiling.key_tiles <= 1) return false;
+  const int64_t first_key = std::max<int64_t>(0, queries.first - tiling.band.left - tiling.region.first_key);
+  int seen = 0;
+  for (int64_t index = first_key / tiling.tile_keys; index < tiling.key_tiles && seen < 2; ++index) {
+    seen += int(find_visibility(tiling, queries, tiling.key_tile(queries.unit, index)).keys > 0);
+  }
+  return seen > 1;
+}
+
 Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys, Visibility visibility,
                    float* slopes, Matrix dropout) {
   const Problem& problem = tiling.problem;
   const Kernels& kernels = tiling.kernels;
-  Scores scores{products, visibility.keys, tiling.lanes(queries), problem.scale, {}};
+  Scores scores{products, visibility.keys, tiling.lanes(queries), problem.scale, {}, false};
   if (problem.softcap != 0) kernels.apply_softcap(scores, problem.softcap, slopes);
   if (visibility.masked) kernels.apply_mask(scores, mask_block(problem.mask, queries, keys.first, visibility.keys));
   if (scores.scale < std::numeric_limits<float>::min()) kernels.apply_scale(scores);

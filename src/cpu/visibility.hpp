@@ -10,7 +10,8 @@ struct Visibility {
   bool masked = false;  // whether the mask changes a score of those keys
 };
 
-Visibility find_visibility(const Tiling& tiling, int64_t unit, const Tile& queries, const Tile& keys);
+Visibility find_visibility(const Tiling& tiling, const Tile& queries, const Tile& keys);
+bool sees_several_key_tiles(const Tiling& tiling, const Tile& queries);
 
 /// Applies the soft cap, the mask and the band to a tile of dot products. The result's pending scale is positive.
 /// `slopes`, if not null, receives the soft cap's derivative. Dropout is drawn into `dropout`, of Tiling's shape.

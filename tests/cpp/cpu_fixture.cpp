@@ -63,18 +63,17 @@ Spread errors(const Values& values, const Values& expected) {
   return {spread.largest, std::sqrt(spread.typical)};
 }
 
-void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype,
-                  double cancelled) {
+void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype) {
   const Spread size = errors(exact, Values(exact.size()));
   const Spread allowed = errors(plain, exact);
   const Spread error = errors(array.values(), exact);
   const double floor = epsilon(dtype) + 3 * FLT_EPSILON;
   EXPECT_LE(error.typical, 2 * allowed.typical + floor * size.typical) << name;
-  EXPECT_LE(error.largest, 2 * allowed.largest + 2 * (floor * size.largest + FLT_EPSILON * cancelled)) << name;
+  EXPECT_LE(error.largest, 2 * allowed.largest + 2 * floor * size.largest) << name;
   EXPECT_TRUE(array.gaps_untouched()) << name;
 }
 
-void expect_exact(Call& call, double cancelled_in_grad_query) {
+void expect_exact(Call& call) {
   const Results exact = exact_results(call);
   const Results plain = plain_results(call);
   const auto inputs = [&] {
@@ -85,7 +84,7 @@ void expect_exact(Call& call, double cancelled_in_grad_query) {
   call.backward();
   expect_close("output", call.output, exact.output, plain.output, call.dtype);
   expect_close_lse(call, exact.lse, plain.lse);
-  expect_close("grad_query", call.grad_query, exact.grad_query, plain.grad_query, call.dtype, cancelled_in_grad_query);
+  expect_close("grad_query", call.grad_query, exact.grad_query, plain.grad_query, call.dtype);
   expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key, call.dtype);
   expect_close("grad_value", call.grad_value, exact.grad_value, plain.grad_value, call.dtype);
   if (call.grad_mask.present()) expect_close("grad_mask", call.grad_mask, exact.grad_mask, plain.grad_mask, call.dtype);

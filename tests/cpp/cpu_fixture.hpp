@@ -26,11 +26,10 @@ struct Spread {
 Spread errors(const Values& values, const Values& expected);
 
 /// The "exact" promise: at most twice the error of plain operations, plus a floor of the dtype's rounding.
-void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype,
-                  double cancelled = 0);
+void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype);
 
 /// Runs the forward and the backward, and holds every result to that promise.
-void expect_exact(Call& call, double cancelled_in_grad_query = 0);
+void expect_exact(Call& call);
 
 /// The output, and the gradients of the query, the key and the value.
 std::array<Values, 4> run(Call& call);

@@ -115,12 +115,28 @@ TEST_P(Cpu, ANanThatIsSeenShows) {
 }
 
 TEST_P(Cpu, VeryNegativeScores) {
-  Call call(dtype(), {.queries = 192, .keys = 192, .head_size = 64});
-  call.query.fill([&](const Index& at) { return at[3] == 0 ? 1 : 0.1 * call.normal(); });
-  call.key.fill([&](const Index& at) { return at[3] == 0 ? -960 : 0.1 * call.normal(); });
-  call.set_mask(ANYATTN_BOOL, {1, 1, 192, 192}, [](const Index& at) { return at[3] <= at[2]; });
-  // dQ's first channel is 960 * scale * (sum(P dP) - sum(dO O)), where each sum is about sqrt(D) = 1 / scale.
-  expect_exact(call, 960);
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE(seed);
+    const int64_t length = seed % 2 == 0 ? 192 : 64;
+    Call call(dtype(), {.queries = length, .keys = length, .head_size = 64}, Layout::contiguous, seed);
+    call.query.fill([&](const Index& at) { return at[3] == 0 ? 1 : 0.1 * call.normal(); });
+    call.key.fill([&](const Index& at) { return at[3] == 0 ? -960 : 0.1 * call.normal(); });
+    call.set_mask(ANYATTN_BOOL, {1, 1, length, length}, [&](const Index& at) { return seed >= 6 || at[3] <= at[2]; });
+    expect_exact(call);
+  }
+}
+
+TEST_P(Cpu, ABackwardOverSomeKeysTakesTheMergedOutputAndLse) {
+  Call call(dtype(), {.queries = 70, .keys = 200, .head_size = 16});
+  const Results exact = exact_results(call);
+  const Results plain = plain_results(call);
+  call.forward();
+  constexpr int64_t kKeys = 100;
+  call.grad_key = Array(dtype(), {1, 1, kKeys, 16});
+  call.key.raw.shape[2] = call.value.raw.shape[2] = call.grad_value.raw.shape[2] = kKeys;
+  call.backward();
+  const auto first_keys = [](const Values& values) { return Values(values.begin(), values.begin() + kKeys * 16); };
+  expect_close("grad_key", call.grad_key, first_keys(exact.grad_key), first_keys(plain.grad_key), dtype());
 }
 
 TEST_P(Cpu, HugeScores) {
@@ -141,7 +157,6 @@ TEST_P(Cpu, OneKeyGivesItsValueBitForBit) {
 }
 
 TEST_P(Cpu, OneKeyGivesTheScoresNoGradient) {
-  if (std::get<0>(GetParam()) == "amx") GTEST_SKIP() << "tiles sum in another order, which leaves a rounding error";
   Call call(dtype(), {.queries = 20, .keys = 1, .head_size = 4, .value_size = 500});
   run(call);
   EXPECT_EQ(call.grad_query.values(), Values(80));

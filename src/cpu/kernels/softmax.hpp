@@ -39,7 +39,7 @@ void softmax_step_as(const Scores& scores, const SoftmaxState& state) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
   constexpr int kGroup = 4;  // keys whose exponentials overlap in the pipeline
-  const auto [values, keys, lanes, factor, dropout] = scores;
+  const auto [values, keys, lanes, factor, dropout, weighed] = scores;
   const auto [maxima, sums, output, channels] = state;
   const V scale = V::all(factor);
   for (int lane = 0; lane < lanes; lane += V::kLanes) {
@@ -95,14 +95,66 @@ void divide_columns(Matrix matrix, int rows, int columns, const float* divisors)
   }
 }
 
-//   probabilities = exp(scores - lse) * correction
+template <class V>
+ANYATTN_INLINE V probabilities_at(const Scores& tile, const RowTerms& terms, int key, int lane) {
+  const V score = V::load(at(tile.values, key, lane)) * V::all(tile.scale);
+  return exponential(score - V::load(terms.lse + lane)) * V::load(terms.correction + lane);
+}
+
+/// The sum of add(key, sum) over the keys. Partial sums gather less rounding error, and overlap in the pipeline.
+template <class V, class Add>
+ANYATTN_INLINE V sum_over_keys(int keys, const Add& add) {
+  constexpr int kGroup = 8;
+  V total = V::all(0);
+  int key = 0;
+  for (; key + kGroup <= keys; key += kGroup) {
+    V sum = V::all(0);
+    ANYATTN_UNROLL
+    for (int i = 0; i < kGroup; ++i) sum = add(key + i, sum);
+    total = total + sum;
+  }
+  V rest = V::all(0);
+  for (; key < keys; ++key) rest = add(key, rest);
+  return total + rest;
+}
+
+template <class V, bool Dropped>
+void average_gradients_as(const Scores tile, Matrix gradients, const RowTerms terms, float* totals) {
+  for (int lane = 0; lane < tile.lanes; lane += V::kLanes) {
+    const auto gradient = [&](int key) {
+      const V undropped = V::load(at(gradients, key, lane));
+      return Dropped ? undropped * V::load(at(tile.dropout, key, lane)) : undropped;
+    };
+    V mean = V::all(0);
+    const V total = sum_over_keys<V>(tile.keys, [&](int key, V sum) {
+      const V probability = probabilities_at<V>(tile, terms, key, lane);
+      probability.store(at(tile.values, key, lane));
+      mean = fma(probability, gradient(key), mean);
+      return sum + probability;
+    });
+    const V rest = sum_over_keys<V>(
+        tile.keys, [&](int key, V sum) { return fma(V::load(at(tile.values, key, lane)), gradient(key) - mean, sum); });
+    total.store(totals + lane);
+    mean.store(terms.mean + lane);
+    rest.store(terms.delta + lane);
+  }
+}
+
+template <class V>
+void average_gradients(Scores& scores, Matrix gradients, const RowTerms& terms, float* totals) {
+  const bool dropped = scores.dropout.data != nullptr;
+  (dropped ? average_gradients_as<V, true> : average_gradients_as<V, false>)(scores, gradients, terms, totals);
+  scores.weighed = true;
+}
+
 //   gradients' = probabilities * (gradients * dropout - delta) * slopes      scores' = probabilities * dropout
 // Words of pairs overwrite the first half of each row, which earlier steps have already read.
-template <class Format, bool Capped, bool Dropped>
+template <class Format, bool Weighed, bool Plain>
 void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms terms, const float* slopes, Matrix right) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
-  const V scale = V::all(tile.scale);
+  const bool dropped = !Plain && tile.dropout.data != nullptr;
+  const bool capped = !Plain && slopes != nullptr;
   for (int first = 0; first < tile.keys; first += kPerWord) {
     for (int word = 0; word * kPerWord < tile.lanes; word += V::kLanes) {
       V by_vector[kPerWord][kPerWord];
@@ -118,13 +170,14 @@ void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms ter
         ANYATTN_UNROLL
         for (int i = 0; i < kPerWord; ++i) {
           const int lane = word * kPerWord + i * V::kLanes;
-          const V score = V::load(at(tile.values, key, lane)) * scale;
-          probabilities[i] = exponential(score - V::load(terms.lse + lane)) * V::load(terms.correction + lane);
+          probabilities[i] =
+              Weighed ? V::load(at(tile.values, key, lane)) : probabilities_at<V>(tile, terms, key, lane);
           V gradient = V::load(at(gradients, key, lane));
-          if constexpr (Dropped) gradient = gradient * V::load(at(tile.dropout, key, lane));
+          if (dropped) gradient = gradient * V::load(at(tile.dropout, key, lane));
+          if (Weighed) gradient = gradient - V::load(terms.mean + lane);
           by_key[i] = probabilities[i] * (gradient - V::load(terms.delta + lane));
-          if constexpr (Dropped) probabilities[i] = probabilities[i] * V::load(at(tile.dropout, key, lane));
-          if constexpr (Capped) by_key[i] = by_key[i] * V::load(slopes + key * tile.values.stride + lane);
+          if (dropped) probabilities[i] = probabilities[i] * V::load(at(tile.dropout, key, lane));
+          if (capped) by_key[i] = by_key[i] * V::load(slopes + key * tile.values.stride + lane);
           by_vector[i][row] = by_key[i];
         }
         Format::join_along(probabilities).store(at(tile.values, key, word));
@@ -156,16 +209,14 @@ Matrix softmax_gradient(const Scores& scores, Matrix gradients, const RowTerms& 
   constexpr decltype(&softmax_gradient_as<Format, true, true>) kVariants[2][2] = {
       {softmax_gradient_as<Format, false, false>, softmax_gradient_as<Format, false, true>},
       {softmax_gradient_as<Format, true, false>, softmax_gradient_as<Format, true, true>}};
-  kVariants[slopes != nullptr][scores.dropout.data != nullptr](scores, gradients, terms, slopes, right);
+  kVariants[scores.weighed][slopes == nullptr && scores.dropout.data == nullptr](scores, gradients, terms, slopes,
+                                                                                 right);
   return right;
 }
 
 template <class V>
 void mask_gradient(const Scores& scores, Matrix gradients, const RowTerms& terms) {
-  if (scores.dropout.data != nullptr) {
-    return softmax_gradient_as<Floats<V>, false, true>(scores, gradients, terms, nullptr, gradients);
-  }
-  softmax_gradient_as<Floats<V>, false, false>(scores, gradients, terms, nullptr, gradients);
+  softmax_gradient<Floats<V>>(scores, gradients, terms, nullptr, {});
 }
 
 }  // namespace anyattn::cpu

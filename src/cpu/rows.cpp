@@ -1,0 +1,74 @@
+#include "cpu/rows.hpp"
+
+#include <cmath>
+#include <limits>
+
+#include "cpu/visibility.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+/// exp(-residual). The residual is tiny unless scores are huge.
+float correction_for(float residual) { return std::abs(residual) < 1e-4F ? 1 - residual : std::exp(-residual); }
+
+}  // namespace
+
+Rows::Rows(const Tiling& tiling, Matrix spare, Workspace& workspace)
+    : gradient(gradient_shape(tiling).take(workspace)), spare_(spare) {
+  for (float** array : {&terms.lse, &terms.correction, &terms.delta, &terms.mean, &totals_}) {
+    *array = workspace.take<float>(tiling.tile_queries);
+  }
+  one_key_tile_ = workspace.take<bool>(1);
+}
+
+void Rows::begin(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
+  tiling.kernels.pack(block_of(tensors.grad_output, queries), kRightOverChannels, gradient);
+  const int64_t first_row = tiling.first_row(queries);
+  const int lanes = tiling.lanes(queries);
+  for (int lane = 0; lane < lanes; ++lane) {
+    const int64_t row = first_row + lane;
+    if (lane >= queries.count || tensors.lse[row] == -kInfinity) {
+      terms.lse[lane] = kInfinity;  // makes every probability 0
+      terms.correction[lane] = 0;
+    } else {
+      terms.lse[lane] = tensors.lse[row];
+      terms.correction[lane] = tensors.lse_residual != nullptr ? correction_for(tensors.lse_residual[row]) : 1;
+    }
+  }
+  *one_key_tile_ = !sees_several_key_tiles(tiling, queries);
+  if (!*one_key_tile_) delta_from_output(tiling, tensors, queries);
+}
+
+void Rows::meet(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Scores& scores,
+                Matrix gradients) const {
+  if (!*one_key_tile_) return;
+  tiling.kernels.average_gradients(scores, gradients, terms, totals_);
+  // The probabilities fall short of 1 if the lse and the output were merged with those of other keys.
+  constexpr float kRounding = 2e-6F;
+  int partial_rows = 0;
+  for (int lane = 0; lane < queries.count; ++lane) {
+    partial_rows += int(terms.correction[lane] != 0) & int(!(std::abs(totals_[lane] - 1) <= kRounding));
+  }
+  if (partial_rows == 0) return finish_delta(tiling, tensors, queries);
+  std::fill_n(terms.mean, scores.lanes, 0.0F);
+  delta_from_output(tiling, tensors, queries);
+}
+
+void Rows::delta_from_output(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
+  tiling.kernels.pack(block_of(tensors.output, queries), kRightOverChannels, spare_);
+  tiling.kernels.column_dots(terms.delta, spare_, gradient, tiling.lanes(queries), tiling.value_size);
+  finish_delta(tiling, tensors, queries);
+}
+
+void Rows::finish_delta(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
+  if (tensors.grad_lse != nullptr) {
+    const float* grad_lse = tensors.grad_lse + tiling.first_row(queries);
+    for (int lane = 0; lane < queries.count; ++lane) terms.delta[lane] -= grad_lse[lane];
+  }
+  const int lanes = tiling.lanes(queries);
+  for (int lane = 0; lane < lanes; ++lane) terms.delta[lane] = terms.correction[lane] == 0 ? 0 : terms.delta[lane];
+}
+
+}  // namespace anyattn::cpu
