@@ -134,6 +134,7 @@ class Backward {
     }
 
     auto query_inputs() const { return Rows::inputs(tiling, pass.tensors_); }
+    const Tensor* query_result() const { return &pass.tensors_.grad_query; }
 
     void begin(int slot, const Tile& queries) const {
       pass.pack_queries(queries, scratch.queries[slot]);

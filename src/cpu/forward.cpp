@@ -76,6 +76,7 @@ class Forward {
     }
 
     auto query_inputs() const { return std::array{&tiling.problem.query}; }
+    const Tensor* query_result() const { return &pass.tensors_.output; }
 
     void begin(int slot, const Tile& queries) const {
       kernels.pack(block_of(tiling.problem.query, queries), kRightOverChannels, scratch.queries[slot]);

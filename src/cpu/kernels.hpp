@@ -75,10 +75,10 @@ struct RowTerms {
   float* mean;   // where scores are `weighed`, a further part of delta
 };
 
-/// Rows of the caller's tensors that will be packed next. A product fetches them into the cache as it runs, last span
-/// first. The processor does not foresee them, as the rows of one head lie far apart.
+/// Rows of the caller's tensors that will be packed or stored next. A product fetches them into the cache as it runs,
+/// last span first. The processor does not foresee them, as the rows of one head lie far apart.
 struct Lookahead {
-  static constexpr int kCapacity = 3;
+  static constexpr int kCapacity = 4;
   struct Span {
     const std::byte* data;
     int64_t stride;

@@ -72,6 +72,7 @@ struct Steps {
   const Kernels& kernels = tiling.kernels;
 
   auto query_inputs() const { return Rows::inputs(tiling, tensors); }
+  static const Tensor* query_result() { return nullptr; }
 
   void begin(int slot, const Tile& queries) const {
     kernels.pack(block_of(tiling.problem.query, queries), kRightOverChannels, scratch.queries[slot]);

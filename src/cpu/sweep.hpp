@@ -20,7 +20,8 @@ struct TileRange {
 
 /// Meets each of a unit's `queries` with each of its `keys` that it sees. Up to `slots` query tiles are in progress at
 /// once, so that they share the packing of each key tile. `Steps` does the work:
-///   query_inputs()                                   the tensors that `begin` reads
+///   query_inputs()                                   the tensors that `begin` reads; some may be null
+///   query_result()                                   the tensor that `end` writes, or null
 ///   begin(slot, queries)                             packs a query tile and clears its sums
 ///   pack(keys)
 ///   add(slot, queries, keys, visibility, lookahead)  computes a pair; `keys` are those last packed
@@ -71,6 +72,7 @@ void sweep(const Tiling& tiling, int64_t unit, TileRange queries, TileRange keys
               if (tensor != nullptr) expect(*tensor, next);
             }
           }
+          if (pass + 1 == passes && steps.query_result() != nullptr) expect(*steps.query_result(), query_tile);
           steps.add(slot, query_tile, key_tile, visibility, lookahead);
         }
         if (pass + 1 == passes) steps.end(slot, query_tile);
