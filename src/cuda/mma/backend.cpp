@@ -20,6 +20,7 @@ struct Tuning {
   int slice;          // the most channels that a block makes
   int stages;
   int blocks;  // that a multiprocessor has registers for
+  int late = 0;
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -29,10 +30,12 @@ struct Tuning {
     f("slice", slice);
     f("stages", stages);
     f("blocks", blocks);
+    f("late", late);
   }
 };
 
-/// A problem takes the first rule that is wide enough and fits the card's shared memory. The last fits every card.
+/// A problem takes the first rule that is wide enough and whose shared memory leaves a multiprocessor two warps for
+/// each of its schedulers; failing that, the first that fits at all. The last fits every card.
 struct Rule {
   int64_t max_width;  // the larger of the head size and the value size
   Tuning tuning;
@@ -41,18 +44,21 @@ struct Rule {
 // clang-format off
 constexpr Rule kHalfForward[] = {
     // width  warps  queries  keys  slice  stages  blocks
+    {48,     {4,     128,     64,   128,   2,      3}},
+    {72,     {4,     128,     48,   128,   2,      3}},
     {128,    {4,     128,     64,   128,   2,      2}},
-    {128,    {4,     128,     48,   128,   2,      2}},
-    {128,    {4,     128,     48,   128,   1,      2}},
+    {80,     {4,     128,     48,   128,   1,      2}},
+    {128,    {8,     128,     48,   128,   2,      1}},
+    {160,    {4,     64,      64,   256,   2,      2}},
     {256,    {8,     128,     64,   256,   2,      1}},
-    {256,    {4,     64,      32,   256,   2,      2}},
     {512,    {8,     128,     32,   256,   2,      1}},
-    {512,    {4,     64,      32,   256,   1,      2}},
-    {512,    {4,     64,      64,   128,   1,      2}},
+    {512,    {8,     128,     32,   256,   1,      1}},
+    {512,    {8,     128,     48,   128,   1,      1}},
 };
 constexpr Rule kHalfBackward[] = {
-    {64,     {4,     32,      128,  64,    2,      2}},
+    {80,     {4,     32,      128,  128,   2,      2}},
     {128,    {8,     64,      128,  128,   2,      1}},
+    {128,    {8,     32,      128,  128,   2,      1}},
     {128,    {8,     32,      128,  128,   1,      1}},
     {160,    {4,     32,      64,   160,   2,      2}},
     {512,    {8,     64,      128,  128,   2,      1}},
@@ -60,16 +66,22 @@ constexpr Rule kHalfBackward[] = {
     {512,    {4,     32,      64,   128,   1,      2}},
 };
 constexpr Rule kFloatForward[] = {
-    {64,     {4,     128,     32,   64,    2,      2}},
+    {48,     {4,     128,     32,   64,    2,      2}},
+    {64,     {4,     64,      64,   64,    2,      2}},
     {512,    {4,     64,      32,   128,   2,      2}},
-    {512,    {4,     64,      32,   128,   1,      2}},
-    {512,    {4,     64,      32,   64,    1,      2}},
+    {512,    {8,     128,     32,   128,   1,      1}},
+    {512,    {8,     128,     32,   64,    1,      1}},
 };
 constexpr Rule kFloatBackward[] = {
     {512,    {4,     32,      64,   128,   1,      2}},
     {512,    {4,     32,      64,   64,    1,      2}},
 };
 // clang-format on
+
+int resident_blocks(const Tuning& tuning, int bytes, const cuda::Card& card) {
+  constexpr int kReservedBytes = 1024;  // for each block
+  return std::min(tuning.blocks, (card.shared_bytes + kReservedBytes) / (bytes + kReservedBytes));
+}
 
 /// A tuning applied to a problem. The kernels assert that their shared memory has just the size worked out here.
 class Tiles {
@@ -90,19 +102,17 @@ class Tiles {
   int backward_bytes() const {
     constexpr int kTicketBytes = 16;
     return (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
-           tuning_.keys * row_bytes(tuning_.queries) + tuning_.stages * int(sizeof(kernels::RowStatistics)) +
-           kTicketBytes;
+           (tuning_.late != 0 ? 2 : 1) * tuning_.keys * row_bytes(tuning_.queries) +
+           tuning_.stages * int(sizeof(kernels::RowStatistics)) + kTicketBytes;
   }
 
   cuda::Tiling tiling(const cuda::KernelFile& file, int bytes, const cuda::Card& card) const {
-    constexpr int kReservedBytes = 1024;  // for each block
     return {.kernel = cuda::Kernel(file, tuning_).define("slices", slices_).define("shared_bytes", bytes),
             .tile_queries = tuning_.queries,
             .tile_keys = tuning_.keys,
             .threads = 32 * tuning_.warps,
             .shared_bytes = bytes,
-            .blocks_per_multiprocessor =
-                std::min(tuning_.blocks, (card.shared_bytes + kReservedBytes) / (bytes + kReservedBytes)),
+            .blocks_per_multiprocessor = resident_blocks(tuning_, bytes, card),
             .slices = slices_,
             .ordered_parts = slices_};
   }
@@ -130,10 +140,14 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   const auto rules = floats ? direction.float_rules : direction.half_rules;
   const auto tiles = [&](const Tuning& tuning) { return Tiles(tuning, problem, floats ? 4 : 2); };
   const auto bytes = [&](const Tuning& tuning) { return (tiles(tuning).*direction.bytes)(); };
-  Tuning tuning = std::find_if(rules.begin(), rules.end() - 1, [&](const Rule& rule) {
-                    return rule.max_width >= std::max(problem.head_size, problem.value_size) &&
-                           bytes(rule.tuning) <= card.shared_bytes;
-                  })->tuning;
+  const auto first_with = [&](int warps) {
+    return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) {
+      return rule.max_width >= std::max(problem.head_size, problem.value_size) &&
+             rule.tuning.warps * resident_blocks(rule.tuning, bytes(rule.tuning), card) >= warps;
+    });
+  };
+  const auto busy = first_with(8);
+  Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
   cuda::apply_overrides(direction.variable, tuning);
   return tiles(tuning).tiling(direction.file, bytes(tuning), card);
 }

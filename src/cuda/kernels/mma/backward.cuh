@@ -17,6 +17,9 @@ class Backward {
   static constexpr int kCount = Config::tile_keys / 16 / Config::warps;
   static constexpr int kSlices = Config::slices;
   static constexpr bool kSliced = kSlices > 1;
+  /// Whether a step's dQ waits for the next step, which saves a barrier.
+  static constexpr bool kLate = Config::late != 0;
+  static_assert(!kLate || (Config::stages == 2 && !kSliced));
 
   using Job = BackwardJob<Config>;
   using Step = BackwardStep<Config>;
@@ -36,7 +39,7 @@ class Backward {
     ValueTile value[kSliced ? Config::stages : 1];
     Tile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
     Tile<Config::element, Config::tile_queries, ValueTile::columns> grad_output[Config::stages];
-    Tile<Config::element, Config::tile_keys, Config::tile_queries> grad_scores;
+    Tile<Config::element, Config::tile_keys, Config::tile_queries> grad_scores[kLate ? 2 : 1];
     RowStatistics statistics[Config::stages];
     alignas(16) u32 ticket;
   };
@@ -106,7 +109,8 @@ class Backward {
     __syncwarp();
   }
 
-  DEVICE void add_grad_query(const KeyTile& keys, int first_query) const {
+  DEVICE void add_grad_query(const KeyTile& keys, int step) const {
+    const int first_query = job_.first_query(step);
     const int warp = int(threadIdx.x / 32);
     const int row = warp % kWarpsDown * 16 * kQueryCount;
     const int column = warp / kWarpsDown * kPieceColumns;
@@ -116,7 +120,7 @@ class Backward {
     if (channels.first >= channels.end) return;
 
     Fragment<kPieceColumns> piece[kQueryCount] = {};
-    add_column_products(piece, shared_.grad_scores, row, keys, column);
+    add_column_products(piece, shared_.grad_scores[kLate ? step % 2 : 0], row, keys, column);
 #pragma unroll
     for (int m = 0; m < kQueryCount; ++m) {
       if constexpr (Config::one_key_tile) {
@@ -147,6 +151,8 @@ class Backward {
       for (int slice = 0; slice < kSlices; ++slice) {
         if (slice > 0) pipeline.end();
         pipeline.begin();
+        if (kLate && step > 0 && (Config::late == 1 || (Config::late == 2 && threadIdx.x < kThreads / 2)))
+          add_grad_query(shared_.key[0], step - 1);
         add_row_products<kCount>(scores, shared_.key[kSliced ? pipeline.stage() : 0], first_row(),
                                  shared_.query[pipeline.stage()]);
         if constexpr (kSliced) add_grad_weights();
@@ -154,7 +160,7 @@ class Backward {
       const int stage = pipeline.stage();
       KeyTile& keys = shared_.key[kSliced ? stage : 0];
       if (Config::dense_mask && (kSliced || step == 0)) remove_nans(keys);
-      if (Order::kActive && threadIdx.x == 0 && step > 0) order_.pass(job_.first_query(step - 1));
+      if (Order::kActive && threadIdx.x == 0 && step > int(kLate)) order_.pass(job_.first_query(step - 1 - int(kLate)));
 
       const auto step_of = [&](int m) { return Step{params_, job_, shared_.statistics[stage], step, first_row(m)}; };
       Scores value_weights[kCount];
@@ -177,16 +183,22 @@ class Backward {
         step_of(m).differentiate(grad_scores[m], [&](int i) { return scores[m][i]; });
         if (slice_ == 0) step_of(m).add_to_mask(grad_scores[m]);
         rounded_grad_scores.set(m, grad_scores[m]);
-        shared_.grad_scores.store(first_row(m), grad_scores[m]);
+        shared_.grad_scores[kLate ? stage : 0].store(first_row(m), grad_scores[m]);
       }
       add_products(grad_value, rounded_weights, shared_.grad_output[stage]);
       add_products(grad_key, rounded_grad_scores, shared_.query[stage]);
 
+      if (step > 0 && (Config::late == 3 || (Config::late == 2 && threadIdx.x >= kThreads / 2)))
+        add_grad_query(keys, step - 1);
       if (threadIdx.x == 0) order_.wait(job_.first_query(step));
-      __syncthreads();
+      if constexpr (!kLate) __syncthreads();
       if constexpr (!kSliced) pipeline.template end<true>();
-      add_grad_query(keys, job_.first_query(step));
+      if constexpr (!kLate) add_grad_query(keys, step);
       if constexpr (kSliced) pipeline.end();
+    }
+    if (kLate && job_.steps > 0) {
+      __syncthreads();
+      add_grad_query(shared_.key[0], job_.steps - 1);
     }
 
     if constexpr (Order::kActive) {
