@@ -6,12 +6,14 @@ largest element, or on the root sum of squares of an element's terms where those
 """
 
 import contextlib
+import itertools
 import math
 import warnings
 
 import torch
 
 import anyattn
+from philox import next_dropout_factors
 
 INPUTS = ("query", "key", "value", "attn_mask")
 
@@ -38,27 +40,59 @@ def plain_attention(query, key, value, attn_mask=None, *, dropout_factors=None, 
     return output, lse.expand(output.shape[:-1])
 
 
-def check_exact(query, key, value, attn_mask=None, *, backend, grad_output=None, lse_gradient=False, **options):
+def check_exact(
+    query, key, value, attn_mask=None, *, backend, grad_output=None, lse_gradient=False, attend=None, **options
+):
     """Runs anyattn forward and backward on poisoned memory, and asserts that every result is exact.
 
-    The mask's gradient is checked if it requires one. Gives the results by name.
+    The mask's gradient is checked if it requires one. `attend` may stand in for `anyattn.attention`. Gives the results
+    by name.
     """
     inputs = (query, key, value, attn_mask)
     copies = [tensor if tensor is None else tensor.detach().clone() for tensor in inputs]
     leaves = _leaves(inputs)
+    given = {"backend": backend, "return_lse": True, "deterministic": options.pop("deterministic", False), **options}
+    if dropout_p := options.pop("dropout_p", 0):
+        options["dropout_factors"] = next_dropout_factors((*query.shape[:3], key.shape[2]), dropout_p, query.device)
     with poisoned():
-        output, lse = anyattn.attention(
-            *leaves, backend=backend, return_lse=True, **{"deterministic": False, **options}
-        )
+        output, lse = (attend or anyattn.attention)(*leaves, **given)
         if grad_output is None:
             grad_output = torch.randn(output.shape, device=output.device).to(output.dtype)
         grad_lse = torch.randn_like(lse) if lse_gradient else None
         results = _differentiate(leaves, output, lse, grad_output, grad_lse)
     for name, tensor, copy in zip(INPUTS, inputs, copies, strict=True):
         assert tensor is None or torch.allclose(tensor, copy, 0, 0, equal_nan=True), f"{name} was written to"
-    options.pop("deterministic", None)
     assert_exact(results, inputs, grad_output, grad_lse, **options)
     return results
+
+
+def check_packed(query, key, value, query_starts, key_starts, *, is_causal=False, window=None, **options):
+    """`check_exact` for `attention_varlen`, on tensors shaped (1, heads, tokens, head size)."""
+    longest = options.pop("max_seqlen_q", None), options.pop("max_seqlen_k", None)
+
+    def attend(query, key, value, _, **given):
+        tokens = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        band = {"is_causal": is_causal, "window": window}
+        output, lse = anyattn.attention_varlen(*tokens, query_starts, key_starts, *longest, **band, **given)
+        return output.transpose(0, 1)[None], lse[None]
+
+    mask = packed_mask(query, key, query_starts, key_starts, is_causal, window)
+    return check_exact(query, key, value, mask, attend=attend, enable_gqa=True, **options)
+
+
+def packed_mask(query, key, query_starts, key_starts, is_causal=False, window=None):
+    mask = torch.zeros(query.shape[2], key.shape[2], dtype=torch.bool)
+    for rows, columns in zip(*(itertools.pairwise(s.tolist()) for s in (query_starts, key_starts)), strict=True):
+        block = mask[slice(*rows), slice(*columns)]
+        block.copy_(_band(*block.shape, is_causal, window, "cpu"))
+    return mask.to(query.device)
+
+
+def run_both_ways(query, key, value, grad_output, attn_mask=None, *, attend=None, **options):
+    """The output and the gradients by name. Nothing is checked, so nothing waits for the device."""
+    leaves = _leaves((query, key, value, attn_mask))
+    output = (attend or anyattn.attention)(*leaves, **options)
+    return {"output": output.detach(), **_gradients(leaves, output, grad_output)}
 
 
 def assert_exact(results, inputs, grad_output=None, grad_lse=None, **options):
@@ -119,6 +153,12 @@ def _scale(query, scale):
     return 1 / math.sqrt(max(1, query.shape[-1])) if scale is None else scale
 
 
+def _band(queries, keys, is_causal, window, device):
+    distance = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
+    left, right = (math.inf if side < 0 else side for side in window or (-1, -1))
+    return (distance >= -left) & (distance <= (0 if is_causal else right))
+
+
 def _plain_weights(query, key, mask, *, is_causal=False, scale=None, window=None, softcap=None, enable_gqa=False):
     key = _per_query_head(key, query, {"enable_gqa": enable_gqa})
     scores = _product(query, key.mT)
@@ -127,10 +167,7 @@ def _plain_weights(query, key, mask, *, is_causal=False, scale=None, window=None
     scores = scores * _scale(query, scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
-    rows, columns = (torch.arange(length, device=query.device) for length in scores.shape[-2:])
-    distance = columns - rows[:, None]
-    left, right = (math.inf if side < 0 else side for side in window or (-1, -1))
-    visible = (distance >= -left) & (distance <= (0 if is_causal else right))
+    visible = _band(*scores.shape[-2:], is_causal, window, query.device)
     if mask is not None and mask.dtype == torch.bool:
         visible = visible & mask
     elif mask is not None:

@@ -1,4 +1,8 @@
-"""A rig is a back end with a device and a dtype. A test that takes the `rig` fixture runs on each of them."""
+"""A rig is a back end with a device and a dtype. A test that takes the `rig` fixture runs on several of them.
+
+The GPU compiles kernels for each architecture, dtype, pair of head sizes and set of features, which takes seconds. So
+most tests keep to head size 64 and the usual rigs, and the marks below share out the others.
+"""
 
 from dataclasses import dataclass
 
@@ -6,16 +10,10 @@ import pytest
 import torch
 
 from anyattn._explain import cpu_targets
-from exactness import check_exact
+from exactness import check_exact, check_packed
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-HALVES = (torch.bfloat16, torch.float16)
 CPU_TARGETS = tuple(dict.fromkeys(("avx512_bf16", "avx512", "avx2", "scalar", *cpu_targets())))
-
-# The GPU compiles kernels for each dtype, pair of head sizes and kind of mask, which takes seconds. So `hopper` runs
-# in bfloat16 unless a test names its dtypes, and most tests keep to head size 64.
-hopper_in_both_dtypes = pytest.mark.hopper_dtypes(*HALVES)
-not_on_hopper = pytest.mark.hopper_dtypes()
 
 
 @dataclass(frozen=True)
@@ -24,10 +22,15 @@ class Rig:
     device: str
     dtype: torch.dtype
     cpu_target: str | None = None
+    architecture: int | None = None  # the card to emulate
 
     def __str__(self):
-        place = self.cpu_target or (self.device if self.backend == "sliced" else None)
-        return "-".join(filter(None, (self.backend, place, str(self.dtype).removeprefix("torch."))))
+        place = self.device if self.backend == "sliced" else self.architecture and f"sm{self.architecture}"
+        return "-".join(filter(None, (self.backend, self.cpu_target, place, str(self.dtype).removeprefix("torch."))))
+
+    def size(self, *, gpu, cpu):
+        """For inputs whose float64 reference a CPU cannot afford at full size."""
+        return gpu if self.device == "cuda" else cpu
 
     def randn(self, *shape):
         return torch.randn(shape, device=self.device).to(self.dtype)
@@ -36,20 +39,54 @@ class Rig:
         """A random boolean mask."""
         return torch.rand(shape, device=self.device) < share
 
+    def starts(self, *offsets):
+        return torch.tensor(offsets, dtype=torch.int32, device=self.device)
+
     def inputs(self, batch, heads, queries, keys, head_size=64, *, value_size=None, kv_heads=None):
         """Query, key and value as diffusers passes them: (B, H, L, D) views of (B, L, H, D) memory."""
         kv_heads = heads if kv_heads is None else kv_heads
         value_size = head_size if value_size is None else value_size
+        if self.backend == "hopper" and max(head_size, value_size) > 256:
+            pytest.skip("hopper takes head sizes up to 256")
         shapes = (queries, heads, head_size), (keys, kv_heads, head_size), (keys, kv_heads, value_size)
         return [self.randn(batch, *shape).transpose(1, 2) for shape in shapes]
 
     def check(self, *inputs, **options):
         return check_exact(*inputs, backend=self.backend, **options)
 
+    def check_packed(self, *inputs, **options):
+        return check_packed(*inputs, backend=self.backend, **options)
 
-def all_rigs(hopper_dtypes):
-    rigs = [Rig("sliced", "cpu", dtype) for dtype in DTYPES]
-    rigs += [Rig("cpu", "cpu", dtype, target) for target in CPU_TARGETS for dtype in DTYPES]
-    rigs += [Rig("hopper", "cuda", dtype) for dtype in hopper_dtypes]
-    rigs += [Rig("sliced", "cuda", torch.bfloat16)]
-    return [pytest.param(rig, id=str(rig), marks=[pytest.mark.gpu] if rig.device == "cuda" else []) for rig in rigs]
+
+def mma(dtype, architecture=None):
+    return Rig("mma", "cuda", dtype, architecture=architecture)
+
+
+CPU, SLICED = Rig("cpu", "cpu", torch.float32), Rig("sliced", "cpu", torch.float32)
+ALL_CPUS = (
+    *(Rig("sliced", "cpu", dtype) for dtype in DTYPES),
+    *(Rig("cpu", "cpu", dtype, target) for target in CPU_TARGETS for dtype in DTYPES),
+)
+
+HOPPER, HOPPER_FLOAT16 = Rig("hopper", "cuda", torch.bfloat16), Rig("hopper", "cuda", torch.float16)
+MMA, MMA_FLOAT16, MMA_FLOAT32 = mma(torch.bfloat16), mma(torch.float16), mma(torch.float32)
+SLICED_GPU = Rig("sliced", "cuda", torch.bfloat16)
+# sm_75 has instructions of its own for each dtype. The later cards have those of sm_90, with less shared memory.
+T4, T4_BFLOAT16, T4_FLOAT32 = mma(torch.float16, 75), mma(torch.bfloat16, 75), mma(torch.float32, 75)
+LATER_CARDS = mma(torch.float16, 80), mma(torch.bfloat16, 86), mma(torch.float32, 89), mma(torch.bfloat16, 120)
+OTHER_DTYPES = HOPPER_FLOAT16, MMA_FLOAT16, MMA_FLOAT32
+OTHER_GPUS = *OTHER_DTYPES, T4, T4_BFLOAT16, T4_FLOAT32, *LATER_CARDS
+FUSED_GPUS = HOPPER, MMA, *OTHER_GPUS
+
+USUAL = *ALL_CPUS, HOPPER, MMA, SLICED_GPU
+EACH_BACKEND = CPU, SLICED, HOPPER, MMA, SLICED_GPU
+
+
+def on(*rigs, in_turn=()):
+    """Runs a test on all of `rigs`, and each case of its one `parametrize` on the next of `in_turn`."""
+    return pytest.mark.rigs(*rigs, in_turn=in_turn)
+
+
+on_each_backend = on(*EACH_BACKEND)  # for what happens outside the kernels
+on_each_dtype = on(*USUAL, *OTHER_DTYPES, T4)
+on_each_card = on(*USUAL, *OTHER_GPUS)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import anyattn
 from exactness import assert_exact, plain_attention
-from rigs import not_on_hopper
+from rigs import on_each_backend
 
 GRADIENTS = ("grad_query", "grad_key", "grad_value")
 
@@ -18,6 +18,7 @@ def leaves(*shape, dtype=torch.float32):
     return [torch.randn(shape, dtype=dtype, requires_grad=True) for _ in range(3)]
 
 
+@on_each_backend
 @pytest.mark.parametrize("which", range(3), ids=GRADIENTS)
 def test_gradient_of_one_input(rig, which):
     inputs = rig.inputs(1, 2, 70, 90)
@@ -35,6 +36,7 @@ def test_loss_on_lse_alone(rig):
     assert_exact(gradients, inputs, torch.zeros_like(output), torch.ones_like(lse))
 
 
+@on_each_backend
 def test_backward_twice_through_one_graph(rig):
     inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 70, 90)]
     output = anyattn.attention(*inputs, backend=rig.backend)
@@ -43,18 +45,18 @@ def test_backward_twice_through_one_graph(rig):
         assert_exact(dict(zip(GRADIENTS, gradients, strict=True)), inputs, grad_output)
 
 
-def test_halves_of_the_keys_join_by_lse(rig):
-    query, key, value = inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 70, 256)]
-    halves = zip(key.chunk(2, 2), value.chunk(2, 2), strict=True)
-    outputs, lses = zip(
-        *(anyattn.attention(query, *half, return_lse=True, backend=rig.backend) for half in halves), strict=True
-    )
-    output = (torch.stack(lses).softmax(0)[..., None] * torch.stack(outputs)).sum(0).to(rig.dtype)
-    grad_output = rig.randn(*output.shape)
-    gradients = dict(zip(GRADIENTS, torch.autograd.grad(output, inputs, grad_output), strict=True))
-    assert_exact({"output": output.detach(), **gradients}, inputs, grad_output)
+@on_each_backend
+def test_projections_before_it_get_their_gradients(rig):
+    tokens, weights = rig.randn(1, 2, 256, 64), (rig.randn(3, 64, 64) / 8).requires_grad_()
+    inputs = [tokens @ weight for weight in weights]
+    (tokens + anyattn.attention(*inputs, backend=rig.backend)).backward(tokens)
+    exact = weights.detach().double().requires_grad_()
+    plain_attention(*(tokens.double() @ weight for weight in exact))[0].backward(tokens.double())
+    errors = (weights.grad - exact.grad).norm(dim=(1, 2)) / exact.grad.norm(dim=(1, 2))
+    assert (errors < 16 * torch.finfo(rig.dtype).eps).all(), errors
 
 
+@on_each_backend
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing(rig, use_reentrant):
     inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 150, 150)]
@@ -75,18 +77,6 @@ def test_recomputation_through_torch_is_an_error_not_a_wrong_gradient(backend):
         output.sum().backward()
 
 
-@not_on_hopper
-def test_deterministic_gives_the_same_bits(rig):
-    inputs, grad_output = rig.inputs(1, 1, 300, 600, 16), rig.randn(1, 1, 300, 16)
-    before = torch.get_num_threads()
-    torch.set_num_threads(3 if rig.backend == "cpu" else before)
-    try:
-        first, *others = (rig.check(*inputs, grad_output=grad_output, deterministic=True) for _ in range(4))
-    finally:
-        torch.set_num_threads(before)
-    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
-
-
 def test_writing_to_a_saved_tensor_is_noticed():
     output = anyattn.attention(*leaves(1, 2, 9, 8))
     output += 1
@@ -94,6 +84,7 @@ def test_writing_to_a_saved_tensor_is_noticed():
         output.sum().backward()
 
 
+@on_each_backend
 def test_inference_mode(rig):
     with torch.inference_mode():
         inputs = rig.inputs(1, 2, 70, 90)

@@ -6,18 +6,11 @@ import pytest
 import torch
 
 import anyattn
-from exactness import assert_exact, check_exact
-from rigs import Rig
+from exactness import assert_exact, check_exact, packed_mask, run_both_ways
+from rigs import HOPPER, MMA, SLICED_GPU, on
 
 pytestmark = pytest.mark.gpu
-GPU = Rig("hopper", "cuda", torch.bfloat16)
-
-
-def run(query, key, value, grad_output, mask=None, backend="hopper"):
-    leaves = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-    output = anyattn.attention(*leaves, mask, backend=backend)
-    gradients = torch.autograd.grad(output, leaves, grad_output)
-    return dict(zip(("output", "grad_query", "grad_key", "grad_value"), (output.detach(), *gradients), strict=True))
+on_both_kernels = on(HOPPER, MMA)
 
 
 def capture(function):
@@ -28,51 +21,84 @@ def capture(function):
     return graph, results
 
 
-@pytest.mark.parametrize("backend", ["hopper", "sliced"])
+@on(HOPPER, MMA, SLICED_GPU)
 @pytest.mark.parametrize(
-    ("shape", "masked"), [((1, 1, 5, 8), False), ((1, 8, 1024, 128), False), ((2, 2, 300, 64), True)]
+    ("shape", "mask_rows", "deterministic"),
+    [
+        ((1, 1, 5, 8), 0, False),
+        ((1, 8, 1024, 128), 0, False),
+        ((2, 2, 300, 64), 0, True),
+        ((2, 2, 300, 64), 1, False),
+        ((2, 2, 300, 64), 300, False),
+    ],
+    ids=str,
 )
-def test_graph_replays_on_new_values(backend, shape, masked):
-    tensors = GPU.randn(4, *shape)
-    mask = GPU.keep(shape[0], 1, 1, shape[2]) if masked else None
-    graph, results = capture(lambda: run(*tensors, mask, backend))
-    for _ in range(3):
+def test_graph_replays_on_new_values(rig, shape, mask_rows, deterministic):
+    tensors = rig.randn(4, *shape)
+    mask = rig.keep(shape[0], 1, mask_rows, shape[2]) if mask_rows else None
+    graph, results = capture(lambda: run_both_ways(*tensors, mask, backend=rig.backend, deterministic=deterministic))
+    for replay in range(3):
         tensors.normal_()
-        if masked:
-            mask.copy_(GPU.keep(*mask.shape))
+        if mask is not None:
+            mask.copy_(rig.keep(*mask.shape))
+            mask[..., : 130 * replay] = False
         graph.replay()
         assert_exact(results, (*tensors[:3], mask), tensors[3])
 
 
-def test_graph_draws_new_dropout_on_each_replay():
-    inputs = GPU.inputs(1, 2, 64, 64)
-    graph, output = capture(lambda: anyattn.attention(*inputs, dropout_p=0.5))
+@on(HOPPER, MMA, SLICED_GPU)
+def test_graph_replays_on_new_sequences(rig):
+    def attend(query, key, value, _):
+        tokens = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        return anyattn.attention_varlen(*tokens, starts, starts, backend=rig.backend).transpose(0, 1)[None]
+
+    tensors, starts = rig.randn(4, 1, 2, 300, 64), rig.starts(0, 100, 300)
+    graph, results = capture(lambda: run_both_ways(*tensors, attend=attend))
+    starts.copy_(rig.starts(0, 250, 290))
     graph.replay()
-    first = output.clone()
-    graph.replay()
-    assert not torch.equal(first, output)
+    assert_exact(results, (*tensors[:3], packed_mask(*tensors[:2], starts, starts)), tensors[3])
 
 
-def test_side_stream_waits_for_its_inputs():
-    fresh = GPU.randn(4, 1, 4, 300, 64)
+@on(HOPPER, MMA, SLICED_GPU)
+def test_graph_draws_new_dropout_on_each_replay(rig):
+    """The values are the identity, so the output shows which weights were kept."""
+    tensors = rig.randn(4, 1, 2, 64, 64)
+    tensors[2] = torch.eye(64, device=rig.device)
+    tensors[0] /= 4  # no weight is small enough to round to zero
+    graph, results = capture(lambda: run_both_ways(*tensors, dropout_p=0.5, backend=rig.backend))
+    kept = torch.zeros_like(tensors[0], dtype=torch.bool)
+    for _ in range(3):
+        graph.replay()
+        before, kept = kept, results["output"] != 0
+        assert (before != kept).float().mean().item() == pytest.approx(0.5, abs=0.05)
+        assert_exact(results, tensors[:3], tensors[3], dropout_factors=2.0 * kept)
+
+
+@on_both_kernels
+def test_side_stream_waits_for_its_inputs(rig):
+    fresh = rig.randn(4, 1, 4, 300, 64)
     tensors = torch.zeros_like(fresh)
-    run(*tensors)
+    run_both_ways(*tensors, backend=rig.backend)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
         tensors.copy_(fresh)
-        results = run(*tensors)
+        results = run_both_ways(*tensors, backend=rig.backend)
     torch.cuda.synchronize()
     assert_exact(results, fresh[:3], fresh[3])
 
 
-def test_threads_with_no_context_on_streams_of_their_own():
-    batches = GPU.randn(4, 4, 2, 4, 500, 64)
+@on_both_kernels
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_threads_with_no_context_on_streams_of_their_own(rig, deterministic):
+    batches = rig.randn(4, 4, 2, 4, 500, 64)
+    options = {"backend": rig.backend, "deterministic": deterministic}
+    run_both_ways(*batches[0], **options)  # or each thread would compile
     torch.cuda.synchronize()
 
     def work(tensors):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return [run(*tensors) for _ in range(5)][-1]
+            return [run_both_ways(*tensors, **options) for _ in range(5)][-1]
 
     with ThreadPoolExecutor(4) as pool:
         all_results = list(pool.map(work, batches))
@@ -81,39 +107,50 @@ def test_threads_with_no_context_on_streams_of_their_own():
         assert_exact(results, tensors[:3], tensors[3])
 
 
-def test_a_call_does_not_synchronise():
-    tensors, mask = GPU.randn(4, 2, 2, 300, 64), GPU.keep(2, 1, 1, 300)
-    run(*tensors, mask)
-    torch.cuda._sleep(2_000_000_000)
+@on_both_kernels
+def test_a_call_does_not_synchronise(rig):
+    tensors, mask = rig.randn(4, 2, 2, 300, 64), rig.keep(2, 1, 1, 300)
+    run_both_ways(*tensors, mask, backend=rig.backend)
+    torch.cuda._sleep(1_000_000_000)
     slept = torch.cuda.Event()
     slept.record()
-    run(*tensors, mask)
+    run_both_ways(*tensors, mask, backend=rig.backend)
     assert not slept.query()
 
 
+@on_both_kernels
 @pytest.mark.parametrize(
-    "options",
-    [{"window": (9, 9)}, {"softcap": 5.0}, {"deterministic": True}, {"dense_mask": True}, {"keys": 0}],
-    ids=str,
+    ("keys", "options", "reason"),
+    [(90, {"softcap": 5.0}, "under a softcap"), (90, {"deterministic": True}, "not deterministic"), (0, {}, "empty")],
+    ids=["softcap", "deterministic", "no keys"],
 )
-def test_calls_that_hopper_refuses_run_in_slices(options):
-    options = dict(options)
-    inputs = GPU.inputs(1, 2, 70, options.pop("keys", 90))
-    mask = GPU.keep(70, 90) if options.pop("dense_mask", False) else None
-    with pytest.raises(NotImplementedError, match='backend "hopper" cannot run this call'):
-        check_exact(*inputs, mask, backend="hopper", **options)
-    check_exact(*inputs, mask, backend=None, **options)
+def test_calls_that_the_kernels_refuse_run_in_slices(rig, keys, options, reason):
+    inputs = *rig.inputs(1, 2, 70, keys), rig.randn(70, keys).requires_grad_() if keys else None
+    with pytest.raises(NotImplementedError, match=f'backend "{rig.backend}" cannot run this call.*{reason}'):
+        rig.check(*inputs, **options)
+    check_exact(*inputs, backend=None, **options)
     assert anyattn.stats() == {("sliced", "exact"): 1}
 
 
-def test_half_precision_goes_to_hopper_and_float32_to_slices():
-    inputs = GPU.inputs(1, 2, 70, 90)
-    check_exact(*inputs, backend=None)
-    check_exact(*(tensor.float() for tensor in inputs), backend=None)
-    assert anyattn.stats() == {("hopper", "exact"): 1, ("sliced", "exact"): 1}
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "architecture", "backend"),
+    [
+        (torch.bfloat16, 64, "", "hopper"),
+        (torch.bfloat16, 64, "86", "mma"),
+        (torch.bfloat16, 512, "", "mma"),
+        (torch.float32, 64, "", "mma"),
+        (torch.bfloat16, 513, "", "sliced"),
+        (torch.float64, 64, "", "sliced"),
+    ],
+    ids=str,
+)
+def test_the_default_back_end(dtype, head_size, architecture, backend, monkeypatch):
+    monkeypatch.setenv("ANYATTN_EMULATE_ARCH", architecture)
+    check_exact(*torch.randn(3, 1, 2, 150, head_size, device="cuda").to(dtype), backend=None)
+    assert anyattn.stats() == {(backend, "exact"): 1}
 
 
 def test_tensors_on_two_devices():
-    query, key, value = GPU.inputs(1, 2, 5, 5)
+    query, key, value = HOPPER.inputs(1, 2, 5, 5)
     with pytest.raises(ValueError, match="key is on cpu but query is on cuda:0; move them"):
         anyattn.attention(query, key.cpu(), value)

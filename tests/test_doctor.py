@@ -156,10 +156,14 @@ def test_warming_compiles_what_a_training_step_needs(cache, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_healthy_gpu_passes_and_its_cache_is_warm(cache, capsys):
+def test_a_healthy_gpu_passes_and_its_cache_is_warm(cache, capsys, monkeypatch):
+    layers = [layer for layer in LAYERS if layer.case.name in ("flux", "pixart-cross-mask", "vae-512")]
+    for module in command, warm:
+        monkeypatch.setattr(module, "LAYERS", layers)
+    monkeypatch.setattr(warm, "OTHER_LEVELS", ())
     assert main([*QUICK, "--device", "cuda"]) == 0
     report = capsys.readouterr().out
-    assert report.count(" ok ") == len(LAYERS)
+    assert (report.count("ok hopper"), report.count("ok mma")) == (2, 1)
     assert torch.cuda.get_device_name(0) in report
     warmed = set(cache.iterdir())
     query = torch.empty(1, 24, 4608, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)

@@ -53,7 +53,8 @@ ERRORS = [
     ({"precision": "fp4"}, ValueError, "precision is 'fp4'.*exact, int8, int8_fp8"),
     ({"backend": "flash"}, ValueError, "backend is 'flash'.*cpu, hopper, mma, sliced"),
     ({"backend": "hopper"}, NotImplementedError, '"hopper" cannot run this call: the tensors are on cpu'),
-    ({"backend": "cpu", "dropout_p": 0.5}, NotImplementedError, '"cpu" cannot run this call.*dropout'),
+    ({"backend": "mma"}, NotImplementedError, '"mma" cannot run this call: the tensors are on cpu'),
+    ({"backend": "cpu", "value": torch.zeros(2, 4, 6, 513)}, NotImplementedError, '"cpu" cannot run this call.*513'),
     ({"backend": "cpu", "precision": "int8"}, NotImplementedError, "int8.*cannot be forced"),
     ({"causal": True}, TypeError, "unexpected keyword argument 'causal'"),
 ]

@@ -43,8 +43,7 @@ assert not torch.cuda.is_initialized()
         (torch.float32, {}, "cpu", _explain.cpu_targets()[0]),
         (torch.float32, {"precision": "int8"}, "cpu", "8-bit"),
         (torch.float32, {"backend": "sliced"}, "sliced", "asked for"),
-        (torch.float32, {"dropout_p": 0.1}, "sliced", "dropout"),
-        (torch.float32, {"attn_mask": torch.zeros(5, 5, requires_grad=True)}, "sliced", "gradient"),
+        (torch.float32, {"dropout_p": 0.1, "attn_mask": torch.zeros(5, 5, requires_grad=True)}, "cpu", "tiles"),
         (torch.float64, {}, "sliced", "float64"),
     ],
 )

@@ -1,7 +1,5 @@
 """Strides, offsets and alignment of inputs, and the layout of results."""
 
-import math
-
 import pytest
 import torch
 from hypothesis import given
@@ -9,30 +7,8 @@ from hypothesis import strategies as st
 
 from anyattn import _libraries, _native
 from exactness import check_exact
-
-
-def strided_copy(tensor, order, steps, padding, offset):
-    """The same values inside a buffer of NaN, with the axes stored in `order`."""
-    strides, extent = [0] * 4, 1
-    for axis in reversed(order):
-        strides[axis] = extent * steps[axis]
-        extent = strides[axis] * tensor.shape[axis] + padding
-    return tensor.new_full((offset + extent,), math.nan).as_strided(tensor.shape, strides, offset).copy_(tensor)
-
-
-layouts = st.tuples(
-    st.permutations(range(4)) | st.permutations(range(3)).map(lambda order: [*order, 3]),
-    st.just((1, 1, 1, 1)) | st.tuples(*[st.integers(1, 2)] * 4),
-    st.sampled_from([0, 1, 8]),
-    st.sampled_from([0, 1, 4, 8]),
-)
-
-
-@given(layouts=st.tuples(*[layouts] * 4), head_size=st.sampled_from([40, 64]))
-def test_any_strides_and_offsets(rig, layouts, head_size):
-    tensors = [*rig.inputs(2, 2, 37, 75, head_size), rig.randn(2, 2, 37, head_size)]
-    *inputs, grad_output = (strided_copy(tensor, *layout) for tensor, layout in zip(tensors, layouts, strict=True))
-    rig.check(*inputs, grad_output=grad_output)
+from layouts import strided_copy
+from rigs import CPU_TARGETS, HOPPER, MMA, T4, Rig, on, on_each_backend
 
 
 @given(
@@ -61,25 +37,26 @@ def test_overlapping_rows(rig):
     rig.check(windows, windows, windows)
 
 
+@on(*(Rig("cpu", "cpu", torch.bfloat16, target) for target in CPU_TARGETS), HOPPER, MMA, T4)
 @pytest.mark.parametrize("tokens", [130, 258])
 def test_offsets_past_32_bits(rig, tokens):
-    if rig.dtype != torch.bfloat16 or rig.backend == "sliced":
-        pytest.skip("gigabytes of address space are spent only on fused back ends, in one dtype")
     memory = torch.empty(tokens, 2**24, dtype=rig.dtype, device=rig.device)
     views = memory[:, : 4 * 128].copy_(rig.randn(tokens, 4 * 128))[None, None].chunk(4, dim=3)
     rig.check(*views[:3], grad_output=views[3])
 
 
+@on_each_backend
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2), (3, 2, 1, 0)], ids=str)
 @pytest.mark.parametrize(("value_size", "padding"), [(64, 0), (64, 3), (128, 0)])
 def test_results_are_dense_in_their_inputs_order(rig, order, value_size, padding):
-    inputs = rig.inputs(2, 3, 10, 20, value_size=value_size)
+    inputs = rig.inputs(2, 3, 10, 130, value_size=value_size)
     results = rig.check(*(strided_copy(tensor, order, (1, 1, 1, 1), padding, 0) for tensor in inputs))
     assert results.pop("lse").is_contiguous()
     for result in results.values():
         assert result.permute(*(axis for axis in order if axis != 3), 3).is_contiguous()
 
 
+@on_each_backend
 def test_results_of_broadcast_inputs_are_dense(rig):
     results = rig.check(*(tensor.expand(2, 3, -1, -1) for tensor in rig.inputs(1, 3, 10, 20)))
     del results["lse"]
@@ -100,6 +77,7 @@ def _old_torch():
     _libraries.bind_torch()
 
 
+@on_each_backend
 @pytest.mark.usefixtures("_old_torch")
 def test_without_the_c_interfaces_of_newer_torch(rig):
     query, key, value = rig.inputs(2, 3, 70, 90)

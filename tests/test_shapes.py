@@ -1,33 +1,54 @@
 """Head sizes, lengths, heads and ranks."""
 
-import math
-
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anyattn
 from exactness import assert_exact, check_exact, poisoned
-from rigs import hopper_in_both_dtypes, not_on_hopper
+from rigs import (
+    ALL_CPUS,
+    HOPPER,
+    HOPPER_FLOAT16,
+    LATER_CARDS,
+    MMA,
+    MMA_FLOAT16,
+    MMA_FLOAT32,
+    SLICED_GPU,
+    T4,
+    T4_BFLOAT16,
+    USUAL,
+    on,
+    on_each_backend,
+    on_each_card,
+    on_each_dtype,
+)
 
 
-@hopper_in_both_dtypes
+@on(*USUAL, T4, in_turn=(HOPPER_FLOAT16, *LATER_CARDS, MMA_FLOAT32))
 @pytest.mark.parametrize("head_size", [40, 64, 72, 80, 128, 160, 256])
 def test_head_sizes_of_models(rig, head_size):
     rig.check(*rig.inputs(2, 2, 203, 333, head_size))
     rig.check(*rig.inputs(1, 3, 256, 77, head_size), lse_gradient=True)
 
 
+@on(*USUAL, in_turn=(T4, T4_BFLOAT16, MMA_FLOAT32, *LATER_CARDS))
 @pytest.mark.parametrize("head_size", [1, 3, 8, 17, 32, 96, 100, 136, 192, 255])
 def test_other_head_sizes(rig, head_size):
     rig.check(*rig.inputs(2, 2, 141, 270, head_size))
 
 
-@not_on_hopper
-@pytest.mark.parametrize("head_size", [384, 512])
-def test_head_sizes_of_autoencoders(rig, head_size):
-    rig.check(*rig.inputs(1, 1, 130, 150, head_size))
+@on(*ALL_CPUS, MMA, in_turn=(T4, MMA_FLOAT32, MMA_FLOAT16))
+@pytest.mark.parametrize(("head_size", "value_size"), [(257, 257), (384, 384), (511, 1), (40, 512)])
+def test_wide_heads(rig, head_size, value_size):
+    rig.check(*rig.inputs(1, 1, 130, 150, head_size, value_size=value_size))
+
+
+@on(*ALL_CPUS, MMA, MMA_FLOAT16, MMA_FLOAT32, T4)
+def test_the_head_of_an_autoencoder(rig):
+    length = rig.size(gpu=4096, cpu=150)
+    rig.check(*rig.inputs(1, 1, length, length, 512))
 
 
 @pytest.mark.parametrize(("head_size", "value_size"), [(64, 128), (192, 40), (24, 7)])
@@ -35,11 +56,17 @@ def test_value_size_unlike_head_size(rig, head_size, value_size):
     rig.check(*rig.inputs(2, 2, 150, 270, head_size, value_size=value_size))
 
 
-@hopper_in_both_dtypes
-@pytest.mark.parametrize("head_size", [40, 128])
-def test_lengths_around_tile_edges(rig, head_size):
+@on_each_card
+def test_lengths_around_tile_edges(rig):
     lengths = [1, 2, 9, 15, 17, 63, 64, 65, 127, 128, 129, 161, 193, 257]
     for queries, keys in [(1, 1), *zip(lengths, lengths[5:] + lengths[:5], strict=True)]:
+        rig.check(*rig.inputs(1, 2, queries, keys))
+
+
+@on(*USUAL, T4)
+@pytest.mark.parametrize("head_size", [40, 128])
+def test_tile_edges_at_other_head_sizes(rig, head_size):
+    for queries, keys in (1, 1), (12, 12), (9, 129), (63, 65), (65, 127), (129, 63), (193, 161), (128, 257):
         rig.check(*rig.inputs(1, 2, queries, keys, head_size))
 
 
@@ -48,12 +75,10 @@ def test_many_tiles(rig, queries, keys):
     rig.check(*rig.inputs(1, 1, queries, keys, 40))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@on(HOPPER, MMA, in_turn=(HOPPER_FLOAT16, T4))
 @pytest.mark.parametrize("head_size", [40, 64, 72, 80, 128, 160, 256])
-def test_more_tiles_than_the_gpu_has_multiprocessors(dtype, head_size):
-    inputs = [torch.randn(3, length, 7, head_size, device="cuda").to(dtype) for length in (2100, 1043, 1043)]
-    check_exact(*(tensor.transpose(1, 2) for tensor in inputs), backend="hopper")
+def test_more_tiles_than_the_gpu_has_multiprocessors(rig, head_size):
+    rig.check(*rig.inputs(3, 7, 2100, 1043, head_size))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (4, 1), (3, 3)])
@@ -68,9 +93,11 @@ def test_key_and_value_with_different_numbers_of_heads(rig):
 
 @pytest.mark.parametrize(("batch", "heads"), [(65537, 1), (1, 65537)])
 def test_batch_or_heads_past_16_bits(rig, batch, heads):
-    rig.check(*rig.inputs(batch, heads, 2, 3, 3))
+    rig.check(*rig.inputs(batch, heads, 2, 3, rig.size(gpu=64, cpu=3)))
 
 
+@on_each_backend
+@settings(max_examples=50)
 @given(data=st.data())
 def test_any_rank_and_broadcast(rig, data):
     leading = data.draw(st.lists(st.integers(1, 3), max_size=4))
@@ -81,18 +108,18 @@ def test_any_rank_and_broadcast(rig, data):
 
     query, key, value = (rig.randn(*part_of(leading), length, 64) for length in (5, 7, 7))
     scores = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
-    mask = rig.keep(*part_of([*scores, 1 if rig.backend == "hopper" else 5, 7])) if data.draw(st.booleans()) else None
+    mask = rig.keep(*part_of([*scores, 5, 7])) if data.draw(st.booleans()) else None
     rig.check(query, key, value, mask, lse_gradient=True)
 
 
-@not_on_hopper
+@on(*ALL_CPUS, SLICED_GPU)
 @pytest.mark.parametrize("empty", ["batch", "heads", "queries", "keys", "head_size", "value_size"])
 def test_empty_axes(rig, empty):
     sizes = {"batch": 2, "heads": 2, "queries": 3, "keys": 4, "head_size": 8, "value_size": 5, empty: 0}
-    rig.check(*rig.inputs(**sizes), lse_gradient=True)
+    check_exact(*rig.inputs(**sizes), backend=None if rig.device == "cuda" else rig.backend, lse_gradient=True)
 
 
-@hopper_in_both_dtypes
+@on_each_dtype
 def test_without_lse_or_gradients(rig):
     inputs = rig.inputs(2, 2, 150, 200)
     with poisoned():
@@ -100,24 +127,6 @@ def test_without_lse_or_gradients(rig):
         again, lse = anyattn.attention(*inputs, backend=rig.backend, deterministic=False, return_lse=True)
     assert_exact({"output": output}, inputs)
     assert_exact({"output": again, "lse": lse}, inputs)
-
-
-@given(
-    sizes=st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 200), st.integers(1, 300)),
-    group=st.integers(1, 3),
-    head_sizes=st.tuples(st.integers(1, 256), st.integers(1, 256)),
-    is_causal=st.booleans(),
-    mask_kind=st.sampled_from([None, "boolean", "additive"]),
-    lse_gradient=st.booleans(),
-)
-def test_random_problems(rig, sizes, group, head_sizes, is_causal, mask_kind, lse_gradient):
-    batch, kv_heads, queries, keys = sizes
-    head_size, value_size = (64, 64) if rig.backend == "hopper" else head_sizes
-    inputs = rig.inputs(batch, kv_heads * group, queries, keys, head_size, value_size=value_size, kv_heads=kv_heads)
-    mask = rig.keep(batch, 1, 1, keys) if mask_kind else None
-    if mask_kind == "additive":
-        mask = rig.randn(*mask.shape).masked_fill(~mask, -math.inf)
-    rig.check(*inputs, mask, is_causal=is_causal, enable_gqa=True, lse_gradient=lse_gradient)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

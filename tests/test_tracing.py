@@ -8,11 +8,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import anyattn
-from anyattn._native import MASK_GRADIENT, NEEDS_BACKWARD
-from exactness import assert_exact
-from rigs import Rig
+from anyattn._native import BACKENDS, DETERMINISTIC, MASK_GRADIENT, NEEDS_BACKWARD
+from exactness import assert_exact, packed_mask
+from philox import next_dropout_factors
+from rigs import CPU, HOPPER, HOPPER_FLOAT16, MMA, SLICED, on
 
-CPU = Rig("cpu", "cpu", torch.float32)
 GRADIENTS = ("grad_query", "grad_key", "grad_value")
 
 
@@ -30,24 +30,61 @@ def check(attend, inputs, **options):
     assert_exact(dict(zip(("output", "lse"), results, strict=False)) | gradients, inputs, *incoming, **options)
 
 
-@pytest.mark.parametrize(
-    "setup",
-    [
-        CPU,
-        Rig("sliced", "cpu", torch.float32),
-        pytest.param(Rig("hopper", "cuda", torch.bfloat16), marks=pytest.mark.gpu),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_compile_with_dynamic_lengths(setup, compiler):
+@on(CPU, SLICED, HOPPER, MMA)
+def test_compile_with_dynamic_lengths(rig):
+    check_dynamic_lengths(rig, "aot_eager")
+
+
+@on(CPU, HOPPER)
+def test_inductor(rig):
+    check_dynamic_lengths(rig, "inductor")
+
+
+def check_dynamic_lengths(rig, compiler):
     @torch.compile(backend=compiler, fullgraph=True, dynamic=True)
     def attend(*inputs):
-        return anyattn.attention(*inputs, is_causal=True, return_lse=True, backend=setup.backend)
+        return anyattn.attention(*inputs, is_causal=True, return_lse=True, backend=rig.backend)
 
-    for queries, keys in (33, 333), (50, 41):
-        check(attend, [*setup.inputs(2, 3, queries, keys), setup.randn(2, 1, 1, keys)], is_causal=True)
-    assert anyattn.stats() == {(setup.backend, "exact"): 2}
+    for queries, keys, stance in (33, 333, "default"), (50, 41, "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            check(attend, [*rig.inputs(2, 3, queries, keys), rig.randn(2, 1, 1, keys)], is_causal=True)
+    assert anyattn.stats() == {(rig.backend, "exact"): 2}
+
+
+@on(CPU, HOPPER, HOPPER_FLOAT16)
+@pytest.mark.parametrize("head_size", [17, 128])
+def test_compiled_equals_eager(rig, head_size):
+    def attend(*inputs):
+        return anyattn.attention(*inputs, backend=rig.backend)
+
+    inputs, compiled = rig.inputs(2, 2, 141, 270, head_size), torch.compile(attend, backend="aot_eager", fullgraph=True)
+    check(compiled, inputs)
+    assert torch.equal(compiled(*inputs), attend(*inputs))
+
+
+@on(CPU, HOPPER, MMA)
+def test_compile_with_dropout(rig):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def attend(*inputs):
+        return anyattn.attention(*inputs, dropout_p=0.3, backend=rig.backend)
+
+    for _ in range(2):
+        inputs = rig.inputs(1, 2, 70, 150)
+        check(attend, inputs, dropout_factors=next_dropout_factors((1, 2, 70, 150), 0.3, rig.device))
+
+
+@on(CPU, HOPPER)
+def test_compile_packed_sequences_and_merge(rig):
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def attend(query, key, value, starts):
+        tokens = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+        output, lse = anyattn.attention_varlen(*tokens, starts, starts, return_lse=True, backend=rig.backend)
+        return anyattn.merge([output.transpose(0, 1)[None]], [lse[None]])
+
+    for starts in rig.starts(0, 30, 150), rig.starts(0, 7, 90, 91, 200):
+        inputs = rig.inputs(1, 2, int(starts[-1]), int(starts[-1]))
+        mask = packed_mask(*inputs[:2], starts, starts)
+        check(lambda query, key, value, _, starts=starts: attend(query, key, value, starts), [*inputs, mask])
 
 
 def test_compile_with_other_ranks_and_options():
@@ -82,16 +119,28 @@ def test_compile_follows_enable_and_disable():
     assert anyattn.stats() == {("cpu", "exact"): 1}
 
 
-@pytest.mark.parametrize("mask_gradient", [False, True])
-def test_opcheck(mask_gradient):
+@on(CPU, HOPPER, MMA)
+@pytest.mark.parametrize("feature", ["mask", "mask_gradient", "packed_dropout"])
+def test_opcheck(rig, feature):
+    """The calls are deterministic, as it compares the results of two with a tolerance meant for equal ones."""
     assert anyattn.attention  # its first use registers the operators
-    inputs = [tensor.requires_grad_() for tensor in CPU.inputs(2, 2, 9, 11, 8, value_size=5)]
-    mask = CPU.randn(2, 1, 11, 9).mT.requires_grad_(mask_gradient)
-    flags = NEEDS_BACKWARD | (MASK_GRADIENT if mask_gradient else 0)
-    results = torch.library.opcheck(
-        torch.ops.anyattn.forward, (None, *inputs, mask, None, None, flags, 0, 0, 0.0, 0.0, 0.0, -1, -1)
-    )
-    assert set(results.values()) == {"SUCCESS"}
+    inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 9, 131)]
+    flags, backend = NEEDS_BACKWARD | DETERMINISTIC, BACKENDS[rig.backend]
+    seed, mask, starts, dropout_p = None, rig.randn(1, 1, 1, 131), (None, None), 0.0
+    if feature == "mask_gradient":
+        mask, flags = rig.randn(1, 2, 131, 9).mT.requires_grad_(), flags | MASK_GRADIENT
+    if feature == "packed_dropout":
+        seed, mask, dropout_p = torch.tensor([5], device=rig.device), None, 0.2
+        starts = rig.starts(0, 4, 9), rig.starts(0, 100, 131)
+    arguments = (seed, *inputs, mask, *starts, flags, backend, 0, 0.0, 0.0, dropout_p, -1, -1)
+    assert set(torch.library.opcheck(torch.ops.anyattn.forward, arguments).values()) == {"SUCCESS"}
+
+
+def test_opcheck_with_unlike_odd_head_sizes():
+    assert anyattn.attention
+    inputs = [tensor.requires_grad_() for tensor in CPU.inputs(2, 2, 9, 11, 7, value_size=5)]
+    arguments = (None, *inputs, None, None, None, NEEDS_BACKWARD, 0, 0, 0.0, 0.0, 0.0, -1, -1)
+    assert set(torch.library.opcheck(torch.ops.anyattn.forward, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")

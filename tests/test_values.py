@@ -7,7 +7,7 @@ import torch
 
 import anyattn
 from exactness import assert_exact, check_exact, plain_attention, poisoned
-from rigs import hopper_in_both_dtypes
+from rigs import HOPPER_FLOAT16, MMA_FLOAT16, USUAL, on, on_each_card
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1.0, 1e-3])
@@ -18,22 +18,24 @@ def test_scale(rig, scale, hiding):
 
 
 @pytest.mark.parametrize("length", [64, 192, 333])
-@pytest.mark.parametrize("hiding", [None, "causal", "mask"])
+@pytest.mark.parametrize("hiding", [None, "causal", "mask", "triangle"])
 def test_very_negative_scores(rig, length, hiding):
     query, key, value = rig.inputs(1, 1, length, length)
     query, key = 0.1 * query, 0.1 * key
     query[..., 0], key[..., 0] = 1, -960
     mask = rig.keep(1, 1, 1, length, share=1) if hiding == "mask" else None
+    if hiding == "triangle":
+        mask = rig.keep(length, length, share=1).tril()
     rig.check(query, key, value, mask, is_causal=hiding == "causal")
 
 
-@hopper_in_both_dtypes
+@on_each_card
 def test_scores_past_the_range_of_float16(rig):
     query, key, value = rig.inputs(1, 2, 256, 256)
     rig.check(query + 100, key + 100, value)
 
 
-@hopper_in_both_dtypes
+@on(*USUAL, HOPPER_FLOAT16, MMA_FLOAT16)
 @pytest.mark.parametrize("head_size", [40, 64, 128])
 @pytest.mark.parametrize("span", [-300, 15, 60, 300])
 def test_scores_that_rise_or_fall_along_the_keys(rig, head_size, span):
@@ -43,7 +45,7 @@ def test_scores_that_rise_or_fall_along_the_keys(rig, head_size, span):
     rig.check(query, key, value)
 
 
-@hopper_in_both_dtypes
+@on_each_card
 @pytest.mark.parametrize("position", [0, 400, 699])
 @pytest.mark.parametrize("height", [8, 200])
 def test_one_key_far_above_the_rest(rig, position, height):
@@ -67,13 +69,13 @@ def test_all_zero_tensor(rig, zero):
     assert not rig.check(**tensors)["output"][..., 5].any()
 
 
-@hopper_in_both_dtypes
+@on_each_card
 def test_error_does_not_grow_with_the_number_of_keys(rig):
-    query, key, value = rig.inputs(1, 1, 8, 200_000 if rig.backend == "hopper" else 20_000, 40)
+    query, key, value = rig.inputs(1, 1, 8, rig.size(gpu=200_000, cpu=20_000))
     rig.check(0.05 * query, key, 1 + 0.1 * value)
 
 
-@hopper_in_both_dtypes
+@on_each_card
 def test_large_values_and_small_gradients(rig):
     query, key, value = rig.inputs(1, 2, 130, 200)
     size = 1e3 if rig.dtype == torch.float16 else 1e5
