@@ -55,7 +55,7 @@ ERRORS = [
     ({"backend": "hopper"}, NotImplementedError, '"hopper" cannot run this call: the tensors are on cpu'),
     ({"backend": "mma"}, NotImplementedError, '"mma" cannot run this call: the tensors are on cpu'),
     ({"backend": "cpu", "value": torch.zeros(2, 4, 6, 513)}, NotImplementedError, '"cpu" cannot run this call.*513'),
-    ({"backend": "cpu", "precision": "int8"}, NotImplementedError, "int8.*cannot be forced"),
+    ({"backend": "sliced", "precision": "int8"}, NotImplementedError, "int8: it has no 8-bit"),
     ({"causal": True}, TypeError, "unexpected keyword argument 'causal'"),
 ]
 

@@ -53,7 +53,7 @@ typedef enum anyattn_backend {
   ANYATTN_BACKEND_MMA = 4
 } anyattn_backend;
 
-/* The lowest precision allowed. */
+/* The lowest precision allowed. With a named back end it is also the highest. Without FP8, INT8_FP8 means INT8. */
 typedef enum anyattn_precision {
   ANYATTN_PRECISION_EXACT = 0,
   ANYATTN_PRECISION_INT8 = 1,
@@ -67,7 +67,10 @@ typedef enum anyattn_flag {
   ANYATTN_NEEDS_BACKWARD = 1 << 3, /* choose a back end that can also run the backward */
   ANYATTN_MASK_GRADIENT = 1 << 4,  /* that backward must give the mask's gradient too */
   ANYATTN_DETERMINISTIC = 1 << 5,  /* the same bits in every run */
-  ANYATTN_PACKED = 1 << 6          /* use `sequences`, `query_starts` and `key_starts` */
+  ANYATTN_PACKED = 1 << 6,         /* use `sequences`, `query_starts` and `key_starts` */
+  /* Keep an offset that the keys share from magnifying rounding errors in grad_query. Like an 8-bit precision, it needs
+   * the output and lse of a forward over just these keys. */
+  ANYATTN_CENTRE_KEYS = 1 << 7
 } anyattn_flag;
 
 /* A strided view with axes (batch, heads, tokens, channels). Strides count elements. Inputs may have any strides,

@@ -55,13 +55,13 @@ T& tagged(const char* name, T* pointer) {
 
 void plan_into(const anyattn_problem* raw, int architecture, anyattn_plan* result, std::string* reasons) {
   anyattn_plan& out = tagged("plan", result);
-  const Problem problem = validate(tagged("problem", raw));
+  Problem problem = validate(tagged("problem", raw));
   const Plan plan = make_plan(problem, raw->backend, architecture, reasons);
   out.backend = plan.id;
-  out.precision = int32_t(plan.precision);
+  out.precision = int32_t(problem.precision);
 }
 
-const Backend& fused_backend(const Problem& problem, int requested, int architecture) {
+const Backend& fused_backend(Problem& problem, int requested, int architecture) {
   const Plan plan = make_plan(problem, requested, architecture);
   if (plan.backend != nullptr) return *plan.backend;
   std::string reasons;
@@ -113,8 +113,9 @@ anyattn_status anyattn_explain(const anyattn_problem* problem, int32_t architect
 
 anyattn_status anyattn_compile(const anyattn_problem* problem, int32_t architecture, const char** report) {
   return guarded([&] {
-    const Problem checked = validate(tagged("problem", problem));
-    last_text = fused_backend(checked, problem->backend, architecture).compile(checked, architecture);
+    Problem checked = validate(tagged("problem", problem));
+    const Backend& backend = fused_backend(checked, problem->backend, architecture);
+    last_text = backend.compile(checked, architecture);
     required("report", report) = last_text.c_str();
   });
 }

@@ -39,11 +39,12 @@ struct Problem {
   double dropout = 0;
   const uint64_t* dropout_seed = nullptr;  // on the tensors' device; see dropout.hpp
   std::optional<Packing> packing;
-  Band band;  // a side that hides nothing is open
-  Precision precision = Precision::exact;
+  Band band;                               // a side that hides nothing is open
+  Precision precision = Precision::exact;  // the lowest allowed; once planned, the one to use
   bool needs_backward = false;
   bool mask_gradient = false;
   bool deterministic = false;
+  bool centre_keys = false;  // see ANYATTN_CENTRE_KEYS; 8-bit precisions always do
 
   DType dtype() const { return query.dtype; }
   Device device() const { return query.device; }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max();
 constexpr double kMaxFloat = std::numeric_limits<float>::max();
-constexpr uint32_t kKnownFlags = 2 * ANYATTN_PACKED - 1;
+constexpr uint32_t kKnownFlags = 2 * ANYATTN_CENTRE_KEYS - 1;
 
 std::string text(const Extents& shape) {
   return concat("(", shape[0], ", ", shape[1], ", ", shape[2], ", ", shape[3], ")");
@@ -141,6 +141,10 @@ void read_options(const anyattn_problem& raw, Problem& problem) {
   }
   problem.needs_backward = (raw.flags & ANYATTN_NEEDS_BACKWARD) != 0 || problem.mask_gradient;
   problem.deterministic = (raw.flags & ANYATTN_DETERMINISTIC) != 0;
+  problem.centre_keys = (raw.flags & ANYATTN_CENTRE_KEYS) != 0;
+  if (problem.centre_keys && raw.softcap != 0) {
+    fail("centre_keys cannot be used with softcap ", raw.softcap, ", under which the keys' mean changes the result");
+  }
 }
 
 void check_data(const char* name, const Tensor& tensor) {

@@ -23,10 +23,16 @@ class CpuBackend final : public Backend {
  public:
   std::optional<std::string> refusal(const Problem& problem, int /*architecture*/) const override {
     if (problem.dtype() == DType::float64) return "it has no float64 kernel";
+    if (problem.precision != Precision::exact) return "it has no 8-bit kernels";
+    if (problem.centre_keys) return "it does not centre keys";
     const int64_t largest = std::max(problem.head_size, problem.value_size);
     if (largest > kMaxHeadSize) {
       return concat("its largest head size is ", kMaxHeadSize, ", and this call has ", largest);
     }
+    return std::nullopt;
+  }
+
+  std::optional<std::string> drawback(const Problem& /*problem*/, int /*architecture*/) const override {
     return std::nullopt;
   }
 

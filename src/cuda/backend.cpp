@@ -58,6 +58,7 @@ std::optional<std::string> CudaBackend::refusal(const Problem& problem, int arch
   if (const int64_t width = std::max(problem.head_size, problem.value_size); width > limits_.max_head_size) {
     return concat("it takes head sizes up to ", limits_.max_head_size, ", not ", width);
   }
+  if (problem.precision != Precision::exact) return "it has no 8-bit kernels";
   if (problem.query.empty() || problem.value.empty()) return "an axis is empty";
   if (too_large(problem)) return "the call has too many tiles to count in 32 bits";
   if (problem.mask_gradient && problem.softcap != 0) return "it has no gradient for the mask under a softcap";
@@ -70,6 +71,12 @@ std::optional<std::string> CudaBackend::refusal(const Problem& problem, int arch
   }
   return std::nullopt;
 }
+
+bool CudaBackend::has_fp8(const Problem& problem, int architecture) const {
+  return find_card(problem.device().index, architecture).architecture >= 89;
+}
+
+std::optional<std::string> CudaBackend::drawback(const Problem&, int) const { return std::nullopt; }
 
 std::string CudaBackend::describe(const Problem& problem, int architecture) const {
   const Card card = find_card(problem.device().index, architecture);

@@ -16,6 +16,8 @@ class CudaBackend : public Backend {
   };
 
   std::optional<std::string> refusal(const Problem& problem, int architecture) const final;
+  bool has_fp8(const Problem& problem, int architecture) const final;
+  std::optional<std::string> drawback(const Problem& problem, int architecture) const final;
   std::string describe(const Problem& problem, int architecture) const final;
   std::string compile(const Problem& problem, int architecture) const final;
   size_t workspace(const Problem& problem, const ForwardTensors& tensors, const Context& context) const final;
