@@ -13,7 +13,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DANYATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
 SOURCES = $(shell find include src python tests -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build demo test test-cpp test-python lint lint-python lint-cpp configure-tests
+.PHONY: build demo sanitize test test-cpp test-python lint lint-python lint-cpp configure-tests
 .NOTPARALLEL:
 
 # Puts the library and the module into python/anyattn, for use with PYTHONPATH=python.
@@ -33,6 +33,13 @@ test-cpp: configure-tests
 
 test-python: build
 	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+# The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer, in a build of their own.
+sanitize: $(ENVIRONMENT)
+	cmake -S . -B $(BUILD)/sanitize -G Ninja -DANYATTN_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=Sanitize \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+	cmake --build $(BUILD)/sanitize -j $(JOBS) --target anyattn_tests
+	$(BUILD)/sanitize/tests/cpp/anyattn_tests --gtest_brief=1
 
 lint: lint-python lint-cpp
 
