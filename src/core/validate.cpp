@@ -148,9 +148,10 @@ void read_options(const anyattn_problem& raw, Problem& problem) {
 }
 
 void check_data(const char* name, const Tensor& tensor) {
-  if (!tensor.present() || tensor.empty()) return;
+  const int64_t element_bytes = size_of(tensor.dtype);  // 0 if the tensor is absent
+  if (element_bytes == 0 || tensor.empty()) return;
   if (tensor.data == nullptr) fail(name, " has shape ", text(tensor.shape), " but its data pointer is null");
-  if (reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+  if (reinterpret_cast<uintptr_t>(tensor.data) % element_bytes != 0) {
     fail(name, "'s address ", tensor.data, " is not a multiple of the size of ", tensor.dtype);
   }
 }
