@@ -2,7 +2,8 @@
 # Run with cmake -P.
 
 # wgmma names each of its N / 2 result registers, which no C++ construct can spell out. For each N the list holds: N,
-# the results' placeholders, the seven placeholders after them, and the results' constraints.
+# the results' placeholders, the seven placeholders after them, and a macro that applies another to each index.
+set(macros "")
 set(operands "#define ANYATTN_FOR_EACH_WGMMA_WIDTH(X)")
 foreach(width RANGE 8 256 8)
   math(EXPR count "${width} / 2")
@@ -13,15 +14,17 @@ foreach(width RANGE 8 256 8)
   set(inputs "")
   foreach(i RANGE ${last})
     list(APPEND results "%${i}")
-    string(APPEND constraints ", \"+f\"(d[${i}])")
+    list(APPEND constraints "F(${i})")
   endforeach()
   foreach(i RANGE ${count} ${last_input})
     string(APPEND inputs ", \"%${i}\"")
   endforeach()
   list(JOIN results "," results)
-  string(APPEND operands " \\\n  X(${width}, \"${results}\"${inputs}${constraints})")
+  list(JOIN constraints ", " constraints)
+  string(APPEND macros "#define ANYATTN_EACH_OF_${count}(F) ${constraints}\n")
+  string(APPEND operands " \\\n  X(${width}, \"${results}\"${inputs}, ANYATTN_EACH_OF_${count})")
 endforeach()
-file(WRITE "${GENERATED}/wgmma_operands.cuh" "${operands}\n")
+file(WRITE "${GENERATED}/wgmma_operands.cuh" "${macros}${operands}\n")
 
 file(COPY "${KERNELS}/../../core/dropout.hpp" DESTINATION "${GENERATED}/core")
 

@@ -35,6 +35,8 @@ class Task:
     backward: bool
     dtype: torch.dtype
     case: Case
+    precision: str | None
+
 
 
 @contextmanager
@@ -49,11 +51,12 @@ def tuned(task: Task, tuning: str) -> Iterator[None]:
 
 def read_sweep(words: list[str]) -> Iterator[tuple[Task, str]]:
     backend, direction, dtype, names, *fields = words
+    dtype, _, precision = dtype.partition("/")
     choices = [[f"{name}={value}" for value in values.split(",")] for name, values in (f.split("=") for f in fields)]
     for name in names.split(","):
         case = GPU_CASES.get(name) or Case(name, *map(int, name.split("x")))  # type: ignore[arg-type]
         for choice in itertools.product(*choices):
-            yield Task(backend, direction == "backward", getattr(torch, dtype), case), ",".join(choice)
+            yield Task(backend, direction == "backward", getattr(torch, dtype), case, precision or None), ",".join(choice)
 
 
 def compile_tuning(task: Task, tuning: str) -> str | None:
@@ -66,7 +69,7 @@ def compile_tuning(task: Task, tuning: str) -> str | None:
     mask = torch.empty(batch, 1, 1, keys, dtype=torch.bool, device="meta") if task.case.hidden else None
     try:
         with tuned(task, tuning):
-            report = compile_for(90, *tensors, mask, backend=task.backend)
+            report = compile_for(90, *tensors, mask, backend=task.backend, precision=task.precision)
     except RuntimeError as error:
         print(task.case.name, tuning, *re.findall(r"error.*", str(error))[:3] or [error], sep="\n  ", flush=True)
         return None
@@ -86,10 +89,11 @@ def time_tunings(task: Task, complaints: dict[str, str]) -> None:
     peer = peer_of(task)
     timers = {peer: GraphTimer(make_call(peer_attention(peer), inputs, task.backward))}
     notes = {peer: ""}
+    attention = partial(anyattn.attention, backend=task.backend, precision=task.precision)
     for tuning, complaint in complaints.items():
         try:
             with tuned(task, tuning):
-                timer = GraphTimer(make_call(partial(anyattn.attention, backend=task.backend), inputs, task.backward))
+                timer = GraphTimer(make_call(attention, inputs, task.backward))
         except RuntimeError as error:
             print(tuning, error)
             continue
@@ -97,7 +101,7 @@ def time_tunings(task: Task, complaints: dict[str, str]) -> None:
         timers[tuning] = timer
         notes[tuning] = complaint + ("" if verdict.ok else f" WRONG: {verdict}")
     seconds = median_seconds(timers, rounds=3)
-    print(task.backend, task.case.name, task.dtype, "forward + backward" if task.backward else "forward")
+    print(task.backend, task.case.name, task.dtype, task.precision, "forward + backward" if task.backward else "forward")
     for name in sorted(seconds, key=seconds.__getitem__):
         print(f"{seconds[name] * 1e6:9.1f} us {seconds[peer] / seconds[name]:.2f}x {name} {notes[name]}", flush=True)
 

@@ -52,6 +52,7 @@ struct Problem {
   int64_t group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }
   /// Whether there is a mask and it is the same for every query.
   bool has_key_mask() const { return mask.present() && mask.strides[2] == 0; }
+  bool has_dense_mask() const { return mask.present() && !has_key_mask(); }
 };
 
 /// Per-row arrays are contiguous (batch, heads, queries). A row's log-sum-exp is lse + lse_residual, in exact

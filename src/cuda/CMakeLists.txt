@@ -7,7 +7,9 @@ target_sources(anyattn_objects PRIVATE
   kernel.cpp
   nvrtc.cpp
   plan.cpp
+  prepared_centres.cpp
   prepared_mask.cpp
+  quantised_inputs.cpp
   shared_library.cpp
   status.cpp
   hopper/backend.cpp

@@ -28,13 +28,26 @@ bool has_aligned_rows(const Tensor& tensor, int alignment) {
          reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
 }
 
+Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace) {
+  const Extents strides{shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
+  return {.data = workspace.take<std::byte>(shape[0] * strides[0] * size_of(dtype)),
+          .dtype = dtype,
+          .shape = shape,
+          .strides = strides};
+}
+
+kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes) {
+  const auto size = [&](size_t axis) { return uint64_t(tensor.shape[axis]); };
+  const auto stride = [&](size_t axis) { return uint64_t(size(axis) > 1 ? tensor.strides[axis] * 2 : 16); };
+  return encode_tensor_map(tensor.data, {size(3), size(2), size(1), size(0)}, {stride(2), stride(1), stride(0)},
+                           box_rows, swizzle_bytes);
+}
+
 AlignedInput::AlignedInput(const Tensor& source, Workspace& workspace)
     : source_(source), aligned_(source), copied_(!readable_in_place(source)) {
   if (!copied_) return;
-  Extents& shape = aligned_.shape;
-  shape[3] = round_up(shape[3], 8);
-  aligned_.strides = {shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
-  aligned_.data = workspace.take<std::byte>(shape[0] * aligned_.strides[0] * size_of(source.dtype));
+  const Extents& shape = source.shape;
+  aligned_ = take_tensor(source.dtype, {shape[0], shape[1], shape[2], round_up(shape[3], 8)}, workspace);
 }
 
 Kernel AlignedInput::kernel(DType element) { return Kernel(kRepack).define("element", element); }
@@ -52,13 +65,6 @@ void AlignedInput::fill(Launcher& launcher) const {
                                      .padded_channels = int(aligned_.shape[3])};
   launcher.launch(kernel(source_.dtype), {ceil_div(params.rows * params.padded_channels / 8, kThreads), kThreads},
                   params);
-}
-
-kernels::TensorMap AlignedInput::tensor_map(int box_rows, int swizzle_bytes) const {
-  const auto size = [&](size_t axis) { return uint64_t(aligned_.shape[axis]); };
-  const auto stride = [&](size_t axis) { return uint64_t(size(axis) > 1 ? aligned_.strides[axis] * 2 : 16); };
-  return encode_tensor_map(aligned_.data, {size(3), size(2), size(1), size(0)}, {stride(2), stride(1), stride(0)},
-                           box_rows, swizzle_bytes);
 }
 
 }  // namespace anyattn::cuda

@@ -13,6 +13,12 @@ kernels::View view_of(const Tensor& tensor);
 /// multiples of `alignment` bytes.
 bool has_aligned_rows(const Tensor& tensor, int alignment);
 
+/// A contiguous tensor in the workspace.
+Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace);
+
+/// For 16-bit elements, in rows aligned to 16 bytes.
+kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes);
+
 /// An input with rows aligned to 16 bytes: the caller's own tensor if it has them, else a copy in the workspace,
 /// padded with zeros.
 class AlignedInput {
@@ -24,8 +30,7 @@ class AlignedInput {
   void fill(Launcher& launcher) const;
 
   kernels::View view() const { return view_of(aligned_); }
-  /// For 16-bit elements.
-  kernels::TensorMap tensor_map(int box_rows, int swizzle_bytes) const;
+  const Tensor& tensor() const { return aligned_; }
 
  private:
   Tensor source_, aligned_;

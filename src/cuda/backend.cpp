@@ -28,6 +28,26 @@ bool broadcasts(const Tensor& mask, const Problem& problem) {
 
 constexpr const char* kUnorderedSum = "its sum of the mask's gradient over a broadcast axis is not deterministic";
 
+std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
+  constexpr int64_t kMaxHeadSize = 256;
+  if (problem.dtype() == DType::float32) return "its 8-bit kernels take bfloat16 and float16, not float32";
+  if (const int64_t width = std::max(problem.head_size, problem.value_size); width > kMaxHeadSize) {
+    return concat("its 8-bit kernels take head sizes up to ", kMaxHeadSize, ", not ", width);
+  }
+  if (problem.softcap != 0 || problem.dropout != 0) return "its 8-bit kernels have no softcap and no dropout";
+  if (problem.precision == Precision::int8_fp8 && problem.has_dense_mask()) {
+    return "FP8 scales cannot leave out the keys that a mask hides, unless it is the same for every query";
+  }
+  return std::nullopt;
+}
+
+/// The lengths over which quantising a token pays off: the keys that a query sees, and the reverse.
+int64_t shorter_reach(const Problem& problem) {
+  const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->count, 1) : 1;
+  const int64_t tokens = std::min(problem.queries, problem.keys) / sequences;
+  return std::min(problem.band.left, tokens / 2) + std::min(problem.band.right, tokens - tokens / 2);
+}
+
 std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
   return concat("tiles of ", tiling.tile_queries, " queries x ", tiling.tile_keys, " keys",
                 tiling.slices > 1 ? concat(" in ", tiling.slices, " slices of the head") : "", " on ", geometry.blocks,
@@ -58,8 +78,9 @@ std::optional<std::string> CudaBackend::refusal(const Problem& problem, int arch
   if (const int64_t width = std::max(problem.head_size, problem.value_size); width > limits_.max_head_size) {
     return concat("it takes head sizes up to ", limits_.max_head_size, ", not ", width);
   }
-  if (problem.precision != Precision::exact) return "it has no 8-bit kernels";
+
   if (problem.query.empty() || problem.value.empty()) return "an axis is empty";
+  if (auto why = uses_int8(problem) ? refusal_in_8_bits(problem) : std::nullopt) return why;
   if (too_large(problem)) return "the call has too many tiles to count in 32 bits";
   if (problem.mask_gradient && problem.softcap != 0) return "it has no gradient for the mask under a softcap";
   if (problem.mask_gradient && problem.deterministic && broadcasts(problem.mask, problem)) return kUnorderedSum;
@@ -76,7 +97,18 @@ bool CudaBackend::has_fp8(const Problem& problem, int architecture) const {
   return find_card(problem.device().index, architecture).architecture >= 89;
 }
 
-std::optional<std::string> CudaBackend::drawback(const Problem&, int) const { return std::nullopt; }
+std::optional<std::string> CudaBackend::drawback(const Problem& problem, int architecture) const {
+  const BreakEven least = break_even(problem, find_card(problem.device().index, architecture));
+  if (problem.head_size < least.min_head_size || problem.head_size > least.max_head_size) {
+    return concat("that is faster only at head sizes from ", least.min_head_size, " to ", least.max_head_size,
+                  ", and this one is ", problem.head_size);
+  }
+  if (const int64_t tokens = shorter_reach(problem); tokens < least.tokens) {
+    return concat("quantising pays only if each token meets ", least.tokens, " others or more, and here it meets ",
+                  tokens);
+  }
+  return std::nullopt;
+}
 
 std::string CudaBackend::describe(const Problem& problem, int architecture) const {
   const Card card = find_card(problem.device().index, architecture);
@@ -98,10 +130,16 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
   const Target target{card.architecture, architecture != 0 ? architecture : real_architecture(problem.device().index)};
   std::vector<Kernel> list = PreparedMask::kernels_for(problem);
   list.push_back(AlignedInput::kernel(problem.dtype()));
-  list.push_back(usual_forward(problem, card).tiling.kernel);
+  const auto add = [&](const Tiling& tiling, Pass pass) {
+    if (PreparedCentres::needed(problem, pass)) list.push_back(PreparedCentres::kernel(problem, pass));
+    for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
+    list.push_back(tiling.kernel);
+  };
+  add(usual_forward(problem, card).tiling, Pass::forward);
   if (problem.needs_backward) {
     const BackwardPlan backward = usual_backward(problem, card);
-    list.insert(list.end(), {backward.prepare, backward.tiling.kernel, backward.finish});
+    add(backward.tiling, Pass::backward);
+    list.insert(list.end(), {backward.prepare, backward.finish});
   }
   std::string report;
   for (const Kernel& kernel : list) report += kernel.compile(target);

@@ -28,6 +28,12 @@ class CudaBackend : public Backend {
  protected:
   explicit CudaBackend(const Limits& limits) : limits_(limits) {}
 
+  /// Where the problem's 8-bit precision is faster than the next higher one.
+  struct BreakEven {
+    int64_t min_head_size, max_head_size, tokens;
+  };
+
+  virtual BreakEven break_even(const Problem& problem, const Card& card) const = 0;
   virtual Tiling tile_forward(const Problem& problem, const Card& card) const = 0;
   virtual Tiling tile_backward(const Problem& problem, const Card& card) const = 0;
 

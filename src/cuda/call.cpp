@@ -2,7 +2,15 @@
 
 namespace anyattn::cuda {
 
+namespace {
+
 using kernels::kStatisticsRows;
+
+const Tensor& first_present(const Tensor& replacement, const AlignedInput& input) {
+  return replacement.present() ? replacement : input.tensor();
+}
+
+}  // namespace
 
 ForwardCall::ForwardCall(const Problem& problem, const ForwardTensors& tensors, const ForwardPlan& plan,
                          Workspace& workspace)
@@ -12,27 +20,39 @@ ForwardCall::ForwardCall(const Problem& problem, const ForwardTensors& tensors, 
       query_(problem.query, workspace),
       key_(problem.key, workspace),
       value_(problem.value, workspace),
-      mask_(problem, plan.tiling, Pass::forward, workspace) {}
+      mask_(problem, plan.tiling, Pass::forward, workspace),
+      centres_(problem, Pass::forward, workspace),
+      quantised_(problem, plan.tiling, Pass::forward, tensors.lse != nullptr || tensors.lse_residual != nullptr,
+                 workspace) {}
 
 void ForwardCall::enqueue(Launcher& launcher) const {
   for (const AlignedInput* input : {&query_, &key_, &value_}) input->fill(launcher);
   mask_.fill(launcher, query_, key_);
+  centres_.fill(launcher, key_, value_, mask_);
+  quantised_.fill(launcher, query_, key_, value_, mask_, centres_.centres());
 
-  kernels::TmaForwardParams params{{.query = query_.view(),
-                                    .key = key_.view(),
-                                    .value = value_.view(),
+  const Tensor& query = first_present(quantised_.query_bytes(), query_);
+  const Tensor& key = first_present(quantised_.key_bytes(), key_);
+  const Tensor& value = first_present(quantised_.value_bytes(), value_);
+  kernels::TmaForwardParams params{{.query = view_of(query),
+                                    .key = view_of(key),
+                                    .value = view_of(value),
                                     .output = view_of(tensors_.output),
                                     .lse = tensors_.lse,
                                     .lse_residual = tensors_.lse_residual,
                                     .scoring = mask_.scoring(),
                                     .jobs = unsigned(problem_.batch * problem_.heads * plan_.query_tiles),
                                     .query_tiles = kernels::Divisor(plan_.query_tiles),
-                                    .heads = kernels::Divisor(problem_.heads)}};
+                                    .heads = kernels::Divisor(problem_.heads),
+                                    .quantised = quantised_.params(),
+                                    .centres = centres_.centres()}};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
-    params.query_map = query_.tensor_map(tiling.tile_queries, tiling.tma_swizzle);
-    params.key_map = key_.tensor_map(tiling.tile_keys, tiling.tma_swizzle);
-    params.value_map = value_.tensor_map(tiling.tile_keys, tiling.tma_swizzle);
+    params.query_map = tensor_map(query, tiling.tile_queries, tiling.tma_swizzle);
+    params.key_map = tensor_map(key, tiling.tile_keys, tiling.tma_swizzle);
+    params.value_map = uses_float8(problem_, Pass::forward)
+                           ? tensor_map(value, int(value.shape[2]), kernels::float8_swizzle(tiling.tile_keys))
+                           : tensor_map(value, tiling.tile_keys, tiling.tma_swizzle);
   }
   launcher.launch(tiling.kernel, plan_.geometry, params);
 }
@@ -48,6 +68,8 @@ BackwardCall::BackwardCall(const Problem& problem, const BackwardTensors& tensor
       output_(tensors.output, workspace),
       grad_output_(tensors.grad_output, workspace),
       mask_(problem, plan.tiling, Pass::backward, workspace),
+      centres_(problem, Pass::backward, workspace),
+      quantised_(problem, plan.tiling, Pass::backward, true, workspace),
       buffers_(take_buffers(workspace)) {}
 
 kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const {
@@ -60,6 +82,7 @@ kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const 
   return {.statistics = workspace.take<kernels::RowStatistics>(all_row_blocks),
           .row_blocks = int(row_blocks),
           .query_sums = workspace.take<float>(queries * round_up(problem_.head_size, 8)),
+          .row_sums = sums_rows(problem_) ? workspace.take<float>(queries) : nullptr,
           .key_sums = workspace.take<float>(keys * schedule.copies * round_up(problem_.head_size, 8)),
           .value_sums = workspace.take<float>(keys * schedule.copies * round_up(problem_.value_size, 8)),
           .summed_queries = queries,
@@ -71,10 +94,13 @@ kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const 
 void BackwardCall::enqueue(Launcher& launcher) const {
   for (const AlignedInput* input : {&query_, &key_, &value_, &output_, &grad_output_}) input->fill(launcher);
   mask_.fill(launcher, query_, key_);
+  centres_.fill(launcher, key_, value_, mask_);
+  quantised_.fill(launcher, query_, key_, value_, mask_, centres_.centres());
 
   const Extents& mask_shape = tensors_.grad_mask.shape;
+  const Tensor& key = first_present(quantised_.centred_key(), key_);
   kernels::TmaBackwardParams params{{.query = query_.view(),
-                                     .key = key_.view(),
+                                     .key = view_of(key),
                                      .value = value_.view(),
                                      .output = output_.view(),
                                      .grad_output = grad_output_.view(),
@@ -88,13 +114,19 @@ void BackwardCall::enqueue(Launcher& launcher) const {
                                      .grad_mask_size = mask_shape[0] * mask_shape[1] * mask_shape[2] * mask_shape[3],
                                      .scoring = mask_.scoring(),
                                      .schedule = plan_.schedule,
-                                     .buffers = buffers_}};
+                                     .buffers = buffers_,
+                                     .quantised = quantised_.params(),
+                                     .key_centres = centres_.centres().key}};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
-    params.query_map = query_.tensor_map(tiling.tile_queries, tiling.tma_swizzle);
-    params.key_map = key_.tensor_map(tiling.tile_keys, tiling.tma_swizzle);
-    params.value_map = value_.tensor_map(tiling.tile_keys, tiling.tma_swizzle);
-    params.grad_output_map = grad_output_.tensor_map(tiling.tile_queries, tiling.tma_swizzle);
+    params.query_map = tensor_map(query_.tensor(), tiling.tile_queries, tiling.tma_swizzle);
+    params.key_map = tensor_map(key, tiling.tile_keys, tiling.tma_swizzle);
+    params.value_map = tensor_map(value_.tensor(), tiling.tile_keys, tiling.tma_swizzle);
+    params.grad_output_map = tensor_map(grad_output_.tensor(), tiling.tile_queries, tiling.tma_swizzle);
+  }
+  if (tiling.tma_swizzle != 0 && uses_int8(problem_)) {
+    params.query_bytes_map = tensor_map(quantised_.query_bytes(), tiling.tile_queries, tiling.tma_swizzle);
+    params.key_bytes_map = tensor_map(quantised_.key_bytes(), tiling.tile_keys, tiling.tma_swizzle);
   }
   launcher.launch(plan_.prepare, {problem_.batch * problem_.heads * buffers_.row_blocks, 4 * kStatisticsRows}, params);
   launcher.launch(tiling.kernel, plan_.geometry, params);

@@ -3,7 +3,7 @@
 
 #include "cuda/aligned_input.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/prepared_mask.hpp"
+#include "cuda/quantised_inputs.hpp"
 
 namespace anyattn::cuda {
 
@@ -18,6 +18,8 @@ class ForwardCall {
   const ForwardPlan& plan_;
   AlignedInput query_, key_, value_;
   PreparedMask mask_;
+  PreparedCentres centres_;
+  QuantisedInputs quantised_;
 };
 
 class BackwardCall {
@@ -33,6 +35,8 @@ class BackwardCall {
   const BackwardPlan& plan_;
   AlignedInput query_, key_, value_, output_, grad_output_;
   PreparedMask mask_;
+  PreparedCentres centres_;
+  QuantisedInputs quantised_;
   kernels::BackwardBuffers buffers_;
 };
 

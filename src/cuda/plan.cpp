@@ -8,18 +8,14 @@ namespace {
 constexpr KernelFile kPrepareBackward{"prepare_backward.cuh", "anyattn_prepare_backward"};
 constexpr KernelFile kFinishBackward{"finish_backward.cuh", "anyattn_finish_backward"};
 
-Kernel& define_heads(Kernel& kernel, const Problem& problem) {
-  return kernel.define("element", problem.dtype())
-      .define("head_size", int(problem.head_size))
-      .define("value_size", int(problem.value_size));
-}
-
-void specialise(Tiling& tiling, const Problem& problem, bool aligned) {
-  const bool dense = problem.mask.present() && !problem.has_key_mask();
+void specialise(Tiling& tiling, const Problem& problem, Pass pass, bool aligned) {
+  const bool dense = problem.has_dense_mask();
   define_heads(tiling.kernel, problem)
       .define("tile_queries", tiling.tile_queries)
       .define("tile_keys", tiling.tile_keys)
       .define("aligned", aligned)
+      .define("int8", uses_int8(problem))
+      .define("float8", uses_float8(problem, pass))
       .define("key_mask", problem.has_key_mask())
       .define("dense_mask", dense)
       .define("mask_element", dense ? problem.mask.dtype : DType::boolean)
@@ -69,28 +65,39 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
 
 }  // namespace
 
+Kernel& define_heads(Kernel& kernel, const Problem& problem) {
+  return kernel.define("element", problem.dtype())
+      .define("head_size", int(problem.head_size))
+      .define("value_size", int(problem.value_size));
+}
+
 ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
-  specialise(tiling, problem, aligned);
+  specialise(tiling, problem, Pass::forward, aligned);
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
   return {tiling, geometry(problem.batch * problem.heads * query_tiles, tiling, card), query_tiles};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
-  const bool visits_every_query =
-      problem.band.open() && !problem.packing && (!problem.mask.present() || problem.has_key_mask());
-  const bool one_key_tile = problem.keys <= tiling.tile_keys && visits_every_query;
+  const bool visits_every_query = problem.band.open() && !problem.packing && !problem.has_dense_mask();
+  const bool centred = problem.centre_keys || uses_int8(problem);  // then the last kernel has more to add
+  const bool one_key_tile = problem.keys <= tiling.tile_keys && visits_every_query && !centred;
   const auto schedule = schedule_backward(problem, card, tiling, !problem.deterministic || one_key_tile);
   const int64_t jobs = schedule.whole_units + int64_t{schedule.units - schedule.whole_units} * schedule.parts;
 
-  specialise(tiling, problem, aligned);
+  specialise(tiling, problem, Pass::backward, aligned);
   tiling.kernel.define("one_key_tile", one_key_tile)
       .define("mask_gradient", problem.mask_gradient)
+      .define("centred", sums_rows(problem))
       .define("deterministic", problem.deterministic)
       .define("ordered_parts", tiling.ordered_parts);
   BackwardPlan plan{
       tiling, Kernel(kPrepareBackward), Kernel(kFinishBackward), geometry(jobs, tiling, card), schedule, one_key_tile};
   define_heads(plan.prepare, problem);
-  define_heads(plan.finish, problem).define("tile_keys", tiling.tile_keys).define("aligned", aligned);
+  define_heads(plan.finish, problem)
+      .define("tile_keys", tiling.tile_keys)
+      .define("aligned", aligned)
+      .define("int8", uses_int8(problem))
+      .define("centred", sums_rows(problem));
   return plan;
 }
 

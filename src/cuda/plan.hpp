@@ -6,6 +6,18 @@
 
 namespace anyattn::cuda {
 
+enum class Pass { forward, backward };
+
+inline bool uses_int8(const Problem& problem) { return problem.precision != Precision::exact; }
+inline bool uses_float8(const Problem& problem, Pass pass) {
+  return problem.precision == Precision::int8_fp8 && pass == Pass::forward;
+}
+/// Whether the backward centres the keys by summing the rows of dS; see finish_backward.cuh.
+inline bool sums_rows(const Problem& problem) { return problem.centre_keys && !uses_int8(problem); }
+
+/// Adds the dtype and the two head sizes to a Config.
+Kernel& define_heads(Kernel& kernel, const Problem& problem);
+
 /// What a back end decides about its main kernel.
 struct Tiling {
   Kernel kernel;  // with the back end's own part of its Config

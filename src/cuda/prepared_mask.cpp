@@ -34,6 +34,16 @@ Kernel norms_kernel(const Problem& problem) {
 
 }  // namespace
 
+Kernel& define_raw_mask(Kernel& kernel, const Problem& problem) {
+  return kernel.define("key_mask", problem.has_key_mask())
+      .define("dense_mask", problem.has_dense_mask())
+      .define("mask_element", problem.mask.present() ? problem.mask.dtype : DType::boolean)
+      .define("packed", problem.packing.has_value())
+      .define("banded", true)
+      .define("softcap", false)
+      .define("dropout", false);
+}
+
 PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace)
     : problem_(problem) {
   map_.scoring = {
@@ -48,6 +58,7 @@ PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pa
   if (problem.packing) {
     map_.scoring.keys_of_query = spans_ = workspace.take<kernels::Span>(problem.queries + problem.keys);
     map_.scoring.queries_of_key = spans_ + problem.queries;
+    map_.scoring.sequence_of = sequence_of_ = workspace.take<int>(problem.queries + problem.keys);
   }
   if (has_map(problem)) lay_out_map(tiling, pass, workspace);
   if (finds_negligible_keys(problem)) {
@@ -87,9 +98,9 @@ std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem) {
 
 void PreparedMask::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key) const {
   if (const auto& packing = problem_.packing) {
-    launcher.launch(
-        Kernel(kFindSpans), {ceil_div(problem_.queries + problem_.keys, 256), 256},
-        kernels::FindSpansParams{scoring(), packing->query_starts, packing->key_starts, int(packing->count), spans_});
+    launcher.launch(Kernel(kFindSpans), {ceil_div(problem_.queries + problem_.keys, 256), 256},
+                    kernels::FindSpansParams{scoring(), packing->query_starts, packing->key_starts, int(packing->count),
+                                             spans_, sequence_of_});
   }
   if (norms_ != nullptr) {
     launcher.launch(norms_kernel(problem_), {kNormBlocks, 1024},

@@ -8,7 +8,8 @@
 
 namespace anyattn::cuda {
 
-enum class Pass { forward, backward };
+/// Gives a kernel the Config with which the mask hook reads the caller's mask and any band.
+Kernel& define_raw_mask(Kernel& kernel, const Problem& problem);
 
 class PreparedMask {
  public:
@@ -28,6 +29,7 @@ class PreparedMask {
   int64_t map_lines_ = 0;
   kernels::Norms* norms_ = nullptr;
   kernels::Span* spans_ = nullptr;
+  int* sequence_of_ = nullptr;
 };
 
 }  // namespace anyattn::cuda

@@ -99,6 +99,18 @@ constexpr Rule<BackwardTuning> kRoomyBackwardRules[] = {
     {128,    {64,   128,     2,          false, false,              true}},
     {256,    {64,   128,     1,          false, false,              true}},
 };
+
+constexpr Rule<ForwardTuning> kInt8ForwardRules[] = {
+    {128,    {2,          128,  128,     2,            true,         true,  4}},
+    {256,    {2,          64,   128,     1,            false,        true,  8}},
+};
+
+constexpr Rule<BackwardTuning> kInt8BackwardRules[] = {
+    {64,     {128,  128,     1,          true,  false,              false}},
+    {96,     {128,  64,      1,          true,  false,              true}},
+    {128,    {128,  128,     1,          false, false,              true}},
+    {256,    {64,   128,     1,          false, false,              true}},
+};
 // clang-format on
 
 bool works_on_each_score(const Problem& problem) { return problem.softcap != 0 || problem.dropout != 0; }
@@ -122,9 +134,10 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
     const int64_t keys = round_up(problem.keys, rule.tuning.keys) + kJobCostInKeys;
     return double(ceil_div(jobs, card.multiprocessors) * keys) * rule.pace;
   };
-  const bool roomy = works_on_each_score(problem) || (problem.mask.present() && !problem.has_key_mask());
-  const auto rules =
-      roomy ? rules_for<ForwardTuning>(kRoomyForwardRules, problem) : rules_for<ForwardTuning>(kForwardRules, problem);
+  const bool roomy = works_on_each_score(problem) || problem.has_dense_mask();
+  const auto rules = roomy                      ? rules_for<ForwardTuning>(kRoomyForwardRules, problem)
+                     : cuda::uses_int8(problem) ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
+                                                : rules_for<ForwardTuning>(kForwardRules, problem);
   return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
 }
 
@@ -138,6 +151,10 @@ class Hopper final : public cuda::CudaBackend {
                      .last_architecture = 90}) {}
 
  private:
+  BreakEven break_even(const Problem& problem, const cuda::Card& /*card*/) const override {
+    return {96, 128, problem.precision == Precision::int8_fp8 ? 3072 : 4096};
+  }
+
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
     ForwardTuning tuning = fastest_forward(problem, card);
     cuda::apply_overrides("ANYATTN_TUNE_FORWARD", tuning);
@@ -152,9 +169,11 @@ class Hopper final : public cuda::CudaBackend {
 
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/) const override {
     const bool roomy = works_on_each_score(problem) || problem.mask_gradient;
-    const auto rules = roomy ? rules_for<BackwardTuning>(kRoomyBackwardRules, problem)
-                             : rules_for<BackwardTuning>(kBackwardRules, problem);
+    const auto rules = roomy                      ? rules_for<BackwardTuning>(kRoomyBackwardRules, problem)
+                       : cuda::uses_int8(problem) ? rules_for<BackwardTuning>(kInt8BackwardRules, problem)
+                                                  : rules_for<BackwardTuning>(kBackwardRules, problem);
     BackwardTuning tuning = rules.front().tuning;
+    if (cuda::uses_int8(problem)) tuning.job_stages = 1;  // to make room for the bytes
     cuda::apply_overrides("ANYATTN_TUNE_BACKWARD", tuning);
     return {.kernel = cuda::Kernel(kBackward, tuning),
             .tile_queries = kernels::kStatisticsRows,

@@ -50,6 +50,7 @@ struct BackwardJob {
 
   DEVICE Mask<Config> mask(const BackwardParams& params) const { return {params.scoring, batch, head}; }
   DEVICE int matrix(const BackwardParams& params) const { return batch * params.scoring.sizes.heads + head; }
+  DEVICE int key_head(const BackwardParams& params) const { return int(u32(head) / params.scoring.sizes.group); }
   DEVICE Visit visit(int step) const { return walk[walk.end - 1 - step]; }
   DEVICE int first_query(int step) const { return visit(step).tile * Config::tile_queries; }
 
@@ -65,6 +66,24 @@ struct BackwardJob {
   DEVICE SumBlock* query_slab(int query, const BackwardParams& params) const {
     return slab_at<Config::head_size>(params.buffers.query_sums,
                                       i64(matrix(params)) * params.buffers.row_blocks * kStatisticsRows + query);
+  }
+
+  /// The scales of the queries that `statistics` covers.
+  DEVICE const float* query_scales(int query, const BackwardParams& params) const {
+    const QuantisedRows& queries = params.quantised.query;
+    return queries.scales + i64(matrix(params)) * queries.pitch + u32(query) / kStatisticsRows * kStatisticsRows;
+  }
+  DEVICE const float* key_scales(const BackwardParams& params) const {
+    const QuantisedRows& keys = params.quantised.key;
+    return keys.scales + i64(u32(matrix(params)) / params.scoring.sizes.group) * keys.pitch + first_key;
+  }
+
+  /// Adds a warp's sums of dS for 16 queries, which the first lane of each row holds.
+  DEVICE void add_row_sums(float upper, float lower, int query, const BackwardParams& params) const {
+    if (thread_column() != 0) return;
+    float* sums = params.buffers.row_sums + i64(matrix(params)) * params.buffers.row_blocks * kStatisticsRows + query;
+    atomicAdd(sums + thread_row(), upper);
+    atomicAdd(sums + thread_row() + 8, lower);
   }
 
   /// With one tile of keys, a warp's dS K is the whole gradient of its 16 queries.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backward_job.cuh"
+#include "quantised.cuh"
 
 namespace anyattn::kernels {
 
@@ -22,8 +23,8 @@ DEVICE uint4 without_nans(const uint4& run) {
   return {word(run.x), word(run.y), word(run.z), word(run.w)};
 }
 
-/// A warp's 16 keys against one tile of queries.
-template <class Config>
+/// A warp's 16 keys against one tile of queries. `Biased` is as for `dequantise`.
+template <class Config, bool Biased>
 struct BackwardStep {
   using Scores = Fragment<Config::tile_queries>;
 
@@ -34,6 +35,8 @@ struct BackwardStep {
   const BackwardJob<Config>& job;
   const RowStatistics& statistics;
   int step, row;
+  const float* query_scales = nullptr;  // in 8 bits: those of the statistics' queries, and of the job's keys
+  const float* key_scales = nullptr;
 
   /// Whether `weigh` must be careful, the job's `partial` aside. The whole warp must call it.
   DEVICE bool needs_care() const {
@@ -46,12 +49,19 @@ struct BackwardStep {
     if (Mask<Config>::kQuick && !careful) {
       const float scale2 = params.scoring.scale * kLog2e;
 #pragma unroll
-      for (int i = 0; i < Scores::size; ++i) x[i] = ptx::exp2(fmaf(x[i], scale2, -of_query(statistics.lse2, i)));
+      for (int i = 0; i < Scores::size; ++i) {
+        if constexpr (Config::int8) x[i] = dequantise<Biased>(x[i], shortened(key_scale(i) * scale2));
+        x[i] = ptx::exp2(fmaf(x[i], Config::int8 ? of_query(query_scales, i) : scale2, -of_query(statistics.lse2, i)));
+      }
       return;
     }
 
     // Round each score as the forward's careful step did, and subtract the two halves of lse one after the other.
     const Mask<Config> mask = job.mask(params);
+    if constexpr (Config::int8) {
+#pragma unroll
+      for (int i = 0; i < Scores::size; ++i) x[i] = dequantise<Biased>(x[i], key_scale(i)) * of_query(query_scales, i);
+    }
     mask.squash(x);
     const Scores squashed = x;
     mask.template apply<true>(x, job.first_query(step), job.first_key + row);
@@ -101,12 +111,11 @@ struct BackwardStep {
   }
 
  private:
-  /// The statistic of element i's query. Neighbouring elements share one load.
   DEVICE float of_query(const float* values, int i) const {
-    const int first = Config::tile_queries < kStatisticsRows ? job.first_query(step) % kStatisticsRows : 0;
-    const float2 pair = reinterpret_cast<const float2*>(values + first + thread_column())[column_of(i) / 2];
-    return i % 2 == 0 ? pair.x : pair.y;
+    return of_column(values + (Config::tile_queries < kStatisticsRows ? job.first_query(step) % kStatisticsRows : 0),
+                     i);
   }
+  DEVICE float key_scale(int i) const { return key_scales[row + thread_row() + 8 * half_of(i)]; }
 };
 
 }  // namespace anyattn::kernels

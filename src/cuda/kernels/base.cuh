@@ -11,7 +11,8 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum class DType { float32, float16, bfloat16, boolean };
+/// Tiles and views of the last two count pairs of elements, so that they load and lie just as 16-bit ones do.
+enum class DType { float32, float16, bfloat16, boolean, int8, float8 };
 
 /// The architecture planned for. Under emulation it is not the one compiled for, so nothing reads __CUDA_ARCH__.
 constexpr int kArchitecture = ANYATTN_ARCHITECTURE;
@@ -37,6 +38,8 @@ struct Choice<false, A, B> {
 };
 template <bool Condition, class A, class B>
 using Either = typename Choice<Condition, A, B>::Type;
+
+struct Nothing {};
 
 /// How an element lies in memory.
 template <DType Element>

@@ -1,16 +1,52 @@
 // Runs after the backward's main kernel: rounds the float32 sums into the gradients. One block for every 64 summed
 // keys, then one for every 64 queries, last head first as that is still in L2. Each warp converts one slab. Config
-// gives `element`, `head_size`, `value_size`, `tile_keys` and `aligned`.
+// gives `element`, `head_size`, `value_size`, `tile_keys`, `aligned`, `int8` and `centred`.
 #pragma once
 
 #include "ptx/sync.cuh"
+#include "quantised.cuh"
 #include "sums.cuh"
 
 namespace anyattn::kernels {
 
+/// A row of dS sums to its grad_lse, so dQ = scale (dS (K - centre) + grad_lse centre). Rounding errors in dS and delta
+/// then meet only the centred keys. In 8 bits the main kernel read those; in exact mode it also summed the rows of dS.
+class CentreTerm {
+ public:
+  DEVICE CentreTerm(const BackwardParams& params, const Place& place, i64 first_row) {
+    const Sizes& sizes = params.scoring.sizes;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = thread_row() + 8 * half;
+      const int query = min(place.tokens.first + row, sizes.queries - 1);
+      const i64 at = i64(place.batch * sizes.heads + place.head) * sizes.queries + query;
+      const float grad_lse = params.grad_lse != nullptr && params.lse[at] != -infinity() ? params.grad_lse[at] : 0.f;
+      weight_[half] =
+          params.scoring.scale * (grad_lse - (Config::int8 ? 0.f : params.buffers.row_sums[first_row + row]));
+      centre_[half] = params.key_centres +
+                      centre_offset<Config::head_size>(params.scoring, place.batch, place.head / sizes.group, query);
+    }
+  }
+
+  template <int Columns>
+  DEVICE void operator()(Fragment<Columns>& x, int first) const {
+    if (!any_lane(weight_[0] != 0 || weight_[1] != 0)) return;
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; ++i) {
+      if (first + i / 4 * 8 < Config::head_size)
+        x[i] = fmaf(weight_[half_of(i)], of_column(centre_[half_of(i)] + first, i), x[i]);
+    }
+  }
+
+ private:
+  float weight_[2];
+  const float* centre_[2];
+};
+
 /// Adds up the slabs that start at `row` and at `copies - 1` further rows, each a tile of keys apart.
-template <int Width>
-DEVICE void convert(float* sums, i64 row, int copies, float factor, const View& view, Place place) {
+template <int Width, bool Centred = false>
+DEVICE void convert(float* sums, i64 row, int copies, float factor, const View& view, Place place,
+                    const BackwardParams& params) {
   constexpr int kColumns = smaller(round_up(Width, 8), 128);
 #pragma unroll 1
   for (int first = 0; first < Width; first += kColumns) {
@@ -28,6 +64,7 @@ DEVICE void convert(float* sums, i64 row, int copies, float factor, const View& 
       }
     }
     x.scale_rows({factor, factor});
+    if constexpr (Centred) CentreTerm(params, place, row)(x, first);
     place.channels = {first, Width};
     store_fragment<Config::element, Config::aligned>(x, view, place);
   }
@@ -48,15 +85,16 @@ extern "C" __global__ void __launch_bounds__(128)
     const int key_heads = sizes.heads / sizes.group;
     const Place place{matrix / key_heads, matrix % key_heads, {first_key, sizes.keys}};
     const i64 row = i64(slot) * schedule.copies * Config::tile_keys + row_in_tile;
-    convert<Config::head_size>(buffers.key_sums, row, schedule.copies, 1.f, params.grad_key, place);
-    convert<Config::value_size>(buffers.value_sums, row, schedule.copies, 1.f, params.grad_value, place);
+    convert<Config::head_size>(buffers.key_sums, row, schedule.copies, 1.f, params.grad_key, place, params);
+    convert<Config::value_size>(buffers.value_sums, row, schedule.copies, 1.f, params.grad_value, place, params);
   } else {
     const int block = int(gridDim.x - 1 - blockIdx.x);
     const int matrix = block / buffers.row_blocks;
     const int first_query = block % buffers.row_blocks * 64 + 16 * warp_in_group();
     const Place place{matrix / sizes.heads, matrix % sizes.heads, {first_query, sizes.queries}};
-    convert<Config::head_size>(buffers.query_sums, i64(block) * 64 + 16 * warp_in_group(), 1, params.scoring.scale,
-                               params.grad_query, place);
+    const float factor = params.scoring.scale / (Config::int8 ? kCentredKeyFactor : 1.f);
+    convert<Config::head_size, Config::int8 || Config::centred>(
+        buffers.query_sums, i64(block) * 64 + 16 * warp_in_group(), 1, factor, params.grad_query, place, params);
   }
 }
 

@@ -12,6 +12,8 @@ namespace anyattn::kernels {
 
 template <class Config>
 struct ForwardJob {
+  using RowSoftmax = Softmax<Operands<Config>::of_output>;
+
   int batch, head, first_query;
 
   /// Jobs that run at the same time share a head, so that its keys and values stay in L2. Long causal ones go first.
@@ -25,6 +27,15 @@ struct ForwardJob {
 
   DEVICE Mask<Config> mask(const ForwardParams& params) const { return {params.scoring, batch, head}; }
 
+  DEVICE int key_head(const ForwardParams& params) const { return int(u32(head) / params.scoring.sizes.group); }
+  DEVICE int key_matrix(const ForwardParams& params) const {
+    return int(u32(batch * params.scoring.sizes.heads + head) / params.scoring.sizes.group);
+  }
+  DEVICE const float* key_scales(int tile, const ForwardParams& params) const {
+    const QuantisedRows& keys = params.quantised.key;
+    return keys.scales + i64(key_matrix(params)) * keys.pitch + tile * Config::tile_keys;
+  }
+
   /// Whether a tile of keys needs masking for queries that all see `common`.
   DEVICE static bool needs_mask(const Visit& visit, const Span& common) {
     const int first_key = visit.tile * Config::tile_keys;
@@ -33,8 +44,8 @@ struct ForwardJob {
 
   /// The careful step, from products to weights, for 16 queries from the job's row `row` on.
   template <int Columns>
-  DEVICE void weigh(Fragment<Columns>& x, Softmax<Config::element>& softmax, float (&shrink)[2],
-                    const ForwardParams& params, int row, int tile, bool masked) const {
+  DEVICE void weigh(Fragment<Columns>& x, RowSoftmax& softmax, float (&shrink)[2], const ForwardParams& params, int row,
+                    int tile, bool masked) const {
     const Mask<Config> hook = mask(params);
     hook.squash(x);
     if (masked) {
@@ -48,24 +59,86 @@ struct ForwardJob {
 
   /// Normalises and writes those queries' output. The job that holds the first channel also writes their lse.
   template <int Columns>
-  DEVICE void store(Fragment<Columns>& output, const Softmax<Config::element>& softmax, const ForwardParams& params,
-                    int row, const Span& channels) const {
+  DEVICE void store(Fragment<Columns>& output, const RowSoftmax& softmax, const ForwardParams& params, int row,
+                    const Span& channels) const {
     const Sizes& sizes = params.scoring.sizes;
     float normaliser[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto result = softmax.finish(half);
+      auto result = softmax.finish(half);
       const int query = first_query + row + thread_row() + 8 * half;
       const i64 at = i64(batch * sizes.heads + head) * sizes.queries + query;
       const bool writes = channels.first == 0 && thread_column() == 0 && query < sizes.queries;
+      if (Config::int8 && writes && params.quantised.lse_shift != nullptr)
+        shift_exactly(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
       if (writes && params.lse != nullptr) params.lse[at] = result.lse;
       if (writes && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
       normaliser[half] = result.normaliser * Mask<Config>::kept_factor(params.scoring);
     }
     output.scale_rows(normaliser);
+    if constexpr (Config::float8) restore_values(output, normaliser, params, row);
     store_fragment<Config::element, Config::aligned>(output, params.output,
                                                      {batch, head, {first_query + row, sizes.queries}, channels});
   }
+
+ private:
+  template <int Columns>
+  DEVICE void restore_values(Fragment<Columns>& output, const float (&normaliser)[2], const ForwardParams& params,
+                             int row) const {
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; i += 2) {
+      const int query =
+          Config::packed ? min(first_query + row + thread_row() + 8 * half_of(i), params.scoring.sizes.queries - 1) : 0;
+      const i64 at =
+          centre_offset<Columns>(params.scoring, batch, key_head(params), query) + thread_column() + column_of(i);
+      const float2 centre = *reinterpret_cast<const float2*>(params.centres.value + at);
+      const float2 reach = *reinterpret_cast<const float2*>(params.centres.value_reach + at);
+      const bool empty = normaliser[half_of(i)] == 0;
+      output[i] = ptx::select(empty, 0.f, fmaf(output[i], reach.x * (1 / kLargestFloat8), centre.x));
+      output[i + 1] = ptx::select(empty, 0.f, fmaf(output[i + 1], reach.y * (1 / kLargestFloat8), centre.y));
+    }
+  }
+};
+
+/// Stands between the products of 16 queries and their softmax, and in 8 bits applies the tokens' scales. `Biased` is
+/// as for `dequantise`.
+template <class Config, bool Biased>
+class ProductScales {
+ public:
+  ProductScales() = default;
+
+  DEVICE ProductScales(const ForwardJob<Config>& job, int row, const ForwardParams& params) {
+    if constexpr (Config::int8) {
+      const QuantisedRows& queries = params.quantised.query;
+      const float* scales = queries.scales + i64(job.batch * params.scoring.sizes.heads + job.head) * queries.pitch;
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        queries_[half] = scales[min(job.first_query + row + thread_row() + 8 * half, queries.pitch - 1)];
+    }
+  }
+
+  template <int From, int To, DType Element, int Columns>
+  DEVICE void quick_part(const Softmax<Element>& softmax, Fragment<Columns>& x, const float* key_scales, float scale,
+                         float (&sum)[2]) const {
+    scale_by_keys<From, To>(x, key_scales);
+    softmax.template quick_part<From, To>(x, {scale * queries_[0], scale * queries_[1]}, sum);
+  }
+
+  /// Before the careful step.
+  template <int Columns>
+  DEVICE void apply(Fragment<Columns>& x, const float* key_scales) const {
+    scale_by_keys<0, Fragment<Columns>::size>(x, key_scales);
+    if constexpr (Config::int8) x.scale_rows(queries_);
+  }
+
+ private:
+  template <int From, int To, int Columns>
+  DEVICE static void scale_by_keys(Fragment<Columns>& x, const float* key_scales) {
+#pragma unroll
+    for (int i = From; i < (Config::int8 ? To : From); ++i) x[i] = dequantise<Biased>(x[i], of_column(key_scales, i));
+  }
+
+  float queries_[2] = {1, 1};
 };
 
 }  // namespace anyattn::kernels

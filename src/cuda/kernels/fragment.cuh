@@ -13,6 +13,12 @@ DEVICE int thread_column() { return lane() % 4 * 2; }
 DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
 DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
+/// Element i's entry of an array with one for each column. Neighbouring elements share one load.
+DEVICE float of_column(const float* values, int i) {
+  const float2 pair = reinterpret_cast<const float2*>(values + thread_column())[column_of(i) / 2];
+  return i % 2 == 0 ? pair.x : pair.y;
+}
+
 /// 16 x Columns floats: the result of a product.
 template <int Columns>
 struct Fragment {
@@ -30,12 +36,27 @@ struct Fragment {
   }
 };
 
-/// 16 x Columns elements of 16 bits: the left side of a product. Each step of 16 columns takes four registers.
+/// The columns of a product's left side that one step takes, in four registers.
+DEVICE constexpr int step_columns(DType element) { return element == DType::float8 ? 32 : 16; }
+
+/// Register i of a fragment rounded to be the left side of a product. In FP8 that permutes every 16 columns; see
+/// quantise_values.cuh.
+template <DType Element, int Columns>
+DEVICE u32 rounded_register(const Fragment<Columns>& x, int i) {
+  if constexpr (Element == DType::float8) {
+    const int j = i / 2 * 8 + i % 2 * 2;
+    return ptx::pack_float8(x[j], x[j + 1], x[j + 4], x[j + 5]);
+  } else {
+    return ptx::pack<Element>(x[2 * i], x[2 * i + 1]);
+  }
+}
+
+/// 16 x Columns elements: the left side of a product.
 template <DType Element, int Columns>
 struct PackedFragment {
-  static_assert(Columns % 16 == 0);
-  static constexpr int size = Columns / 4;
-  static constexpr int steps = Columns / 16;
+  static_assert(Columns % step_columns(Element) == 0);
+  static constexpr int steps = Columns / step_columns(Element);
+  static constexpr int size = 4 * steps;
   u32 x[size];
 
   DEVICE u32* step(int index) { return x + 4 * index; }
@@ -43,7 +64,7 @@ struct PackedFragment {
 
   DEVICE void round_from(const Fragment<Columns>& source) {
 #pragma unroll
-    for (int i = 0; i < size; ++i) x[i] = ptx::pack<Element>(source[2 * i], source[2 * i + 1]);
+    for (int i = 0; i < size; ++i) x[i] = rounded_register<Element>(source, i);
   }
 };
 

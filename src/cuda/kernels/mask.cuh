@@ -6,15 +6,22 @@
 
 namespace anyattn::kernels {
 
+template <DType Element>
+DEVICE float value_of(Bits<Element> element) {
+  if constexpr (Element == DType::float32) {
+    return element;
+  } else {
+    return ptx::widen<Element>(element, 0);
+  }
+}
+
 /// What a mask's element adds to a score.
 template <DType Element>
 DEVICE float bias_of(Bits<Element> element) {
   if constexpr (Element == DType::boolean) {
     return element != 0 ? 0.f : -infinity();
-  } else if constexpr (Element == DType::float32) {
-    return element;
   } else {
-    return ptx::widen<Element>(element, 0);
+    return value_of<Element>(element);
   }
 }
 
@@ -105,6 +112,13 @@ class Mask {
   /// What a key mask adds to each key's scores; -inf if the key is hidden.
   DEVICE const float* key_bias() const {
     return scoring_.key_bias + i64(line(0)) * scoring_.map.tiles * Config::tile_keys;
+  }
+
+  /// Reads the caller's mask.
+  DEVICE float bias_at(int query, int key) const {
+    const View& view = scoring_.mask;
+    return bias_of<Config::mask_element>(
+        row_of<Bits<Config::mask_element>>(view, batch_, head_, query)[key * view.channel_stride]);
   }
 
   /// The first half of the softcap. `apply` and `scale` do the rest.

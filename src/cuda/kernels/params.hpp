@@ -53,8 +53,9 @@ struct Scoring {
   float scale, softcap;
   Sizes sizes;
   int left, right;            // the band
-  const Span* keys_of_query;  // these two for packed sequences
+  const Span* keys_of_query;  // these three for packed sequences
   const Span* queries_of_key;
+  const int* sequence_of;  // each query's, then each key's
   View mask;
   float* key_bias;  // a key mask as [line][tiles * keys a tile]: -inf for a hidden key and past the last one
   TileMap map;
@@ -88,6 +89,7 @@ struct FindSpansParams {
   const int* key_starts;
   int sequences;
   Span* spans;  // the queries', then the keys'
+  int* sequence_of;
 };
 
 struct RepackParams {
@@ -97,7 +99,56 @@ struct RepackParams {
   int heads, tokens, channels, padded_channels;
 };
 
-/// A job is one tile of queries under one head.
+/// Vectors for each batch entry or packed sequence and each key head, padded to a multiple of 8 channels.
+struct Centres {
+  float* key;
+  float* value;        // these two for FP8
+  float* value_reach;  // the largest distance of a visible value from its centre
+};
+
+struct FindCentresParams {
+  View key, value;
+  Scoring scoring;
+  const int* key_starts;
+  int sequences;
+  Centres centres;
+};
+
+/// The pairs of bytes in a row of int8 queries or keys.
+constexpr int quantised_pairs(int head_size) { return (head_size + 31) / 32 * 16; }
+
+struct QuantisedRows {
+  View bytes;
+  float* scales;  // [batch][heads][pitch], with zeros past the last token
+  int pitch;
+};
+
+/// See quantised.cuh.
+struct Quantised {
+  QuantisedRows query, key;
+  float* lse_shift;  // for each query: scale * query . centre
+};
+
+/// The 8-bit backward reads keys that are centred and multiplied by this, so that they cannot overflow float16.
+constexpr float kCentredKeyFactor = 0.5f;
+
+struct QuantiseRowsParams {
+  View query, key, centred_key;
+  Scoring scoring;
+  const float* key_centres;
+  Quantised quantised;
+  unsigned query_blocks;
+};
+
+struct QuantiseValuesParams {
+  View value;
+  View result;  // with axes (batch and head, tile, channel, pair of keys)
+  int tiles;
+  Scoring scoring;
+  Centres centres;
+};
+
+/// A job is one tile of queries under one head. In 8 bits, the inputs are the quantised ones.
 struct ForwardParams {
   View query, key, value, output;
   float* lse;
@@ -105,6 +156,8 @@ struct ForwardParams {
   Scoring scoring;
   unsigned jobs;
   Divisor query_tiles, heads;
+  Quantised quantised;
+  Centres centres;
 };
 
 struct TmaForwardParams : ForwardParams {
@@ -136,6 +189,7 @@ struct BackwardBuffers {
   RowStatistics* statistics;  // [batch][heads][row_blocks]
   int row_blocks;
   float* query_sums;
+  float* row_sums;  // to centre the keys in exact mode: each query's sum of dS, as it was rounded
   float* key_sums;
   float* value_sums;
   i64 summed_queries, summed_keys;  // the rows that these have, in one copy
@@ -153,11 +207,16 @@ struct BackwardParams {
   Scoring scoring;
   BackwardSchedule schedule;
   BackwardBuffers buffers;
+  Quantised quantised;
+  const float* key_centres;
 };
 
 struct TmaBackwardParams : BackwardParams {
-  TensorMap query_map, key_map, value_map, grad_output_map;
+  TensorMap query_map, key_map, value_map, grad_output_map, query_bytes_map, key_bytes_map;
 };
+
+/// The swizzle of a transposed tile of FP8 values on sm_90.
+constexpr int float8_swizzle(int tile_keys) { return tile_keys % 128 == 0 ? 128 : tile_keys % 64 == 0 ? 64 : 32; }
 
 /// The shared memory that a block may use on sm_90.
 constexpr int kHopperSharedBytes = 227 * 1024;

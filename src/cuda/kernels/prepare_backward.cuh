@@ -32,8 +32,9 @@ extern "C" __global__ void __launch_bounds__(4 * kStatisticsRows)
   };
   ptx::follow_previous_kernel();
 
-  const float lse = params.lse[at];
-  const float residual = params.lse_residual != nullptr ? params.lse_residual[at] : 0.f;
+  float lse = params.lse[at];
+  float residual = params.lse_residual != nullptr ? params.lse_residual[at] : 0.f;
+  if (params.quantised.lse_shift != nullptr) shift_exactly(lse, residual, -params.quantised.lse_shift[at]);
   const float grad_lse = params.grad_lse != nullptr ? params.grad_lse[at] : 0.f;
   const float delta =
       row_dot<Config::element, kVectors>(vectors(params.output), vectors(params.grad_output)) - grad_lse;
@@ -53,6 +54,7 @@ extern "C" __global__ void __launch_bounds__(4 * kStatisticsRows)
   clear<float4>(buffers.query_sums, buffers.summed_queries * round_up(Config::head_size, 8) / 4);
   clear<float4>(buffers.key_sums, summed_keys * round_up(Config::head_size, 8) / 4);
   clear<float4>(buffers.value_sums, summed_keys * round_up(Config::value_size, 8) / 4);
+  if (buffers.row_sums != nullptr) clear<float>(buffers.row_sums, buffers.summed_queries);
   clear<int>(buffers.counters, buffers.counter_count);
   clear<float>(params.grad_mask.data, params.grad_mask_size);
 }

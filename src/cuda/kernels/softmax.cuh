@@ -6,14 +6,14 @@
 // softmax.
 #pragma once
 
-#include "fragment.cuh"
+#include "quantised.cuh"
 
 namespace anyattn::kernels {
 
 /// Past this size of a reference or a log-sum-exp, fusing its subtraction with the scaling costs over 1e-4 of a weight.
 constexpr float kModerateScore = 1024.f;
 
-/// The state of a thread's two rows.
+/// The state of a thread's two rows, whose weights will be rounded to Element.
 template <DType Element>
 class Softmax {
  public:
@@ -22,18 +22,28 @@ class Softmax {
 
   /// Part of the quick step: turns the products from `From` up to `To` into weights, and sums them by row.
   template <int From, int To, int Columns>
-  DEVICE void quick_part(Fragment<Columns>& x, float scale, float (&sum)[2]) const {
-    const float scale2 = scale * kLog2e;
+  DEVICE void quick_part(Fragment<Columns>& x, const float (&scale)[2], float (&sum)[2]) const {
 #pragma unroll
     for (int i = From; i < To; ++i) {
-      x[i] = ptx::exp2(fmaf(x[i], scale2, reference_[half_of(i)] * -kLog2e));
+      x[i] = ptx::exp2(fmaf(x[i], scale[half_of(i)] * kLog2e, lifted(reference_[half_of(i)] * -kLog2e)));
       sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
     }
   }
 
   /// Ends the quick step. Returns false, with the state untouched, if a weight may be too large to round to Element.
-  DEVICE bool accept(const float (&sum)[2]) {
-    if (any_lane(sum[0] + sum[1] > kWeightLimit)) return false;
+  template <int Columns>
+  DEVICE bool accept(const Fragment<Columns>& x, const float (&sum)[2]) {
+    if constexpr (Element == DType::float8) {
+      // With so little room, sound weights may well add up to more than the limit.
+      if (any_lane(fmaxf(sum[0], sum[1]) > kLargestFloat8)) {
+        float largest = 0;
+#pragma unroll
+        for (const float weight : x.x) largest = fmaxf(largest, weight);
+        if (any_lane(largest > kLargestFloat8)) return false;
+      }
+    } else if (any_lane(sum[0] + sum[1] > kWeightLimit)) {
+      return false;
+    }
     sum_[0] += sum[0];
     sum_[1] += sum[1];
     return true;
@@ -62,7 +72,7 @@ class Softmax {
 
 #pragma unroll
     for (int i = 0; i < Fragment<Columns>::size; ++i) {
-      x[i] = ptx::exp2((x[i] - top[half_of(i)]) * kLog2e);
+      x[i] = ptx::exp2(lifted((x[i] - top[half_of(i)]) * kLog2e));
       sum_[half_of(i)] += x[i];
     }
   }
@@ -74,7 +84,7 @@ class Softmax {
 
   DEVICE Row finish(int half) const {
     const float sum = quad_sum(sum_[half]);
-    const float log_sum = Element == DType::float32 ? logf(sum) : __logf(sum);
+    const float log_sum = Element == DType::float32 ? logf(sum) : __logf(sum / (1 << kLift));
     const float lse = reference_[half] + log_sum;
     return {ptx::select(sum == 0.f, 0.f, __fdividef(1.f, sum)), lse,
             ptx::select(sum == 0.f, 0.f, (reference_[half] - lse) + log_sum)};
@@ -82,6 +92,10 @@ class Softmax {
 
  private:
   static constexpr float kWeightLimit = Element == DType::float16 ? 6e4f : 1e9f;
+
+  /// FP8 weights are 2^kLift at the reference. That leaves 2.6 nats above it, and 10 below before they round to 0.
+  static constexpr int kLift = Element == DType::float8 ? 5 : 0;
+  DEVICE static float lifted(float exponent) { return kLift == 0 ? exponent : exponent + kLift; }
 
   float reference_[2] = {-infinity(), -infinity()};
   float sum_[2] = {};  // this thread's part

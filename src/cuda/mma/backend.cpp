@@ -64,6 +64,15 @@ constexpr Rule kHalfBackward[] = {
     {512,    {8,     64,      128,  128,   2,      1}},
     {512,    {8,     32,      128,  128,   1,      1}},
     {512,    {4,     32,      64,   128,   1,      2}},
+    {512,    {4,     16,      64,   128,   1,      2}},
+    {512,    {4,     32,      64,   64,    1,      2}},
+};
+constexpr Rule kInt8Forward[] = {
+    {128,    {4,     128,     64,   256,   2,      2}},
+    {128,    {4,     128,     64,   256,   1,      2}},
+    {256,    {8,     128,     64,   256,   2,      1}},
+    {256,    {8,     128,     32,   256,   1,      1}},
+    {256,    {4,     64,      32,   256,   1,      2}},
 };
 constexpr Rule kFloatForward[] = {
     {48,     {4,     128,     32,   64,    2,      2}},
@@ -75,6 +84,7 @@ constexpr Rule kFloatForward[] = {
 constexpr Rule kFloatBackward[] = {
     {512,    {4,     32,      64,   128,   1,      2}},
     {512,    {4,     32,      64,   64,    1,      2}},
+    {512,    {4,     32,      64,   32,    1,      2}},
 };
 // clang-format on
 
@@ -88,12 +98,19 @@ class Tiles {
  public:
   Tiles(const Tuning& tuning, const Problem& problem, int element_bytes)
       : tuning_(tuning),
+        problem_(problem),
         element_bytes_(element_bytes),
         slices_(int(ceil_div(std::max(problem.head_size, problem.value_size), tuning.slice))),
         key_row_(row_bytes(kernels::mma::slice_width(int(problem.head_size), slices_))),
         value_row_(row_bytes(kernels::mma::slice_width(int(problem.value_size), slices_))) {}
 
   int forward_bytes() const {
+    if (cuda::uses_int8(problem_)) {
+      const int values = problem_.precision == Precision::int8_fp8
+                             ? int(round_up(problem_.value_size, 8)) * kernels::mma::row_bytes(tuning_.keys, 1)
+                             : tuning_.keys * value_row_;
+      return tuning_.queries * byte_row() + tuning_.stages * (tuning_.keys * (byte_row() + kScaleBytes) + values);
+    }
     const int value_stages = slices_ > 1 ? 1 : tuning_.stages;
     return (resident_stages() * tuning_.queries + tuning_.stages * tuning_.keys) * key_row_ +
            value_stages * tuning_.keys * value_row_;
@@ -101,7 +118,10 @@ class Tiles {
 
   int backward_bytes() const {
     constexpr int kTicketBytes = 16;
-    return (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
+    const int factors = tuning_.keys * (byte_row() + kScaleBytes) +
+                        tuning_.stages * (tuning_.queries * byte_row() + kernels::kStatisticsRows * kScaleBytes);
+    return (cuda::uses_int8(problem_) ? factors : 0) +
+           (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
            (tuning_.late != 0 ? 2 : 1) * tuning_.keys * row_bytes(tuning_.queries) +
            tuning_.stages * int(sizeof(kernels::RowStatistics)) + kTicketBytes;
   }
@@ -118,11 +138,15 @@ class Tiles {
   }
 
  private:
+  static constexpr int kScaleBytes = sizeof(float);
+
+  int byte_row() const { return kernels::mma::row_bytes(kernels::quantised_pairs(int(problem_.head_size)), 2); }
   int row_bytes(int columns) const { return kernels::mma::row_bytes(columns, element_bytes_); }
   /// The side that a block owns stays in shared memory, unless the head is sliced.
   int resident_stages() const { return slices_ > 1 ? tuning_.stages : 1; }
 
   Tuning tuning_;
+  const Problem& problem_;
   int element_bytes_, slices_, key_row_, value_row_;
 };
 
@@ -162,7 +186,12 @@ class Mma final : public cuda::CudaBackend {
                      .last_architecture = std::numeric_limits<int>::max()}) {}
 
  private:
+  BreakEven break_even(const Problem& /*problem*/, const cuda::Card& /*card*/) const override {
+    return {64, 128, 2048};
+  }
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
+    if (cuda::uses_int8(problem))
+      return tile({kForward, kInt8Forward, kInt8Forward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
     return tile({kForward, kHalfForward, kFloatForward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
   }
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& card) const override {

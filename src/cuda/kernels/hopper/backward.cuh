@@ -22,27 +22,45 @@ struct Backward {
       const auto job = BackwardJob<Config>::at(index, params);
       shared.job_ring.wait_empty(job_at);
       shared.job[job_at.stage()] = job;
-      constexpr int kJobBytes = Layout::KeyTile::bytes + Layout::ValueTile::bytes;
+      constexpr int kJobBytes = Layout::KeyTile::bytes + Layout::ValueTile::bytes +
+                                (Config::int8 ? Layout::KeyFactor::bytes + Layout::kKeys * sizeof(float) : 0);
       ptx::Barrier& job_full = shared.job_ring.expect(job_at, job.steps > 0 ? kJobBytes : 0);
       if (job.steps < 0) return;
       if (job.steps == 0) continue;
 
-      const int key_head = int(u32(job.head) / params.scoring.sizes.group);
+      const int key_head = job.key_head(params);
+      if constexpr (Config::int8) {
+        shared.key_bytes[job_at.stage()].load(params.key_bytes_map, job_full, job.batch, key_head, job.first_key);
+        ptx::load_bulk(shared.key_scales[job_at.stage()], job.key_scales(params), job_full);
+      }
       shared.key[job_at.stage()].load(params.key_map, job_full, job.batch, key_head, job.first_key);
       shared.value[job_at.stage()].load(params.value_map, job_full, job.batch, key_head, job.first_key);
 
 #pragma unroll 1
       for (int step = 0; step < job.steps; ++step, query_at.advance()) {
         const int query = job.first_query(step);
+        if constexpr (Config::int8) load_factor(params, shared, job, query, {query_at.count});
         shared.query_ring.wait_empty(query_at);
-        ptx::Barrier& full = shared.query_ring.expect(
-            query_at, Layout::QueryTile::bytes + Layout::GradOutputTile::bytes + sizeof(RowStatistics));
+        ptx::Barrier& full =
+            shared.query_ring.expect(query_at, Layout::QueryTile::bytes + Layout::GradOutputTile::bytes +
+                                                   (Config::int8 ? 0 : sizeof(RowStatistics)));
 
         shared.query[query_at.stage()].load(params.query_map, full, job.batch, job.head, query);
         shared.grad_output[query_at.stage()].load(params.grad_output_map, full, job.batch, job.head, query);
-        ptx::load_bulk(shared.statistics[query_at.stage()], job.statistics(query, params), full);
+        if constexpr (!Config::int8)
+          ptx::load_bulk(shared.statistics[query_at.stage()], job.statistics(query, params), full);
       }
     }
+  }
+
+  DEVICE static void load_factor(const TmaBackwardParams& params, Shared& shared, const BackwardJob<Config>& job,
+                                 int query, const Cursor<Layout::kFactorStages>& at) {
+    shared.factor_ring.wait_empty(at);
+    ptx::Barrier& full = shared.factor_ring.expect(
+        at, Layout::QueryFactor::bytes + sizeof(shared.query_scales[0]) + sizeof(RowStatistics));
+    shared.query_bytes[at.stage()].load(params.query_bytes_map, full, job.batch, job.head, query);
+    ptx::load_bulk(shared.query_scales[at.stage()], job.query_scales(query, params), full);
+    ptx::load_bulk(shared.statistics[at.stage()], job.statistics(query, params), full);
   }
 
   DEVICE static void run(const TmaBackwardParams& params) {
@@ -55,6 +73,12 @@ struct Backward {
       shared.job_ring.init(1, 4 * (Layout::kKeyWarpgroups + 1));
       shared.query_ring.init(1, 4 * Layout::kKeyWarpgroups);
       shared.scores_ring.init(Layout::kKeys / 16, 4);
+      if constexpr (Config::int8) shared.factor_ring.init(1, 4 * Layout::kKeyWarpgroups);
+      ptx::fence_async();
+    }
+    if constexpr (Config::centred) {
+      if (threadIdx.x < shared.ones.bytes / 4)
+        reinterpret_cast<u32*>(shared.ones.data)[threadIdx.x] = ptx::pack<Config::element>(1, 1);
       ptx::fence_async();
     }
     __syncthreads();

@@ -22,7 +22,7 @@ class KeyWorker {
   static constexpr bool kLean = Config::lean && SumsKeys;
   static constexpr bool kEarlyGradWeights = SumsKeys && !kLean;
 
-  using Step = BackwardStep<Config>;
+  using Step = BackwardStep<Config, false>;
   static_assert(!Step::kTwoWeights || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
 
  public:
@@ -49,8 +49,14 @@ class KeyWorker {
  private:
   DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
   DEVICE Step step_at(int step) const {
-    return {params_, job(), shared_.statistics[query_at_.stage()], step, first_row_of_warp()};
+    Step result{params_, job(), shared_.statistics[statistics_at().stage()], step, first_row_of_warp()};
+    if constexpr (Config::int8) {
+      result.query_scales = shared_.query_scales[statistics_at().stage()];
+      result.key_scales = shared_.key_scales[job_at_.stage()];
+    }
+    return result;
   }
+  DEVICE Cursor<Layout::kStatisticsStages> statistics_at() const { return {query_at_.count}; }
   DEVICE auto previous() const { return query_at_.previous(); }
   DEVICE int first_row_of_warp() const { return first_row_ + 16 * warp_in_group(); }
 
@@ -75,8 +81,8 @@ class KeyWorker {
     scores_at_.keep_uniform();
     const bool partial = any_lane(job().partial != 0);
     if (Config::dense_mask || (Config::key_mask && partial)) clean_hidden_keys();
-    ResidentRows<kElement, typename Layout::KeyTile, Config::keys_in_registers> keys(shared_.key[job_at_.stage()],
-                                                                                     first_row_);
+    ResidentRows<Operands<Config>::of_scores, typename Layout::KeyFactor, Config::keys_in_registers> keys(
+        shared_.key_factor(job_at_.stage()), first_row_);
     ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(
         shared_.value[job_at_.stage()], first_row_);
 
@@ -88,9 +94,10 @@ class KeyWorker {
       ptx::wgmma_commit();
     };
     const auto start_scores = [&] {
-      shared_.query_ring.wait_full(query_at_);
+      shared_.statistics_ring().wait_full(statistics_at());
+      if constexpr (Config::int8 && kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
       ptx::wgmma_fence();
-      keys.start_product(scores, shared_.query[query_at_.stage()]);
+      keys.start_product(scores, shared_.query_factor(statistics_at().stage()));
       ptx::wgmma_commit();
       if constexpr (kEarlyGradWeights) start_grad_weights();
     };
@@ -104,6 +111,7 @@ class KeyWorker {
     };
     // Leaves the operands of start_sums in `weights` and `grad_scores`.
     const auto differentiate = [&](int step) {
+      if constexpr (Config::int8 && !kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
       if constexpr (SumsValues || kLean) weights.round_from(scores);
       if constexpr (kLean) {
         pin(weights);
@@ -132,6 +140,7 @@ class KeyWorker {
         }
         grad_scores.round_from(grad_weights);
       }
+      if constexpr (Config::int8) shared_.factor_ring.release(statistics_at());
       query_at_.advance();
     };
     const auto pin_sums = [&] {

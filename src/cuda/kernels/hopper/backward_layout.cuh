@@ -5,6 +5,7 @@
 #include "backward_job.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/tile.cuh"
+#include "quantised.cuh"
 
 namespace anyattn::kernels::hopper {
 
@@ -39,25 +40,65 @@ struct BackwardLayout {
   static constexpr int kJobStages = Config::job_stages;
   static constexpr int kScoreStages = 2;
 
+  // What K Q^T is made of. In 8 bits these are further tiles. The queries' bytes then come first, with the statistics
+  // and in a ring of their own, as too few stages of the others would fit to hold those for a step longer.
+  using KeyFactor = Tile<kKeys, Operands<Config>::key_columns, Config::swizzle>;
+  using QueryFactor = Tile<kStatisticsRows, Operands<Config>::key_columns, Config::swizzle>;
+  static constexpr int kFactorStages = kKeyColumns <= 128 ? 3 : 2;
+
+  struct Factors {
+    KeyFactor key_bytes[kJobStages];
+    QueryFactor query_bytes[kFactorStages];
+    float key_scales[kJobStages][kKeys];
+    float query_scales[kFactorStages][kStatisticsRows];
+    Ring<kFactorStages> factor_ring;
+  };
+  struct Ones {
+    Tile<16, 16, 32> ones;
+  };
+  using Extras = Either<Config::int8, Factors, Either<Config::centred, Ones, Nothing>>;
+
   // Queries take the memory that the rest leaves.
   static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTile) + sizeof(ValueTile)) -
-                               kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece));
+                               kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece)) -
+                               int(sizeof(Extras) + (Config::int8 ? kFactorStages * sizeof(RowStatistics) : 0));
   static constexpr int kQueryStages =
-      smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + sizeof(RowStatistics)), 6);
-  static_assert(kQueryStages >= 2, "the tiles do not fit in shared memory");
+      smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + (Config::int8 ? 0 : sizeof(RowStatistics))), 6);
+  static_assert(kQueryStages >= (Config::int8 && Config::lean ? 1 : 2), "the tiles do not fit in shared memory");
+  static constexpr int kStatisticsStages = Config::int8 ? kFactorStages : kQueryStages;
 
-  struct Shared {
+  struct Shared : Extras {
     KeyTile key[kJobStages];
     ValueTile value[kJobStages];
     QueryTile query[kQueryStages];
     GradOutputTile grad_output[kQueryStages];
     GradScoresTile grad_scores[kScoreStages];
     StagedPiece staged[4];  // one for each warp
-    RowStatistics statistics[kQueryStages];
+    RowStatistics statistics[kStatisticsStages];
     BackwardJob<Config> job[kJobStages];
     Ring<kJobStages> job_ring;      // job, key and value
-    Ring<kQueryStages> query_ring;  // query, grad_output and statistics
+    Ring<kQueryStages> query_ring;  // query and grad_output
     Ring<kScoreStages> scores_ring;
+
+    DEVICE KeyFactor& key_factor(u32 stage) {
+      if constexpr (Config::int8)
+        return this->key_bytes[stage];
+      else
+        return key[stage];
+    }
+    DEVICE QueryFactor& query_factor(u32 stage) {
+      if constexpr (Config::int8)
+        return this->query_bytes[stage];
+      else
+        return query[stage];
+    }
+    /// Guards the statistics and `query_factor`.
+    DEVICE Ring<kStatisticsStages>& statistics_ring() {
+      if constexpr (Config::int8)
+        return this->factor_ring;
+      else
+        return query_ring;
+    }
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 };

@@ -48,13 +48,18 @@ class QueryWorker {
     } else {
       ptx::scheduling_fence();
     }
+    constexpr bool kSumsRows = Config::centred && Column == 0;
     Fragment<kColumns> piece;
+    Fragment<8> row_sums;
     ptx::wgmma_fence();
+    if constexpr (kSumsRows)
+      start_column_sums<Config::element>(row_sums, shared_.grad_scores[scores_at_.stage()], shared_.ones);
     start_transposed_product<Config::element>(piece, shared_.grad_scores[scores_at_.stage()],
                                               shared_.key[job_at_.stage()], Column);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     pin(piece);
+    if constexpr (kSumsRows) pin(row_sums);
     if constexpr (kLast) shared_.scores_ring.release(scores_at_);
 
     if (Order::kActive && Column == 0 && lane() == 0) {
@@ -62,6 +67,11 @@ class QueryWorker {
       if (step > 0) order.pass(job().first_query(step - 1));
       order.wait(job().first_query(step));
       ptx::fence_async_global();
+    }
+    if constexpr (kSumsRows) {
+      if constexpr (Order::kActive) __syncwarp();
+      job().add_row_sums(row_sums[0], row_sums[2], job().first_query(step) + 16 * warp_in_group(), params_);
+      if constexpr (Order::kActive) __threadfence();
     }
     deliver<Column>(piece, job().first_query(step) + 16 * warp_in_group());
     if constexpr (!kLast) pieces_from<Column + kColumns>(step, order);

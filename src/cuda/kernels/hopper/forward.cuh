@@ -4,6 +4,7 @@
 #pragma once
 
 #include "forward_job.cuh"
+#include "hopper/deposit.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/tile.cuh"
 
@@ -11,7 +12,6 @@ namespace anyattn::kernels::hopper {
 
 template <class Config>
 struct Forward {
-  static constexpr DType kElement = Config::element;
   static constexpr int kWarpgroups = Config::tile_queries / 64;
 
   static constexpr int kKeys = Config::tile_keys;
@@ -23,14 +23,23 @@ struct Forward {
   static constexpr int kLoadRegisters =
       smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kComputeRegisters, 40);
 
-  using QueryTile = Tile<Config::tile_queries, Config::head_size, Config::swizzle>;
-  using KeyTile = Tile<kKeys, Config::head_size, Config::swizzle>;
-  using ValueTile = Tile<kKeys, Config::value_size, Config::swizzle>;
+  using Output = Fragment<round_up(Config::value_size, 8)>;
+  using OutputDeposit = Deposit<2 * Output::size>;
+  using QueryTile = Tile<Config::tile_queries, Operands<Config>::key_columns, Config::swizzle>;
+  using KeyTile = Tile<kKeys, Operands<Config>::key_columns, Config::swizzle>;
+  using ValueTile = Either<Config::float8, Tile<2 * Output::size, kKeys / 2, float8_swizzle(kKeys)>,
+                           Tile<kKeys, Config::value_size, Config::swizzle>>;
+  static constexpr int kKeysPerDeposit = 2048;
+
+  struct Deposits {
+    typename OutputDeposit::Memory of_warp[4 * kWarpgroups];
+  };
 
   // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the
   // softmax.
   static constexpr int kQueryStages = Config::query_stages;
-  static constexpr int kRoom = kHopperSharedBytes - 1024 - kQueryStages * int(sizeof(QueryTile));
+  static constexpr int kRoom = kHopperSharedBytes - (Config::int8 ? 3072 : 1024) -
+                               kQueryStages * int(sizeof(QueryTile)) - (Config::float8 ? int(sizeof(Deposits)) : 0);
   static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTile) + sizeof(ValueTile)), 4);
   static constexpr int kKeyStages = smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTile)), 4);
   static_assert(kValueStages >= 2, "the tiles do not fit in shared memory");
@@ -42,6 +51,8 @@ struct Forward {
     Ring<kQueryStages> query_ring;
     Ring<kKeyStages> key_ring;
     Ring<kValueStages> value_ring;
+    alignas(16) float key_scales[kKeyStages][Config::int8 ? kKeys : 1];
+    Either<Config::float8, Deposits, Nothing> deposits;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
@@ -51,17 +62,23 @@ struct Forward {
     Cursor<kQueryStages> query_at;
     Cursor<kKeyStages> key_at;
     Cursor<kValueStages> value_at;
-    const auto fill = [](auto& tiles, auto& ring, auto& at, const TensorMap& map, int batch, int head, int token) {
+    const auto fill = [](auto& tiles, auto& ring, auto& at, const TensorMap& map, int batch, int head, int token,
+                         int more_bytes = 0) {
       ring.wait_empty(at);
-      tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes), batch, head, token);
+      tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes + more_bytes), batch, head, token);
       at.advance();
     };
     for (u32 index = blockIdx.x; index < params.jobs; index += gridDim.x) {
       const Job job(index, params);
       const auto walk = job.mask(params).key_walk(job.first_query);
-      const int key_head = int(u32(job.head) / params.scoring.sizes.group);
+      const int key_head = job.key_head(params);
       const auto fill_keys = [&](int position) {
-        fill(shared.key, shared.key_ring, key_at, params.key_map, job.batch, key_head, walk[position].tile * kKeys);
+        const int tile = walk[position].tile;
+        const u32 stage = key_at.stage();
+        fill(shared.key, shared.key_ring, key_at, params.key_map, job.batch, key_head, tile * kKeys,
+             Config::int8 ? sizeof(shared.key_scales[0]) : 0);
+        if constexpr (Config::int8)
+          ptx::load_bulk(shared.key_scales[stage], job.key_scales(tile, params), shared.key_ring.full[stage]);
       };
       if (walk.first == walk.end) continue;
 
@@ -71,8 +88,12 @@ struct Forward {
 #pragma unroll 1
       for (int position = walk.first; position < walk.end; ++position) {
         if (position + 1 < walk.end) fill_keys(position + 1);
-        fill(shared.value, shared.value_ring, value_at, params.value_map, job.batch, key_head,
-             walk[position].tile * kKeys);
+        const int tile = walk[position].tile;
+        if constexpr (Config::float8) {
+          fill(shared.value, shared.value_ring, value_at, params.value_map, job.key_matrix(params), tile, 0);
+        } else {
+          fill(shared.value, shared.value_ring, value_at, params.value_map, job.batch, key_head, tile * kKeys);
+        }
       }
     }
   }
@@ -94,10 +115,9 @@ struct Forward {
     }
 
    private:
-    using Output = Fragment<round_up(Config::value_size, 8)>;
-    using RowSoftmax = Softmax<kElement>;
+    using RowSoftmax = typename Job::RowSoftmax;
     using Scores = Fragment<kKeys>;
-    using Weights = PackedFragment<kElement, kKeys>;
+    using Weights = PackedFragment<Operands<Config>::of_output, kKeys>;
     static constexpr int kEarly = Scores::size * Config::early_eighths / 8;
 
     DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
@@ -109,14 +129,17 @@ struct Forward {
       int position = uniform(walk.first);
       if (position == end) return;
 
+      const ProductScales<Config, false> scales(job, first_row(), params_);
       shared_.query_ring.wait_full(query_at_);
-      ResidentRows<kElement, QueryTile, Config::query_in_registers> query(shared_.query[query_at_.stage()],
-                                                                          64 * warpgroup_);
+      ResidentRows<Operands<Config>::of_scores, QueryTile, Config::query_in_registers> query(
+          shared_.query[query_at_.stage()], 64 * warpgroup_);
       if constexpr (Config::query_in_registers) release(shared_.query_ring, query_at_);
 
       Scores scores;
       Weights weights;
+      OutputDeposit deposit;
       float shrink[2];
+      const auto key_scales = [&] { return shared_.key_scales[key_at_.stage()]; };
       const auto start_scores = [&] {
         ptx::wgmma_fence();
         query.start_product(scores, shared_.key[key_at_.stage()]);
@@ -145,6 +168,7 @@ struct Forward {
       bool masked = needs_mask();
       ptx::wgmma_wait<0>();
       pin(scores);
+      scales.apply(scores, key_scales());
       release(shared_.key_ring, key_at_);
       careful_step(masked);
       weights.round_from(scores);
@@ -163,27 +187,35 @@ struct Forward {
 
         bool careful = !Mask<Config>::kQuick || masked || !softmax.settled();
         float sum[2] = {};
-        if (!careful) softmax.template quick_part<0, kEarly>(scores, params_.scoring.scale, sum);
+        if (!careful) scales.template quick_part<0, kEarly>(softmax, scores, key_scales(), params_.scoring.scale, sum);
         pin(scores);
         finish_values();
         // Opaque, or the compiler merges the two tests, and with two places that wait it copies the output's registers.
         if (Mask<Config>::kQuick && ptx::opaque(int(careful)) == 0) {
-          softmax.template quick_part<kEarly, Scores::size>(scores, params_.scoring.scale, sum);
+          scales.template quick_part<kEarly, Scores::size>(softmax, scores, key_scales(), params_.scoring.scale, sum);
           weights.round_from(scores);
-          careful = !softmax.accept(sum);
+          careful = !softmax.accept(scores, sum);
           if (careful) query.warp_product(scores, shared_.key[key_at_.stage()]);
         }
+        if (Config::int8 && careful) scales.apply(scores, key_scales());
         release(shared_.key_ring, key_at_);
         if (careful) {
           careful_step(masked);
           output.scale_rows(shrink);
+          deposit.scale_rows(shrink);
           weights.round_from(scores);
+        }
+        if constexpr (Config::float8) {
+          if (u32(position) % (kKeysPerDeposit / kKeys) == 0) deposit.take(deposit_memory(), output);
         }
       }
       if constexpr (!Config::query_in_registers) release(shared_.query_ring, query_at_);
       start_values();
       finish_values();
+      if constexpr (Config::float8) deposit.withdraw(deposit_memory(), output);
     }
+
+    DEVICE auto& deposit_memory() const { return shared_.deposits.of_warp[first_row() / 16]; }
 
     template <int Stages>
     DEVICE static void release(Ring<Stages>& ring, Cursor<Stages>& at) {

@@ -133,18 +133,28 @@ class ResidentRows {
   PackedFragment<Element, 16 * Source::column_steps> registers_;
 };
 
-/// Starts sum += left right.
-template <int First = 0, DType Element, int Columns, class Right>
-DEVICE void start_adding(Fragment<Columns>& sum, PackedFragment<Element, Right::rows>& left, const Right& right) {
+/// Starts sum += left right. In FP8, `right` holds the transpose.
+template <int First = 0, DType Element, int Columns, int Depth, class Right>
+DEVICE void start_adding(Fragment<Columns>& sum, PackedFragment<Element, Depth>& left, const Right& right) {
   // One instruction's registers must fit in what a thread has at launch, however many it takes on later.
   constexpr int kWidth = Columns - First > 192 ? 128 : Columns - First;
   const ptx::Descriptor b = right.descriptor();
 #pragma unroll
-  for (int step = 0; step < Right::rows / 16; ++step) {
-    ptx::Wgmma<kWidth>::template from_registers<Element, 1>(sum.x + First / 2, left.step(step),
-                                                            b + Right::offset(16 * step, First), true);
+  for (int step = 0; step < left.steps; ++step) {
+    const u32 offset = Element == DType::float8 ? Right::offset(First, 16 * step) : Right::offset(16 * step, First);
+    ptx::Wgmma<kWidth>::template from_registers<Element, 1>(sum.x + First / 2, left.step(step), b + offset, true);
   }
   if constexpr (First + kWidth < Columns) start_adding<First + kWidth>(sum, left, right);
+}
+
+/// Starts setting each column of `result` to the sums of left's columns. Every element of `ones` must be 1.
+template <DType Element, class Left>
+DEVICE void start_column_sums(Fragment<8>& result, const Left& left, const Tile<16, 16, 32>& ones) {
+  const ptx::Descriptor a = left.descriptor();
+  const ptx::Descriptor b = ones.descriptor();
+#pragma unroll
+  for (int step = 0; step < Left::rows / 16; ++step)
+    ptx::Wgmma<8>::template from_shared<Element, 1, 0>(result.x, a + Left::offset(16 * step, 0), b, step > 0);
 }
 
 /// Starts result = left^T right[:, right_column : right_column + Columns]. That column must start a chunk.

@@ -21,8 +21,10 @@ class Backward {
   static constexpr bool kLate = Config::late != 0;
   static_assert(!kLate || (Config::stages == 2 && !kSliced));
 
+  static constexpr int kPairs = quantised_pairs(Config::head_size);
+
   using Job = BackwardJob<Config>;
-  using Step = BackwardStep<Config>;
+  using Step = BackwardStep<Config, true>;
   using Order = Ordering<Config>;
   using Scores = Fragment<Config::tile_queries>;
   using KeyTile = Tile<Config::element, Config::tile_keys, slice_width(Config::head_size, kSlices)>;
@@ -34,7 +36,15 @@ class Backward {
   static constexpr int kWarpsDown = Config::tile_queries / 16 / kQueryCount;
   static constexpr int kPieceColumns = slice_width(KeyTile::columns, Config::warps / kWarpsDown);
 
-  struct Shared {
+  /// What K Q^T is made of in 8 bits. These are never sliced.
+  struct Factors {
+    Tile<DType::int8, Config::tile_keys, kPairs> key_bytes;
+    Tile<DType::int8, Config::tile_queries, kPairs> query_bytes[Config::stages];
+    alignas(16) float key_scales[Config::tile_keys];
+    alignas(16) float query_scales[Config::stages][kStatisticsRows];
+  };
+
+  struct Shared : Either<Config::int8, Factors, Nothing> {
     KeyTile key[kSliced ? Config::stages : 1];
     ValueTile value[kSliced ? Config::stages : 1];
     Tile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
@@ -76,10 +86,18 @@ class Backward {
     const auto visible = [&](int key) {
       return !Config::key_mask || job_.mask(params_).key_bias()[key] != -infinity();
     };
-    const int key_head = int(u32(job_.head) / params_.scoring.sizes.group);
+    const int key_head = job_.key_head(params_);
+
     const Span keys{job_.first_key, params_.scoring.sizes.keys};
     shared_.key[stage].template load<kThreads>(params_.key, {job_.batch, key_head, keys, key_part}, visible);
     shared_.value[stage].template load<kThreads>(params_.value, {job_.batch, key_head, keys, value_part}, visible);
+  }
+
+  DEVICE void load_key_bytes() const {
+    const Span keys{job_.first_key, params_.scoring.sizes.keys};
+    shared_.key_bytes.template load<kThreads>(params_.quantised.key.bytes,
+                                              {job_.batch, job_.key_head(params_), keys, {0, kPairs}});
+    start_copying<kThreads>(shared_.key_scales, job_.key_scales(params_));
   }
 
   DEVICE void load(u32 item, int stage) const {
@@ -92,11 +110,22 @@ class Backward {
     shared_.query[stage].template load<kThreads>(params_.query, {job_.batch, job_.head, queries, key_part});
     shared_.grad_output[stage].template load<kThreads>(params_.grad_output,
                                                        {job_.batch, job_.head, queries, value_part});
-    static_assert(sizeof(RowStatistics) <= 16 * kThreads);
-    if (threadIdx.x < sizeof(RowStatistics) / 16) {
-      start_copy(reinterpret_cast<uint4*>(shared_.statistics + stage) + threadIdx.x,
-                 reinterpret_cast<const uint4*>(job_.statistics(queries.first, params_)) + threadIdx.x, true);
+    if (item % kSlices != kSlices - 1) return;
+    start_copying<kThreads>(shared_.statistics[stage], job_.statistics(queries.first, params_));
+    if constexpr (Config::int8) {
+      shared_.query_bytes[stage].template load<kThreads>(params_.quantised.query.bytes,
+                                                         {job_.batch, job_.head, queries, {0, kPairs}});
+      start_copying<kThreads>(shared_.query_scales[stage], job_.query_scales(queries.first, params_));
     }
+  }
+
+  DEVICE Step step_at(int step, int stage, int m) const {
+    Step result{params_, job_, shared_.statistics[stage], step, first_row(m)};
+    if constexpr (Config::int8) {
+      result.query_scales = shared_.query_scales[stage];
+      result.key_scales = shared_.key_scales;
+    }
+    return result;
   }
 
   /// A dense mask may hide a key from only some queries. Those that see a NaN have it in their lse, so it can go all
@@ -120,9 +149,15 @@ class Backward {
     if (channels.first >= channels.end) return;
 
     Fragment<kPieceColumns> piece[kQueryCount] = {};
-    add_column_products(piece, shared_.grad_scores[kLate ? step % 2 : 0], row, keys, column);
+    Fragment<8> row_sums[kQueryCount] = {};
+    add_column_products(piece, shared_.grad_scores[kLate ? step % 2 : 0], row, keys, column,
+                        [&](int m, const auto& operand) {
+                          if constexpr (Config::centred) KeyTile::Engine::add_row_sums(row_sums[m], operand);
+                        });
 #pragma unroll
     for (int m = 0; m < kQueryCount; ++m) {
+      if (Config::centred && first == 0)
+        job_.add_row_sums(quad_sum(row_sums[m][0]), quad_sum(row_sums[m][2]), first_query + row + 16 * m, params_);
       if constexpr (Config::one_key_tile) {
         job_.store_grad_query(piece[m], first_query + row + 16 * m, channels, params_);
       } else {
@@ -134,6 +169,9 @@ class Backward {
 
   DEVICE void work() const {
     if (!kSliced && job_.steps > 0) load_keys(0, key_channels(), value_channels());
+    if constexpr (Config::int8) {
+      if (job_.steps > 0) load_key_bytes();
+    }
     const auto load_item = [&](u32 item, int stage) { load(item, stage); };
     Pipeline<Config::stages, decltype(load_item)> pipeline(job_.steps * kSlices, load_item);
     Fragment<KeyTile::columns> grad_key[kCount] = {};
@@ -141,7 +179,9 @@ class Backward {
 
 #pragma unroll 1
     for (int step = 0; step < job_.steps; ++step) {
-      Scores scores[kCount] = {};
+      Scores scores[kCount];
+#pragma unroll
+      for (Scores& x : scores) clear<Operands<Config>::of_scores>(x);
       Scores grad_scores[kCount] = {};
       const auto add_grad_weights = [&] {
         add_row_products<kCount>(grad_scores, shared_.value[kSliced ? pipeline.stage() : 0], first_row(),
@@ -153,16 +193,20 @@ class Backward {
         pipeline.begin();
         if (kLate && step > 0 && (Config::late == 1 || (Config::late == 2 && threadIdx.x < kThreads / 2)))
           add_grad_query(shared_.key[0], step - 1);
-        add_row_products<kCount>(scores, shared_.key[kSliced ? pipeline.stage() : 0], first_row(),
-                                 shared_.query[pipeline.stage()]);
+        if constexpr (!Config::int8) {
+          add_row_products<kCount>(scores, shared_.key[kSliced ? pipeline.stage() : 0], first_row(),
+                                   shared_.query[pipeline.stage()]);
+        }
         if constexpr (kSliced) add_grad_weights();
       }
       const int stage = pipeline.stage();
+      if constexpr (Config::int8)
+        add_row_products<kCount>(scores, shared_.key_bytes, first_row(), shared_.query_bytes[stage]);
       KeyTile& keys = shared_.key[kSliced ? stage : 0];
       if (Config::dense_mask && (kSliced || step == 0)) remove_nans(keys);
       if (Order::kActive && threadIdx.x == 0 && step > int(kLate)) order_.pass(job_.first_query(step - 1 - int(kLate)));
 
-      const auto step_of = [&](int m) { return Step{params_, job_, shared_.statistics[stage], step, first_row(m)}; };
+      const auto step_of = [&](int m) { return step_at(step, stage, m); };
       Scores value_weights[kCount];
       const auto weigh = [&](bool careful) {
 #pragma unroll

@@ -1,5 +1,6 @@
-// The three ways in which a warp multiplies: 16-bit tensor cores, three TF32 products for float32 accuracy, and plain
-// multiply-adds where a card has neither. They share the fragment layout, so the kernels do not tell them apart.
+// The three ways in which a warp multiplies: tensor cores on 16-bit elements or pairs of bytes, three TF32 products for
+// float32 accuracy, and plain multiply-adds where a card has neither. They share the fragment layout, so the kernels do
+// not tell them apart.
 //
 // An engine adds one step of `Depth` along the summed axis. An operand in shared memory starts `skip` elements after
 // `origin`, and `skip` is a constant once loops are unrolled. The summed axis runs along its rows, or across them if it
@@ -38,8 +39,15 @@ struct HalfEngine {
 
   template <int Columns>
   DEVICE static Left round_left(const Fragment<Columns>& x, int column) {
-    const auto pair = [&](int i) { return ptx::pack<Element>(x[column / 2 + 2 * i], x[column / 2 + 2 * i + 1]); };
-    return {{pair(0), pair(1), pair(2), pair(3)}};
+    const auto word = [&](int i) { return rounded_register<Element>(x, column / 4 + i); };
+    return {{word(0), word(1), word(2), word(3)}};
+  }
+
+  /// Leaves parts of each row's sum in the first and third element, to be added up over the quad.
+  DEVICE static void add_row_sums(Fragment<8>& sums, const Left& left) {
+    const u32 ones = thread_row() == 0 ? ptx::pack<Element>(1, 1) : 0;
+    const u32 b[2] = {ones, ones};
+    ptx::mma<Element>(sums.x, left.x, b);
   }
 
   DEVICE static void store_pair(u16* destination, float low, float high) {
@@ -97,6 +105,11 @@ struct FloatOperands {
   template <int Columns>
   DEVICE static Left round_left(const Fragment<Columns>& x, int column) {
     return {{x[column / 2], x[column / 2 + 1], x[column / 2 + 2], x[column / 2 + 3]}};
+  }
+
+  DEVICE static void add_row_sums(Fragment<8>& sums, const Left& left) {
+    sums[0] += left[0] + left[1];
+    sums[2] += left[2] + left[3];
   }
 
   DEVICE static void store_pair(float* destination, float low, float high) {
@@ -158,7 +171,7 @@ struct ScalarEngine : FloatOperands {
 };
 
 template <DType Element>
-using EngineFor = Either<Element == DType::float16 || (Element == DType::bfloat16 && kArchitecture >= 80),
+using EngineFor = Either<Element != DType::float32 && (Element != DType::bfloat16 || kArchitecture >= 80),
                          HalfEngine<Element>, Either<(kArchitecture >= 80), Tf32Engine, ScalarEngine>>;
 
 }  // namespace anyattn::kernels::mma

@@ -19,14 +19,28 @@ struct Forward {
 
   using Job = ForwardJob<Config>;
   using Scores = Fragment<Config::tile_keys>;
-  using QueryTile = Tile<Config::element, Config::tile_queries, slice_width(Config::head_size, kSlices)>;
-  using KeyTile = Tile<Config::element, Config::tile_keys, QueryTile::columns>;
-  using ValueTile = Tile<Config::element, Config::tile_keys, slice_width(Config::value_size, kSlices)>;
+  using Output = Fragment<slice_width(Config::value_size, kSlices)>;
+  using Types = Operands<Config>;
+  using QueryTile = Tile<Types::of_scores, Config::tile_queries, slice_width(Types::key_columns, kSlices)>;
+  using KeyTile = Tile<Types::of_scores, Config::tile_keys, QueryTile::columns>;
+  using ValueTile = Either<Config::float8, Tile<DType::float8, 2 * Output::size, Config::tile_keys / 2>,
+                           Tile<Config::element, Config::tile_keys, 2 * Output::size>>;
+  static_assert(!Config::int8 || !kSliced);
 
-  struct Shared {
+  struct Scales {
+    alignas(16) float key_scales[Config::stages][Config::tile_keys];
+  };
+  struct Shared : Either<Config::int8, Scales, Nothing> {
     QueryTile query[kSliced ? Config::stages : 1];
     KeyTile key[Config::stages];
     ValueTile value[kSliced ? 1 : Config::stages];  // comes with a tile's last slice
+
+    DEVICE const float* scales_of(int stage) const {
+      if constexpr (Config::int8)
+        return this->key_scales[stage];
+      else
+        return nullptr;
+    }
   };
   static_assert(sizeof(Shared) == Config::shared_bytes);
 
@@ -35,7 +49,7 @@ struct Forward {
     const Sizes& sizes = params.scoring.sizes;
     const Job job(blockIdx.x / kSlices, params);
     const Span channels = slice_channels<Config::value_size, kSlices>(int(blockIdx.x % kSlices));
-    const int key_head = int(u32(job.head) / sizes.group);
+    const int key_head = job.key_head(params);
     const int first_row = int(threadIdx.x / 32) * 16 * kCount;
     ptx::follow_previous_kernel();
 
@@ -46,24 +60,34 @@ struct Forward {
       shared.query[stage].template load<kThreads>(params.query,
                                                   {job.batch, job.head, {job.first_query, sizes.queries}, summed});
     };
-    if (!kSliced && walk.first < walk.end) load_queries(0, {0, Config::head_size});
+    if (!kSliced && walk.first < walk.end) load_queries(0, {0, Types::key_columns});
     const auto load = [&](u32 item, int stage) {
-      const Span keys{walk[walk.first + int(item / kSlices)].tile * Config::tile_keys, sizes.keys};
-      const Span summed = slice_channels<Config::head_size, kSlices>(int(item % kSlices));
+      const int tile = walk[walk.first + int(item / kSlices)].tile;
+      const Span keys{tile * Config::tile_keys, sizes.keys};
+      const Span summed = slice_channels<Types::key_columns, kSlices>(int(item % kSlices));
       if constexpr (kSliced) load_queries(stage, summed);
       shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
+      if constexpr (Config::int8) start_copying<kThreads>(shared.key_scales[stage], job.key_scales(tile, params));
+      const Place values = Config::float8
+                               ? Place{job.key_matrix(params), tile, {0, ValueTile::rows}, {0, ValueTile::columns}}
+                               : Place{job.batch, key_head, keys, channels};
       if (item % kSlices == kSlices - 1)
-        shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, {job.batch, key_head, keys, channels});
+        shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, values);
     };
     Pipeline<Config::stages, decltype(load)> pipeline((walk.end - walk.first) * kSlices, load);
 
-    Fragment<ValueTile::columns> output[kCount] = {};
-    Softmax<Config::element> softmax[kCount];
+    Output output[kCount] = {};
+    typename Job::RowSoftmax softmax[kCount];
+    ProductScales<Config, true> scales[kCount];
+#pragma unroll
+    for (int m = 0; m < kCount; ++m) scales[m] = {job, first_row + 16 * m, params};
 #pragma unroll 1
     for (int position = walk.first; position < walk.end; ++position) {
       const Visit visit = walk[position];
       const bool masked = any_lane(Job::needs_mask(visit, common));
-      Scores scores[kCount] = {};
+      Scores scores[kCount];
+#pragma unroll
+      for (Scores& x : scores) clear<Types::of_scores>(x);
 #pragma unroll 1
       for (int slice = 0; slice < kSlices; ++slice) {
         if (slice > 0) pipeline.end();
@@ -72,24 +96,30 @@ struct Forward {
                                  shared.key[pipeline.stage()]);
       }
 
-      LeftOperand<EngineFor<Config::element>, kCount, Config::tile_keys> weights;
+      const float* key_scales = shared.scales_of(pipeline.stage());
+      LeftOperand<typename ValueTile::Engine, kCount, Config::tile_keys / (Config::float8 ? 2 : 1)> weights;
 #pragma unroll
       for (int m = 0; m < kCount; ++m) {
         if (kQuick && !masked && softmax[m].settled()) {
           float sum[2];
-          softmax[m].template quick_part<0, Scores::size>(scores[m], params.scoring.scale, sum);
+          scales[m].template quick_part<0, Scores::size>(softmax[m], scores[m], key_scales, params.scoring.scale, sum);
           weights.set(m, scores[m]);
-          if (softmax[m].accept(sum)) continue;
-          scores[m] = {};
+          if (softmax[m].accept(scores[m], sum)) continue;
+          clear<Types::of_scores>(scores[m]);
           add_row_products<1>(scores + m, shared.query[0], first_row + 16 * m, shared.key[pipeline.stage()]);
         }
         float shrink[2];
+        scales[m].apply(scores[m], key_scales);
         job.weigh(scores[m], softmax[m], shrink, params, first_row + 16 * m, visit.tile, masked);
         output[m].scale_rows(shrink);
         weights.set(m, scores[m]);
       }
 
-      add_products(output, weights, shared.value[kSliced ? 0 : pipeline.stage()]);
+      if constexpr (Config::float8) {
+        add_float8_products(output, weights, shared.value[pipeline.stage()]);
+      } else {
+        add_products(output, weights, shared.value[kSliced ? 0 : pipeline.stage()]);
+      }
       pipeline.end();
     }
 

@@ -4,6 +4,7 @@
 #include "mma/engine.cuh"
 #include "mma/sizes.hpp"
 #include "ptx/copy.cuh"
+#include "quantised.cuh"
 
 namespace anyattn::kernels::mma {
 
@@ -14,6 +15,22 @@ DEVICE void start_copy(void* destination, const void* source, bool valid) {
   } else {
     *static_cast<uint4*>(destination) = valid ? *static_cast<const uint4*>(source) : uint4{};
   }
+}
+
+/// The same for a whole array or struct, with one thread for every 16 bytes.
+template <int Threads, class T>
+DEVICE void start_copying(T& destination, const void* source) {
+  static_assert(sizeof(T) % 16 == 0 && sizeof(T) <= 16 * Threads);
+  if (threadIdx.x < sizeof(T) / 16)
+    start_copy(reinterpret_cast<uint4*>(&destination) + threadIdx.x, static_cast<const uint4*>(source) + threadIdx.x,
+               true);
+}
+
+/// Readies sums for products of Element.
+template <DType Element, int Columns>
+DEVICE void clear(Fragment<Columns>& sums) {
+#pragma unroll
+  for (float& element : sums.x) element = Element == DType::int8 ? kIntegerZero : 0.f;
 }
 
 template <DType Element, int RowCount, int ColumnCount>
@@ -93,7 +110,8 @@ template <class Engine, int Count, int Columns>
 struct LeftOperand {
   typename Engine::Left step[Columns / Engine::depth][Count];
 
-  DEVICE void set(int m, const Fragment<Columns>& x) {
+  template <int Width>  // twice as many in FP8
+  DEVICE void set(int m, const Fragment<Width>& x) {
 #pragma unroll
     for (int i = 0; i < Columns / Engine::depth; ++i) step[i][m] = Engine::round_left(x, i * Engine::depth);
   }
@@ -110,10 +128,28 @@ DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOper
   }
 }
 
-/// sums[m] += (16 columns of left, from left_column + 16 m on)^T (right's columns from right_column on)
-template <int Count, int Columns, class Left, class Right>
+/// The same in FP8, where `right` holds the transpose. The tensor cores keep only 13 bits of these sums, so each tile's
+/// is added outside them.
+template <class Engine, int Count, class Right>
+DEVICE void add_float8_products(Fragment<Right::rows> (&sums)[Count],
+                                const LeftOperand<Engine, Count, Right::columns>& left, const Right& right) {
+#pragma unroll
+  for (int row = 0; row < Right::rows; row += 8) {
+    Fragment<8> part[Count] = {};
+#pragma unroll
+    for (int i = 0; i < Right::columns / Engine::depth; ++i)
+      Engine::template add<false, Engine::depth, Right::pitch>(part, left.step[i], right.data,
+                                                               row * Right::pitch + i * Engine::depth);
+#pragma unroll
+    for (int i = 0; i < 4 * Count; ++i) sums[i / 4][row / 2 + i % 4] += part[i / 4][i % 4];
+  }
+}
+
+/// sums[m] += (16 columns of left, from left_column + 16 m on)^T (right's columns from right_column on).
+/// Calls `also(m, operand)` with each part of the left side.
+template <int Count, int Columns, class Left, class Right, class Also>
 DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& left, int left_column, const Right& right,
-                                int right_column) {
+                                int right_column, const Also& also) {
   using Engine = typename Left::Engine;
 #pragma unroll Engine::unroll
   for (int row = 0; row < Left::rows; row += Engine::depth) {
@@ -122,6 +158,8 @@ DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& le
     for (int m = 0; m < Count; ++m)
       a[m] = Engine::template load_left<true, Engine::depth, Left::pitch>(left.at(0, left_column),
                                                                           row * Left::pitch + 16 * m);
+#pragma unroll
+    for (int m = 0; m < Count; ++m) also(m, a[m]);
     Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(0, right_column), row * Right::pitch);
   }
 }

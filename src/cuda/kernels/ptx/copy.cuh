@@ -26,7 +26,7 @@ DEVICE void load_box(u32 destination, const TensorMap& map, Barrier& barrier, in
 }
 
 template <class T>
-DEVICE void load_bulk(T& destination, const T* source, Barrier& barrier) {
+DEVICE void load_bulk(T& destination, const void* source, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(&destination)),
                "l"(source), "n"(int(sizeof(T))), "r"(shared_address(&barrier))

@@ -52,6 +52,16 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+/// Rounds four floats to E4M3, saturating. Needs sm_89.
+DEVICE u32 pack_float8(float first, float second, float third, float fourth) {
+  u32 four;
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;"
+      "mov.b32 %0, {l, h};}"
+      : "=r"(four)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return four;
+}
+
 /// The low (0) or high (1) half of a pair.
 template <DType Element>
 DEVICE float widen(u32 pair, int half) {

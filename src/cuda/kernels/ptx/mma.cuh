@@ -46,10 +46,34 @@ DEVICE void store_matrices(u32 address, const u32* x) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(b[0]))
 
-/// d (16 x 8) += a (16 x Depth) b (Depth x 8). float32 stands for TF32. sm_75 has only float16, at depth 8.
+/// d (16 x 8) += a (16 x 32) b (32 x 8), in bytes. `d` holds the bits of integers.
+DEVICE void mma_int8(float* d, const u32* a, const u32* b) {
+  int sums[4] = {__float_as_int(d[0]), __float_as_int(d[1]), __float_as_int(d[2]), __float_as_int(d[3])};
+  if constexpr (kArchitecture >= 80) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+          : "r"(a[i]), "r"(b[i / 2]));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) d[i] = __int_as_float(sums[i]);
+}
+
+/// d (16 x 8) += a (16 x Depth) b (Depth x 8). float32 stands for TF32. sm_75 has float16 at depth 8, and int8.
 template <DType Element, int Depth = 16>
 DEVICE void mma(float* d, const u32* a, const u32* b) {
-  if constexpr (Element == DType::float32) {
+  if constexpr (Element == DType::int8) {
+    mma_int8(d, a, b);
+  } else if constexpr (Element == DType::float8) {
+    ANYATTN_MMA_4("m16n8k32", "e4m3");
+  } else if constexpr (Element == DType::float32) {
     static_assert(Depth == 8);
     ANYATTN_MMA_4("m16n8k8", "tf32");
   } else if constexpr (Depth == 8 && Element == DType::bfloat16) {

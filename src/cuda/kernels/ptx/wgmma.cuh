@@ -34,35 +34,50 @@ DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 /// An operand in shared memory has the summed axis along its rows' elements, or, if transposed, across its rows.
+/// 8-bit ones cannot be transposed. With int8, `d` holds the bits of integers, and N is a multiple of 16.
 template <int N>
 struct Wgmma;
 
 // clang-format off
-#define ANYATTN_WGMMA(n, type, add, operands)                                 \
-  "{.reg .pred add; setp.ne.b32 add, " add ", 0;"                             \
-  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type operands ";}"
+#define ANYATTN_FLOAT_SUM(i) "+f"(d[i])
+#define ANYATTN_INTEGER_SUM(i) "+r"(reinterpret_cast<int*>(d)[i])
 
-#define ANYATTN_WGMMA_SHARED(n, type, sums, i0, i1, i2, i3, i4, ...)                                    \
-  asm volatile(ANYATTN_WGMMA(n, type, i2, " {" sums "}, " i0 ", " i1 ", add, 1, 1, " i3 ", " i4)        \
+#define ANYATTN_WGMMA(n, types, add, operands) \
+  "{.reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n types operands ";}"
+
+#define ANYATTN_WGMMA_SHARED(n, types, sums, i0, i1, i2, options, ...)                  \
+  asm volatile(ANYATTN_WGMMA(n, types, i2, " {" sums "}, " i0 ", " i1 ", add" options)  \
                : __VA_ARGS__ : "l"(a.bits()), "l"(b.bits()), "r"(int(add)), "n"(TransposeA), "n"(TransposeB))
 
-#define ANYATTN_WGMMA_REGISTERS(n, type, sums, i0, i1, i2, i3, i4, i5, i6, ...)                                        \
-  asm volatile(ANYATTN_WGMMA(n, type, i5, " {" sums "}, {" i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", add, 1, 1, " i6)     \
+#define ANYATTN_WGMMA_REGISTERS(n, types, sums, i0, i1, i2, i3, i4, i5, options, ...)                            \
+  asm volatile(ANYATTN_WGMMA(n, types, i5, " {" sums "}, {" i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", add" options) \
                : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int(add)), "n"(TransposeB))
 
-#define ANYATTN_DEFINE_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6, ...)                                                 \
+#define ANYATTN_DEFINE_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6, EACH)                                                \
   template <>                                                                                                          \
   struct Wgmma<n> {                                                                                                    \
     template <DType Element, int TransposeA, int TransposeB>                                                           \
     DEVICE static void from_shared(float* d, Descriptor a, Descriptor b, bool add) {                                   \
-      if constexpr (Element == DType::bfloat16) ANYATTN_WGMMA_SHARED(n, "bf16", sums, i0, i1, i2, i3, i4, __VA_ARGS__);\
-      else ANYATTN_WGMMA_SHARED(n, "f16", sums, i0, i1, i2, i3, i4, __VA_ARGS__);                                      \
+      if constexpr (Element == DType::int8)                                                                            \
+        ANYATTN_WGMMA_SHARED(n, "k32.s32.s8.s8", sums, i0, i1, i2, "", EACH(ANYATTN_INTEGER_SUM));                     \
+      else if constexpr (Element == DType::bfloat16)                                                                   \
+        ANYATTN_WGMMA_SHARED(n, "k16.f32.bf16.bf16", sums, i0, i1, i2, ", 1, 1, " i3 ", " i4, EACH(ANYATTN_FLOAT_SUM));\
+      else                                                                                                             \
+        ANYATTN_WGMMA_SHARED(n, "k16.f32.f16.f16", sums, i0, i1, i2, ", 1, 1, " i3 ", " i4, EACH(ANYATTN_FLOAT_SUM));  \
     }                                                                                                                  \
     template <DType Element, int TransposeB>                                                                           \
     DEVICE static void from_registers(float* d, const u32* a, Descriptor b, bool add) {                                \
-      if constexpr (Element == DType::bfloat16)                                                                        \
-        ANYATTN_WGMMA_REGISTERS(n, "bf16", sums, i0, i1, i2, i3, i4, i5, i6, __VA_ARGS__);                             \
-      else ANYATTN_WGMMA_REGISTERS(n, "f16", sums, i0, i1, i2, i3, i4, i5, i6, __VA_ARGS__);                           \
+      if constexpr (Element == DType::int8)                                                                            \
+        ANYATTN_WGMMA_REGISTERS(n, "k32.s32.s8.s8", sums, i0, i1, i2, i3, i4, i5, "", EACH(ANYATTN_INTEGER_SUM));      \
+      else if constexpr (Element == DType::float8)                                                                     \
+        ANYATTN_WGMMA_REGISTERS(n, "k32.f32.e4m3.e4m3", sums, i0, i1, i2, i3, i4, i5, ", 1, 1",                        \
+                                EACH(ANYATTN_FLOAT_SUM));                                                              \
+      else if constexpr (Element == DType::bfloat16)                                                                   \
+        ANYATTN_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", sums, i0, i1, i2, i3, i4, i5, ", 1, 1, " i6,                   \
+                                EACH(ANYATTN_FLOAT_SUM));                                                              \
+      else                                                                                                             \
+        ANYATTN_WGMMA_REGISTERS(n, "k16.f32.f16.f16", sums, i0, i1, i2, i3, i4, i5, ", 1, 1, " i6,                     \
+                                EACH(ANYATTN_FLOAT_SUM));                                                              \
     }                                                                                                                  \
   };
 // clang-format on
@@ -73,5 +88,7 @@ ANYATTN_FOR_EACH_WGMMA_WIDTH(ANYATTN_DEFINE_WGMMA)
 #undef ANYATTN_WGMMA_REGISTERS
 #undef ANYATTN_WGMMA_SHARED
 #undef ANYATTN_WGMMA
+#undef ANYATTN_INTEGER_SUM
+#undef ANYATTN_FLOAT_SUM
 
 }  // namespace anyattn::kernels::ptx
