@@ -73,7 +73,8 @@ struct ForwardJob {
         shift_exactly(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
       if (writes && params.lse != nullptr) params.lse[at] = result.lse;
       if (writes && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
-      normaliser[half] = result.normaliser * Mask<Config>::kept_factor(params.scoring);
+      normaliser[half] =
+          result.normaliser * (Config::float8 ? 1 / kLargestFloat8 : Mask<Config>::kept_factor(params.scoring));
     }
     output.scale_rows(normaliser);
     if constexpr (Config::float8) restore_values(output, normaliser, params, row);
@@ -86,16 +87,16 @@ struct ForwardJob {
   DEVICE void restore_values(Fragment<Columns>& output, const float (&normaliser)[2], const ForwardParams& params,
                              int row) const {
 #pragma unroll
-    for (int i = 0; i < Fragment<Columns>::size; i += 2) {
-      const int query =
-          Config::packed ? min(first_query + row + thread_row() + 8 * half_of(i), params.scoring.sizes.queries - 1) : 0;
-      const i64 at =
-          centre_offset<Columns>(params.scoring, batch, key_head(params), query) + thread_column() + column_of(i);
-      const float2 centre = *reinterpret_cast<const float2*>(params.centres.value + at);
-      const float2 reach = *reinterpret_cast<const float2*>(params.centres.value_reach + at);
-      const bool empty = normaliser[half_of(i)] == 0;
-      output[i] = ptx::select(empty, 0.f, fmaf(output[i], reach.x * (1 / kLargestFloat8), centre.x));
-      output[i + 1] = ptx::select(empty, 0.f, fmaf(output[i + 1], reach.y * (1 / kLargestFloat8), centre.y));
+    for (int half = 0; half < 2; ++half) {
+      const int query = min(first_query + row + thread_row() + 8 * half, params.scoring.sizes.queries - 1);
+      const i64 at = centre_offset<Columns, Config::packed>(params.scoring, batch, key_head(params), query);
+#pragma unroll
+      for (int j = 0; j < Columns / 4; ++j) {
+        const int i = j / 2 * 4 + 2 * half + j % 2;
+        const float value =
+            fmaf(output[i], of_column(params.centres.value_reach + at, i), of_column(params.centres.value + at, i));
+        output[i] = normaliser[half] == 0 ? 0.f : value;
+      }
     }
   }
 };

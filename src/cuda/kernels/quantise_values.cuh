@@ -38,7 +38,7 @@ class ValuePatch {
     for (int i = 0; i < 16; ++i) {
 #pragma unroll
       for (int c = 0; c < 4; ++c) reach[c] = fmaxf(reach[c], fabsf(x[i][c]));
-      if (i < 15 && offset(i) == offset(i + 1)) continue;
+      if (i < 15 && (!Config::packed || offset(i) == offset(i + 1))) continue;
       int* largest = reinterpret_cast<int*>(params_.centres.value_reach + offset(i));
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
@@ -70,8 +70,9 @@ class ValuePatch {
   DEVICE int key(int i) const { return min(first_key_ + i, scoring_.sizes.keys - 1); }
 
   DEVICE i64 offset(int i) const {
-    const int token = Config::packed ? scoring_.sizes.queries + key(i) : 0;
-    return centre_offset<Config::value_size>(scoring_, batch_, key_head_, token) + channel_;
+    return centre_offset<Config::value_size, Config::packed>(scoring_, batch_, key_head_,
+                                                             scoring_.sizes.queries + key(i)) +
+           channel_;
   }
 
   /// Whether any query of any head of the group sees the key.

@@ -35,9 +35,9 @@ DEVICE float dequantise(float bits, float short_scale) {
 }
 
 /// Where the Centres of a token start. Keys are numbered after the queries.
-template <int Width>
+template <int Width, bool MayBePacked = true>
 DEVICE i64 centre_offset(const Scoring& scoring, int batch, int key_head, int token) {
-  const int segment = scoring.sequence_of != nullptr ? scoring.sequence_of[token] : batch;
+  const int segment = MayBePacked && scoring.sequence_of != nullptr ? scoring.sequence_of[token] : batch;
   return (i64(segment) * (scoring.sizes.heads / scoring.sizes.group) + key_head) * round_up(Width, 8);
 }
 

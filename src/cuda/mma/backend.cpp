@@ -20,7 +20,7 @@ struct Tuning {
   int slice;          // the most channels that a block makes
   int stages;
   int blocks;  // that a multiprocessor has registers for
-  int late = 0;
+  int late = 0, lazy = 0;
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -31,6 +31,7 @@ struct Tuning {
     f("stages", stages);
     f("blocks", blocks);
     f("late", late);
+    f("lazy", lazy);
   }
 };
 

@@ -100,13 +100,14 @@ class Backward {
     start_copying<kThreads>(shared_.key_scales, job_.key_scales(params_));
   }
 
-  DEVICE void load(u32 item, int stage) const {
+  DEVICE void load(u32 item, int stage, bool wanted) const {
+    if (kSliced && !wanted) return;
     const Sizes& sizes = params_.scoring.sizes;
     const int slice = int((slice_ + 1 + item) % kSlices);
     const Span key_part = slice_channels<Config::head_size, kSlices>(slice);
     const Span value_part = slice_channels<Config::value_size, kSlices>(slice);
     if constexpr (kSliced) load_keys(stage, key_part, value_part);
-    const Span queries{job_.first_query(int(item / kSlices)), sizes.queries};
+    const Span queries{job_.first_query(int(item / kSlices)), wanted ? sizes.queries : 0};
     shared_.query[stage].template load<kThreads>(params_.query, {job_.batch, job_.head, queries, key_part});
     shared_.grad_output[stage].template load<kThreads>(params_.grad_output,
                                                        {job_.batch, job_.head, queries, value_part});
@@ -172,7 +173,7 @@ class Backward {
     if constexpr (Config::int8) {
       if (job_.steps > 0) load_key_bytes();
     }
-    const auto load_item = [&](u32 item, int stage) { load(item, stage); };
+    const auto load_item = [&](u32 item, int stage, bool wanted) { load(item, stage, wanted); };
     Pipeline<Config::stages, decltype(load_item)> pipeline(job_.steps * kSlices, load_item);
     Fragment<KeyTile::columns> grad_key[kCount] = {};
     Fragment<ValueTile::columns> grad_value[kCount] = {};
@@ -197,11 +198,13 @@ class Backward {
           add_row_products<kCount>(scores, shared_.key[kSliced ? pipeline.stage() : 0], first_row(),
                                    shared_.query[pipeline.stage()]);
         }
+        if constexpr (kSliced) pipeline.load_next();
         if constexpr (kSliced) add_grad_weights();
       }
       const int stage = pipeline.stage();
       if constexpr (Config::int8)
         add_row_products<kCount>(scores, shared_.key_bytes, first_row(), shared_.query_bytes[stage]);
+      if constexpr (!kSliced) pipeline.load_next();
       KeyTile& keys = shared_.key[kSliced ? stage : 0];
       if (Config::dense_mask && (kSliced || step == 0)) remove_nans(keys);
       if (Order::kActive && threadIdx.x == 0 && step > int(kLate)) order_.pass(job_.first_query(step - 1 - int(kLate)));

@@ -61,16 +61,18 @@ struct Forward {
                                                   {job.batch, job.head, {job.first_query, sizes.queries}, summed});
     };
     if (!kSliced && walk.first < walk.end) load_queries(0, {0, Types::key_columns});
-    const auto load = [&](u32 item, int stage) {
+    const auto load = [&](u32 item, int stage, bool wanted) {
+      if (kSliced && !wanted) return;
       const int tile = walk[walk.first + int(item / kSlices)].tile;
-      const Span keys{tile * Config::tile_keys, sizes.keys};
+      const Span keys{tile * Config::tile_keys, wanted ? sizes.keys : 0};
       const Span summed = slice_channels<Types::key_columns, kSlices>(int(item % kSlices));
       if constexpr (kSliced) load_queries(stage, summed);
       shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
       if constexpr (Config::int8) start_copying<kThreads>(shared.key_scales[stage], job.key_scales(tile, params));
-      const Place values = Config::float8
-                               ? Place{job.key_matrix(params), tile, {0, ValueTile::rows}, {0, ValueTile::columns}}
-                               : Place{job.batch, key_head, keys, channels};
+      const Place values =
+          Config::float8
+              ? Place{job.key_matrix(params), tile, {0, wanted ? ValueTile::rows : 0}, {0, ValueTile::columns}}
+              : Place{job.batch, key_head, keys, channels};
       if (item % kSlices == kSlices - 1)
         shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, values);
     };
@@ -94,6 +96,7 @@ struct Forward {
         pipeline.begin();
         add_row_products<kCount>(scores, shared.query[kSliced ? pipeline.stage() : 0], first_row,
                                  shared.key[pipeline.stage()]);
+        pipeline.load_next();
       }
 
       const float* key_scales = shared.scales_of(pipeline.stage());

@@ -172,12 +172,12 @@ DEVICE Span slice_channels(int slice) {
 }
 
 /// Runs a block through a sequence of loads. With two stages, the next load runs beside the work on the last one.
-/// `Load` is called as load(item, stage).
+/// `Load` is called as load(item, stage, wanted), and may write anything to the stage if it is not wanted.
 template <int Stages, class Load>
 class Pipeline {
  public:
   DEVICE Pipeline(int items, const Load& load) : items_(items), load_(load) {
-    if (items > 0) load_(0, 0);
+    if (items > 0) load_(0, 0, true);
   }
 
   DEVICE int stage() const { return item_ % Stages; }
@@ -186,7 +186,12 @@ class Pipeline {
   DEVICE void begin() {
     if constexpr (kArchitecture >= 80) ptx::wait_copies();
     __syncthreads();
-    if (Stages == 2 && item_ + 1 < items_) load_(item_ + 1, stage() ^ 1);
+    if (Config::lazy == 0 && Stages == 2 && item_ + 1 < items_) load_(item_ + 1, stage() ^ 1, true);
+  }
+
+  /// Comes after the item's first product. With no branch in between, the assembler mixes the two.
+  DEVICE void load_next() const {
+    if (Config::lazy != 0 && Stages == 2) load_(min(item_ + 1, items_ - 1), stage() ^ 1, item_ + 1 < items_);
   }
 
   /// Gives up its stage. `Synchronised` says that all warps are known to be done with it.
@@ -194,7 +199,7 @@ class Pipeline {
   DEVICE void end() {
     if (Stages == 1 && !Synchronised) __syncthreads();
     ++item_;
-    if (Stages == 1 && item_ < items_) load_(item_, 0);
+    if (Stages == 1 && item_ < items_) load_(item_, 0, true);
   }
 
  private:
