@@ -45,7 +45,7 @@ INSTANTIATE_TEST_SUITE_P(Pairs, Cpu,
 
 void Cpu::SetUp() {
   const std::string target = std::get<0>(GetParam());
-  if ((" " + std::string(anyattn_cpu_targets()) + " ").find(" " + target + " ") == std::string::npos) {
+  if ((anyattn_cpu_targets() + std::string(" ")).find(target + " ") == std::string::npos) {
     GTEST_SKIP() << "this machine cannot run " << target;
   }
   setenv("ANYATTN_CPU_TARGET", target.c_str(), 1);
