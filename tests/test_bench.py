@@ -23,7 +23,7 @@ CAUSAL = Case("causal", 1, 2, 100, 130, 64, causal=True)
 TINY = ["bench", "--device", "cpu", "--shape", "1,2,64,77,40", "--rounds", "1"]
 
 
-def exact(query, key, value, attn_mask=None, is_causal=False, scale=None, backend=None):
+def exact(query, key, value, attn_mask=None, is_causal=False, scale=None, backend=None, deterministic=None):
     scores = query.double() @ key.double().mT * (scale or query.shape[-1] ** -0.5)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
@@ -133,6 +133,16 @@ def test_command_names_the_back_end_that_served(tmp_path):
     assert {row["backend"] for row in json.loads((tmp_path / "b.json").read_text())["rows"]} == {"sliced"}
 
 
+def test_deterministic_mode_reaches_anyattn_and_the_results(tmp_path, monkeypatch):
+    def attention(*tensors, deterministic, **options):
+        assert deterministic
+        return exact(*tensors, **options)
+
+    monkeypatch.setattr(anyattn, "attention", attention)
+    assert main([*TINY, "--dtypes", "fp32", "--peers", "--deterministic", "--json", str(tmp_path / "b.json")]) == 0
+    assert json.loads((tmp_path / "b.json").read_text())["method"]["deterministic"]
+
+
 def test_one_peer_gives_its_own_speed_ups(tmp_path, capsys):
     options = ["--shape", "1,1,32,32,64", "--dtypes", "fp32", "--peers", "flash", "--passes", "forward"]
     assert main([*TINY, *options, "--json", str(tmp_path / "b.json")]) == 0
@@ -151,6 +161,17 @@ def test_host_mode_times_checked_calls_beside_torch(device, tmp_path, monkeypatc
     assert [len(row["candidates"]["anyattn"]["errors"]) for row in rows] == [1, 4]
     assert all(row["speedups"]["torch"] > 0 for row in rows)
     assert "microseconds" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_an_emulated_card_is_timed_and_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("ANYATTN_EMULATE_ARCH", "75")
+    options = ["--backend", "mma", "--dtypes", "fp16", "--cases", "sdxl-self-1k", "--rounds", "1"]
+    assert main(["bench", *options, "--peers", "flash", "efficient", "--json", str(tmp_path / "b.json")]) == 0
+    for row in json.loads((tmp_path / "b.json").read_text())["rows"]:
+        assert row["backend"] == "mma"
+        assert min(row["speedups"]["flash"], row["speedups"]["efficient"]) > 0
+    assert "with the plans for sm_75" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
@@ -208,7 +229,7 @@ def test_module_runs_as_a_program():
     assert "sd15" not in listing
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_graph_replay_gives_the_checked_results(backward):
     inputs = make_inputs(MASKED, torch.float16, "cuda")

@@ -144,14 +144,15 @@ def test_a_missing_nvrtc_says_what_to_install():
     assert "Traceback" not in result.stderr
 
 
-def test_warming_compiles_what_a_training_step_needs(cache, monkeypatch):
+@pytest.mark.parametrize(("architecture", "dtype", "backend"), [(90, "bfloat16", "hopper"), (75, "float16", "mma")])
+def test_warming_compiles_what_a_training_step_needs(architecture, dtype, backend, cache, monkeypatch):
     monkeypatch.setattr(warm, "LAYERS", [layer for layer in LAYERS if layer.case.name == "pixart-cross-mask"])
     monkeypatch.setattr(warm, "OTHER_LEVELS", ())
-    warm.warm(torch.device("cpu"), ["bfloat16"], architecture=90)
+    warm.warm(torch.device("cpu"), [dtype], architecture)
     warmed = set(cache.iterdir())
-    like = {"dtype": torch.bfloat16, "device": "meta"}
+    like = {"dtype": getattr(torch, dtype), "device": "meta"}
     inputs = [torch.empty(4, n, 16, 72, **like, requires_grad=True).transpose(1, 2) for n in (4096, 120, 120)]
-    assert "backward" in compile_for(90, *inputs, torch.empty(4, 16, 1, 120, **like))
+    assert f"{backend}_backward" in compile_for(architecture, *inputs, torch.empty(4, 16, 1, 120, **like))
     assert set(cache.iterdir()) == warmed
 
 

@@ -14,6 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from anyattn._native import BACKENDS
 from anyattn.cli.bench import machine, report
 from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
 from anyattn.cli.bench.measure import Row, Settings, measure
@@ -43,7 +44,8 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--dtypes", nargs="+", type=read_dtype, choices=DTYPES, help="default: bfloat16 on a GPU, all on a CPU")
     add("--passes", choices=_PASSES, default="both", help="training is forward + backward (default: both)")
     add("--peers", nargs="*", choices=PEERS, help="default: all but math on a GPU, flash and math on a CPU")
-    add("--backend", help="force one of anyattn's back ends")
+    add("--backend", choices=BACKENDS, help="force one of anyattn's back ends")
+    add("--deterministic", action="store_true", help="run anyattn, but not its peers, in deterministic mode")
     add("--host", action="store_true", help="time the host's work in an eager call, beside torch's default attention")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--threads", type=_positive, help="CPU threads, for all candidates alike (default: torch's)")
@@ -68,7 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
     default_peers = (TORCH_DEFAULT,) if arguments.host else DEFAULT_PEERS[device.type]
     peers = default_peers if arguments.peers is None else tuple(dict.fromkeys(arguments.peers))
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
-    settings = Settings(device, peers, arguments.backend, arguments.rounds, seed, arguments.host)
+    settings = Settings(
+        device, peers, arguments.backend, arguments.rounds, seed, arguments.host, arguments.deterministic
+    )
     dtypes = list(dict.fromkeys(arguments.dtypes or ([training_dtype(device)] if on_gpu else DTYPES)))
     facts = machine.describe(device)
     console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
@@ -84,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
             console.print(_HOST_NOTES[device.type], style="dim")
         if rows and arguments.json:
             timer = "host clock" if arguments.host else "CUDA graph replay" if on_gpu else "wall clock"
-            report.write_json(arguments.json, rows, facts, {"timer": timer, "rounds": settings.rounds, "seed": seed})
+            method = {"timer": timer, "rounds": settings.rounds, "seed": seed, "deterministic": settings.deterministic}
+            report.write_json(arguments.json, rows, facts, method)
     if arguments.plot:
         from anyattn.cli.bench.plot import write_plot  # matplotlib is slow to import
 

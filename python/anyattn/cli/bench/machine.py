@@ -24,6 +24,7 @@ def describe(device: torch.device) -> dict[str, object]:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         facts["architecture"] = f"sm_{major}{minor}"
+        facts["emulated"] = os.environ.get("ANYATTN_EMULATE_ARCH") or None
         facts["cuda"] = torch.version.cuda
         facts["cudnn"] = torch.backends.cudnn.version()
     return facts
@@ -31,7 +32,8 @@ def describe(device: torch.device) -> dict[str, object]:
 
 def caption(facts: dict[str, object]) -> str:
     detail = f"cuDNN {facts['cudnn']}" if "cudnn" in facts else f"{facts['threads']} threads"
-    return f"{facts['name']}, {detail}, torch {facts['torch']}, anyattn {facts['anyattn']}"
+    plans = f" with the plans for sm_{facts['emulated']}" if facts.get("emulated") else ""
+    return f"{facts['name']}{plans}, {detail}, torch {facts['torch']}, anyattn {facts['anyattn']}"
 
 
 def environment() -> dict[str, str]:

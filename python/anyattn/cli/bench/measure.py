@@ -26,6 +26,7 @@ class Settings:
     seed: int = 0
     host: bool = False
     """Time the host instead of the device."""
+    deterministic: bool = False
 
 
 @dataclass
@@ -95,7 +96,8 @@ def measure(case: Case, dtype: str, passes: Sequence[bool], settings: Settings) 
 
 
 def _fill(row: Row, inputs: Inputs, checker: Checker, settings: Settings) -> None:
-    candidates: dict[str, Attention] = {OURS: functools.partial(anyattn.attention, backend=settings.backend)}
+    ours = functools.partial(anyattn.attention, backend=settings.backend, deterministic=settings.deterministic or None)
+    candidates: dict[str, Attention] = {OURS: ours}
     candidates |= {name: peer_attention(name) for name in settings.peers}
     timers: dict[str, Timer] = {}
     calls_before = _calls_by_backend()

@@ -1,0 +1,187 @@
+"""Runs every family of CUDA kernels, forward and backward, under compute-sanitizer's memcheck and racecheck.
+
+    python tools/sanitize.py
+    python tools/sanitize.py --tools racecheck --groups hopper sm75
+
+Each tool and group gets a process of its own. The exit status is 1 if any of them reports, fails or runs out of time.
+The `hopper` groups need an sm_90 card.
+"""
+
+import argparse
+import itertools
+import math
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # only the children need torch, which is slow to import
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Call:
+    head_size: int
+    value_size: int
+    dtype: str = "bfloat16"
+    heads: tuple[int, int] = (2, 2)  # of the queries and of the keys
+    tokens: tuple[int, int] = (150, 270)
+    mask: str | None = None  # "keys", "finite", "dense", "gradient" or "packed"
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Group:
+    backend: str
+    calls: tuple[Call, ...]
+    architecture: int | None = None  # the card to emulate
+
+
+_PLAIN = (
+    Call(64, 64, heads=(70, 70), tokens=(130, 130)),  # more jobs than multiprocessors
+    Call(64, 64, heads=(1, 1), tokens=(2048, 2050), mask="finite"),
+    Call(21, 7, tokens=(400, 45), mask="keys"),
+    Call(40, 40, heads=(2, 1), mask="keys", options={"is_causal": True}),
+)
+_OPTIONS = (
+    Call(72, 72, heads=(2, 1), mask="packed", options={"dropout_p": 0.1, "deterministic": True}),
+    Call(128, 128, mask="dense", options={"window": (90, 30), "softcap": 30.0}),
+    Call(160, 96, mask="gradient"),
+)
+GROUPS = {
+    "hopper": Group("hopper", _PLAIN),
+    "hopper-options": Group("hopper", _OPTIONS),
+    "hopper-wide": Group(
+        "hopper",
+        (
+            Call(128, 128, "float16"),
+            Call(80, 80, options={"deterministic": True}),
+            Call(200, 256, mask="keys", options={"deterministic": True}),
+        ),
+    ),
+    "mma": Group("mma", _PLAIN),
+    "mma-options": Group("mma", _OPTIONS),
+    "mma-wide": Group(
+        "mma",
+        (
+            Call(512, 512, heads=(1, 1)),
+            Call(64, 64, "float32", options={"deterministic": True}),
+            Call(160, 96, "float32", heads=(1, 1), mask="gradient"),
+        ),
+    ),
+    "sm75": Group(
+        "mma",
+        (
+            Call(64, 64, "float16"),
+            Call(200, 256, "float16", heads=(1, 1), mask="keys", options={"deterministic": True}),
+            Call(21, 7, "bfloat16", tokens=(150, 45), mask="keys"),
+        ),
+        architecture=75,
+    ),
+    "sm86": Group("mma", (Call(64, 64), _OPTIONS[1], Call(512, 512, heads=(1, 1))), architecture=86),
+}
+_CLEAN = {"memcheck": r"ERROR SUMMARY: 0 errors", "racecheck": r"RACECHECK SUMMARY: 0 hazards"}
+_FINISHED = "every call finished"
+
+
+def make_arguments(call: Call, device: str) -> "list[Tensor]":
+    """Query, key, value and any mask. They are made on the host, so that few of torch's kernels have to be loaded."""
+    import torch
+
+    dtype, (heads, kv_heads), (queries, keys) = getattr(torch, call.dtype), call.heads, call.tokens
+    shapes = (heads, queries, call.head_size), (kv_heads, keys, call.head_size), (kv_heads, keys, call.value_size)
+    tensors = [torch.randn(1, *shape, dtype=dtype).to(device).requires_grad_() for shape in shapes]
+    if call.mask in (None, "packed"):
+        return tensors
+    mask = torch.rand(queries if call.mask in ("dense", "gradient") else 1, keys) < 0.8
+    mask[:, 100:-10] = False  # whole tiles are hidden
+    if call.mask in ("finite", "gradient"):
+        mask = torch.where(mask, 0, -10000 if call.mask == "finite" else -math.inf).to(dtype)
+    return [*tensors, mask.to(device).requires_grad_(call.mask == "gradient")]
+
+
+def run_call(call: Call, backend: str, device: str) -> None:
+    import torch
+
+    import anyattn
+
+    tensors = make_arguments(call, device)
+    options = {"backend": backend, "enable_gqa": True, **call.options}
+    if call.mask == "packed":
+        query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in tensors)
+        good, bad = [0, 7, 7, 140], [-5, 260, 100, 2**31 - 1]
+        starts = torch.tensor([(good, good), (good, bad), (bad, good), (bad, bad)], dtype=torch.int32).to(device)
+        outputs = [anyattn.attention_varlen(query, key, value, pair[0], pair[1], **options) for pair in starts]
+    else:
+        query, key, value, *mask = tensors
+        outputs = [anyattn.attention(query, key, value, mask[0] if mask else None, **options)]
+    for output in outputs:
+        grad_output = torch.randn(output.shape, dtype=output.dtype).to(device)
+        gradients = torch.autograd.grad(output, [tensor for tensor in tensors if tensor.requires_grad], grad_output)
+        if not all(result.cpu().isfinite().all() for result in (output.detach(), *gradients)):
+            raise RuntimeError(f"a result of {call} is not finite")
+
+
+def run_child(tool: str, group: Group) -> None:
+    # The two tools start at opposite ends, so that each finds the kernels of its later calls in the cache.
+    for call in group.calls if tool == "memcheck" else reversed(group.calls):
+        print(call, flush=True)
+        run_call(call, group.backend, "cuda")
+    print(_FINISHED, flush=True)
+
+
+def sanitize(program: str, tool: str, name: str, timeout: int) -> bool:
+    """Prints the outcome, and says whether it is clean."""
+    command = [program, "--tool", tool, "--kernel-name", "kns=anyattn_", "--error-exitcode", "1", "--print-limit", "5"]
+    command += ["--show-backtrace", "no", "--launch-timeout", str(timeout)]
+    environment = {**os.environ, "ANYATTN_EMULATE_ARCH": str(GROUPS[name].architecture or ""), "OMP_NUM_THREADS": "1"}
+    if tool == "memcheck":  # each tensor is then an allocation of its own, with a gap after it
+        command += ["--padding", "4096", "--report-api-errors", "no"]
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    command += [sys.executable, __file__, "--child", "--tools", tool, "--groups", name]
+
+    start = time.perf_counter()
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    ) as process:
+        try:
+            output = process.communicate(timeout=timeout)[0]
+            clean = process.returncode == 0 and _FINISHED in output and re.search(_CLEAN[tool], output)
+            outcome = "clean" if clean else "FAILED"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # the sanitizer and its child
+            output, outcome = process.communicate()[0], "TIMED OUT"
+    details = "" if outcome == "clean" else "".join(f"\n    {line}" for line in output.splitlines())
+    print(f"{tool:<10} {name:<15} {outcome} ({time.perf_counter() - start:.0f} s){details}", flush=True)
+    return outcome == "clean"
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tools", nargs="+", choices=_CLEAN, default=list(_CLEAN))
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at a time (default: one a core)")
+    parser.add_argument("--timeout", type=int, default=90, help="seconds for each process (default: %(default)s)")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv)
+    if arguments.child:
+        run_child(arguments.tools[0], GROUPS[arguments.groups[0]])
+        return 0
+    program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+    if program is None:
+        parser.error("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
+    runs = itertools.product(arguments.tools, arguments.groups)
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        clean = list(pool.map(lambda run: sanitize(program, run[0], run[1], arguments.timeout), runs))
+    print(f"{sum(clean)} of {len(clean)} runs are clean")
+    return int(not all(clean))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
