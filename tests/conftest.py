@@ -33,6 +33,7 @@ register_random(TORCH_RANDOM)
 
 # Parallel workers share the cores.
 torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # else inductor starts a process for each core
 
 UNCAPTURED_STDERR = pytest.StashKey[int]()
 

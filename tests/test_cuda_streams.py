@@ -111,7 +111,7 @@ def test_threads_with_no_context_on_streams_of_their_own(rig, deterministic):
 def test_a_call_does_not_synchronise(rig):
     tensors, mask = rig.randn(4, 2, 2, 300, 64), rig.keep(2, 1, 1, 300)
     run_both_ways(*tensors, mask, backend=rig.backend)
-    torch.cuda._sleep(1_000_000_000)
+    torch.cuda._sleep(2_000_000_000)
     slept = torch.cuda.Event()
     slept.record()
     run_both_ways(*tensors, mask, backend=rig.backend)
