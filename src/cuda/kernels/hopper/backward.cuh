@@ -76,11 +76,7 @@ struct Backward {
       if constexpr (Config::int8) shared.factor_ring.init(1, 4 * Layout::kKeyWarpgroups);
       ptx::fence_async();
     }
-    if constexpr (Config::centred) {
-      if (threadIdx.x < shared.ones.bytes / 4)
-        reinterpret_cast<u32*>(shared.ones.data)[threadIdx.x] = ptx::pack<Config::element>(1, 1);
-      ptx::fence_async();
-    }
+    if constexpr (Config::centred) shared.ones.template fill<Config::element>();
     __syncthreads();
     ptx::follow_previous_kernel();
 

@@ -53,10 +53,8 @@ struct BackwardLayout {
     float query_scales[kFactorStages][kStatisticsRows];
     Ring<kFactorStages> factor_ring;
   };
-  struct Ones {
-    Tile<16, 16, 32> ones;
-  };
-  using Extras = Either<Config::int8, Factors, Either<Config::centred, Ones, Nothing>>;
+
+  using Extras = Either<Config::int8, Factors, Nothing>;
 
   // Queries take the memory that the rest leaves.
   static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTile) + sizeof(ValueTile)) -
@@ -74,6 +72,7 @@ struct BackwardLayout {
     GradOutputTile grad_output[kQueryStages];
     GradScoresTile grad_scores[kScoreStages];
     StagedPiece staged[4];  // one for each warp
+    Ones ones;
     RowStatistics statistics[kStatisticsStages];
     BackwardJob<Config> job[kJobStages];
     Ring<kJobStages> job_ring;      // job, key and value

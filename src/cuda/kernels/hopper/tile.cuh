@@ -147,11 +147,22 @@ DEVICE void start_adding(Fragment<Columns>& sum, PackedFragment<Element, Depth>&
   if constexpr (First + kWidth < Columns) start_adding<First + kWidth>(sum, left, right);
 }
 
-/// Starts setting each column of `result` to the sums of left's columns. Every element of `ones` must be 1.
+/// The right side of a product that sums.
+struct alignas(256) Ones {
+  u32 pairs[64];
+
+  template <DType Element>
+  DEVICE void fill() {
+    if (threadIdx.x < 64) pairs[threadIdx.x] = ptx::pack<Element>(1, 1);
+    ptx::fence_async();
+  }
+};
+
+/// Starts setting each column of `result` to the sums of left's columns.
 template <DType Element, class Left>
-DEVICE void start_column_sums(Fragment<8>& result, const Left& left, const Tile<16, 16, 32>& ones) {
+DEVICE void start_column_sums(Fragment<8>& result, const Left& left, const Ones& ones) {
   const ptx::Descriptor a = left.descriptor();
-  const ptx::Descriptor b = ones.descriptor();
+  const ptx::Descriptor b = ptx::Descriptor::make(shared_address(&ones), 32, sizeof(ones), sizeof(ones));
 #pragma unroll
   for (int step = 0; step < Left::rows / 16; ++step)
     ptx::Wgmma<8>::template from_shared<Element, 1, 0>(result.x, a + Left::offset(16 * step, 0), b, step > 0);
