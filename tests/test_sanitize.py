@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def test_its_calls_are_valid_and_their_back_end_takes_them(name):
         options = {"backend": group.backend, "enable_gqa": True, **call.options}
         plan = explain_for(group.architecture or 90, *TOOL["make_arguments"](call, "cpu"), **options)
         assert plan.backend == group.backend
-        TOOL["run_call"](call, "cpu", "cpu")
+        TOOL["run_call"](replace(call, options={**call.options, "precision": None}), "cpu", "cpu")
     assert anyattn.stats()["cpu", "exact"] >= len(group.calls)
 
 

@@ -54,6 +54,10 @@ _OPTIONS = (
     Call(128, 128, mask="dense", options={"window": (90, 30), "softcap": 30.0}),
     Call(160, 96, mask="gradient"),
 )
+_EIGHT_BITS = (
+    Call(128, 128, mask="keys", options={"precision": "int8_fp8"}),
+    Call(72, 40, heads=(2, 1), mask="packed", options={"precision": "int8"}),
+)
 GROUPS = {
     "hopper": Group("hopper", _PLAIN),
     "hopper-options": Group("hopper", _OPTIONS),
@@ -65,6 +69,7 @@ GROUPS = {
             Call(200, 256, mask="keys", options={"deterministic": True}),
         ),
     ),
+    "hopper-8bit": Group("hopper", _EIGHT_BITS),
     "mma": Group("mma", _PLAIN),
     "mma-options": Group("mma", _OPTIONS),
     "mma-wide": Group(
@@ -75,6 +80,7 @@ GROUPS = {
             Call(160, 96, "float32", heads=(1, 1), mask="gradient"),
         ),
     ),
+    "mma-8bit": Group("mma", _EIGHT_BITS),
     "sm75": Group(
         "mma",
         (
@@ -166,7 +172,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tools", nargs="+", choices=_CLEAN, default=list(_CLEAN))
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at a time (default: one a core)")
+    parser.add_argument("--jobs", type=int, default=2 * (os.cpu_count() or 1), help="processes at a time")
     parser.add_argument("--timeout", type=int, default=90, help="seconds for each process (default: %(default)s)")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv)

@@ -38,7 +38,6 @@ class Task:
     precision: str | None
 
 
-
 @contextmanager
 def tuned(task: Task, tuning: str) -> Iterator[None]:
     variable = "ANYATTN_TUNE_BACKWARD" if task.backward else "ANYATTN_TUNE_FORWARD"
@@ -56,7 +55,10 @@ def read_sweep(words: list[str]) -> Iterator[tuple[Task, str]]:
     for name in names.split(","):
         case = GPU_CASES.get(name) or Case(name, *map(int, name.split("x")))  # type: ignore[arg-type]
         for choice in itertools.product(*choices):
-            yield Task(backend, direction == "backward", getattr(torch, dtype), case, precision or None), ",".join(choice)
+            yield (
+                Task(backend, direction == "backward", getattr(torch, dtype), case, precision or None),
+                ",".join(choice),
+            )
 
 
 def compile_tuning(task: Task, tuning: str) -> str | None:
@@ -101,7 +103,9 @@ def time_tunings(task: Task, complaints: dict[str, str]) -> None:
         timers[tuning] = timer
         notes[tuning] = complaint + ("" if verdict.ok else f" WRONG: {verdict}")
     seconds = median_seconds(timers, rounds=3)
-    print(task.backend, task.case.name, task.dtype, task.precision, "forward + backward" if task.backward else "forward")
+    print(
+        task.backend, task.case.name, task.dtype, task.precision, "forward + backward" if task.backward else "forward"
+    )
     for name in sorted(seconds, key=seconds.__getitem__):
         print(f"{seconds[name] * 1e6:9.1f} us {seconds[peer] / seconds[name]:.2f}x {name} {notes[name]}", flush=True)
 
