@@ -131,7 +131,7 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
   std::vector<Kernel> list = PreparedMask::kernels_for(problem);
   list.push_back(AlignedInput::kernel(problem.dtype()));
   const auto add = [&](const Tiling& tiling, Pass pass) {
-    if (PreparedCentres::needed(problem, pass)) list.push_back(PreparedCentres::kernel(problem, pass));
+    for (const Kernel& kernel : PreparedCentres::kernels_for(problem, pass)) list.push_back(kernel);
     for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     list.push_back(tiling.kernel);
   };

@@ -9,8 +9,8 @@ class PreparedCentres {
  public:
   PreparedCentres(const Problem& problem, Pass pass, Workspace& workspace);
 
-  static bool needed(const Problem& problem, Pass pass);
-  static Kernel kernel(const Problem& problem, Pass pass);
+  /// The kernels that `fill` launches.
+  static std::vector<Kernel> kernels_for(const Problem& problem, Pass pass);
   void fill(Launcher& launcher, const AlignedInput& key, const AlignedInput& value, const PreparedMask& mask) const;
 
   const kernels::Centres& centres() const { return centres_; }
@@ -20,6 +20,8 @@ class PreparedCentres {
   Pass pass_;
   int64_t rows_;
   kernels::Centres centres_{};
+  kernels::ValueSurvey* surveys_ = nullptr;
+  int parts_ = 0;
 };
 
 }  // namespace anyattn::cuda

@@ -12,9 +12,9 @@ Kernel rows_kernel(const Problem& problem) {
   return Kernel(kQuantiseRows).define("element", problem.dtype()).define("head_size", int(problem.head_size));
 }
 
-Kernel values_kernel(const Problem& problem, const Tiling& tiling, bool measure) {
+Kernel values_kernel(const Problem& problem, const Tiling& tiling) {
   Kernel result(kQuantiseValues);
-  define_heads(result, problem).define("tile_keys", tiling.tile_keys).define("measure", measure);
+  define_heads(result, problem).define("tile_keys", tiling.tile_keys);
   return define_raw_mask(result, problem);
 }
 
@@ -50,27 +50,26 @@ QuantisedInputs::QuantisedInputs(const Problem& problem, const Tiling& tiling, P
 std::vector<Kernel> QuantisedInputs::kernels_for(const Problem& problem, const Tiling& tiling, Pass pass) {
   if (!uses_int8(problem)) return {};
   if (!uses_float8(problem, pass)) return {rows_kernel(problem)};
-  return {rows_kernel(problem), values_kernel(problem, tiling, true), values_kernel(problem, tiling, false)};
+  return {rows_kernel(problem), values_kernel(problem, tiling)};
 }
 
 void QuantisedInputs::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key,
                            const AlignedInput& value, const PreparedMask& mask, const kernels::Centres& centres) const {
   if (!uses_int8(problem_)) return;
+  if (value_bytes_.present()) {
+    constexpr int kThreads = 128;
+    constexpr int64_t kPairsOfThread = 32;
+    const Extents& shape = value_bytes_.shape;
+    launcher.launch(
+        values_kernel(problem_, tiling_),
+        {ceil_div(shape[0] * value_bytes_.strides[0], kPairsOfThread * kThreads), kThreads},
+        kernels::QuantiseValuesParams{value.view(), view_of(value_bytes_), int(shape[1]), mask.scoring(), centres});
+  }
   const int64_t query_blocks = problem_.batch * problem_.heads * params_.query.pitch / kRowsOfBlock;
   const int64_t key_blocks = problem_.batch * problem_.kv_heads * params_.key.pitch / kRowsOfBlock;
   launcher.launch(rows_kernel(problem_), {query_blocks + key_blocks, 4 * kRowsOfBlock},
                   kernels::QuantiseRowsParams{query.view(), key.view(), view_of(centred_key_), mask.scoring(),
                                               centres.key, params_, unsigned(query_blocks)});
-  if (!value_bytes_.present()) return;
-
-  constexpr int kThreads = 128;
-  constexpr int64_t kPairsOfThread = 32;
-  const Extents& shape = value_bytes_.shape;
-  const int64_t blocks = ceil_div(shape[0] * value_bytes_.strides[0], kPairsOfThread * kThreads);
-  const kernels::QuantiseValuesParams params{value.view(), view_of(value_bytes_), int(shape[1]), mask.scoring(),
-                                             centres};
-  for (const bool measure : {true, false})
-    launcher.launch(values_kernel(problem_, tiling_, measure), {blocks, kThreads}, params);
 }
 
 }  // namespace anyattn::cuda

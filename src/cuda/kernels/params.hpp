@@ -106,12 +106,19 @@ struct Centres {
   float* value_reach;  // the largest distance of a visible value from its centre
 };
 
+/// One channel of some visible values. Their mean is sum / weight.
+struct alignas(16) ValueSurvey {
+  float sum, weight, low, high;
+};
+
 struct FindCentresParams {
   View key, value;
   Scoring scoring;
   const int* key_starts;
   int sequences;
   Centres centres;
+  ValueSurvey* surveys;  // [row of the centres][parts][channel]
+  int parts;
 };
 
 /// The pairs of bytes in a row of int8 queries or keys.

@@ -1,14 +1,13 @@
-// Makes the FP8 values, in two launches: with `measure` it finds each channel's reach, and then it rounds. A thread
-// takes 16 keys of 4 channels. Config gives `measure`, `element`, `value_size`, `tile_keys` and what the mask hook
-// reads.
+// Makes the FP8 values. A thread takes 16 keys of 4 channels. Config gives `element`, `value_size`, `tile_keys` and
+// what the mask hook reads.
 //
 // An 8-bit operand must have the summed axis along its rows, so each tile of keys is stored transposed. Within every
 // 16, the keys are in the order in which a thread holds their weights.
 #pragma once
 
-#include "mask.cuh"
 #include "ptx/sync.cuh"
 #include "quantised.cuh"
+#include "segment.cuh"
 
 namespace anyattn::kernels {
 
@@ -29,24 +28,6 @@ class ValuePatch {
   }
 
   DEVICE bool exists() const { return batch_ < scoring_.sizes.batch; }
-
-  DEVICE void measure() const {
-    float x[16][4];
-    load(x);
-    float reach[4] = {};
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-#pragma unroll
-      for (int c = 0; c < 4; ++c) reach[c] = fmaxf(reach[c], fabsf(x[i][c]));
-      if (i < 15 && (!Config::packed || offset(i) == offset(i + 1))) continue;
-      int* largest = reinterpret_cast<int*>(params_.centres.value_reach + offset(i));
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        atomicMax(largest + c, __float_as_int(reach[c]));
-        reach[c] = 0;
-      }
-    }
-  }
 
   DEVICE void round() const {
     float x[16][4];
@@ -75,16 +56,6 @@ class ValuePatch {
            channel_;
   }
 
-  /// Whether any query of any head of the group sees the key.
-  DEVICE bool visible(int i) const {
-    const int first_head = key_head_ * scoring_.sizes.group;
-    const Span queries = Mask<Config>(scoring_, batch_, first_head).queries_of(key(i));
-    bool seen = !Config::key_mask;
-    for (int head = 0; Config::key_mask && head < (scoring_.mask.head_stride != 0 ? scoring_.sizes.group : 1); ++head)
-      seen |= Mask<Config>(scoring_, batch_, first_head + head).bias_at(0, key(i)) != -infinity();
-    return seen && key(i) == first_key_ + i && queries.first < queries.end;
-  }
-
   /// Centred, with zeros for hidden keys.
   DEVICE void load(float (&x)[16][4]) const {
     uint2 pairs[16];
@@ -95,7 +66,7 @@ class ValuePatch {
     for (int i = 0; i < 16; ++i) {
       const float4 four = *reinterpret_cast<const float4*>(params_.centres.value + offset(i));
       const float centre[4] = {four.x, four.y, four.z, four.w};
-      const bool kept = visible(i);
+      const bool kept = key(i) == first_key_ + i && largest_bias(scoring_, batch_, key_head_, key(i)) != -infinity();
 #pragma unroll
       for (int c = 0; c < 4; ++c)
         x[i][c] = kept ? ptx::widen<Config::element>(c < 2 ? pairs[i].x : pairs[i].y, c % 2) - centre[c] : 0.f;
@@ -109,15 +80,10 @@ class ValuePatch {
 
 extern "C" __global__ void __launch_bounds__(128)
     anyattn_quantise_values(const __grid_constant__ QuantiseValuesParams params) {
-  // The second launch runs backwards, and so starts with what the first left in L2.
-  const ValuePatch patch(params, i64(Config::measure ? blockIdx.x : gridDim.x - 1 - blockIdx.x) * 128 + threadIdx.x);
+  // Backwards, to start with what the survey left in L2.
+  const ValuePatch patch(params, i64(gridDim.x - 1 - blockIdx.x) * 128 + threadIdx.x);
   ptx::follow_previous_kernel();
-  if (!patch.exists()) return;
-  if constexpr (Config::measure) {
-    patch.measure();
-  } else {
-    patch.round();
-  }
+  if (patch.exists()) patch.round();
 }
 
 }  // namespace anyattn::kernels

@@ -64,16 +64,25 @@ class Softmax {
       top[half] = reference_[half] == -infinity() ? 0.f : reference_[half];
       shrink[half] = ptx::exp2((previous - top[half]) * kLog2e);
       sum_[half] *= shrink[half];
+      lost_[half] *= shrink[half];
       // Scores that climb along the keys would fail one quick step after another.
       const bool climbing = previous != -infinity() && reference_[half] > previous + 1.f;
       restless |= climbing || fabsf(reference_[half]) > kModerateScore;
     }
     settled_ = !any_lane(restless);
 
+    // For float32 accuracy over long rows, a tile is summed apart, on top of what the last addition lost.
+    constexpr bool kCompensated = Element == DType::float32;
 #pragma unroll
     for (int i = 0; i < Fragment<Columns>::size; ++i) {
       x[i] = ptx::exp2(lifted((x[i] - top[half_of(i)]) * kLog2e));
-      sum_[half_of(i)] += x[i];
+      (kCompensated ? lost_ : sum_)[half_of(i)] += x[i];
+    }
+#pragma unroll
+    for (int half = 0; half < (kCompensated ? 2 : 0); ++half) {
+      const float total = __fadd_rn(sum_[half], lost_[half]);
+      lost_[half] -= __fadd_rn(total, -sum_[half]);
+      sum_[half] = total;
     }
   }
 
@@ -99,6 +108,7 @@ class Softmax {
 
   float reference_[2] = {-infinity(), -infinity()};
   float sum_[2] = {};  // this thread's part
+  float lost_[2] = {};
   bool settled_ = false;
 };
 

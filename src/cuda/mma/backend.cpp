@@ -20,7 +20,6 @@ struct Tuning {
   int slice;          // the most channels that a block makes
   int stages;
   int blocks;  // that a multiprocessor has registers for
-  int late = 0, lazy = 0;
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -30,8 +29,6 @@ struct Tuning {
     f("slice", slice);
     f("stages", stages);
     f("blocks", blocks);
-    f("late", late);
-    f("lazy", lazy);
   }
 };
 
@@ -123,7 +120,8 @@ class Tiles {
                         tuning_.stages * (tuning_.queries * byte_row() + kernels::kStatisticsRows * kScaleBytes);
     return (cuda::uses_int8(problem_) ? factors : 0) +
            (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
-           (tuning_.late != 0 ? 2 : 1) * tuning_.keys * row_bytes(tuning_.queries) +
+           (kernels::mma::makes_grad_query_late(tuning_.stages, slices_) ? 2 : 1) * tuning_.keys *
+               row_bytes(tuning_.queries) +
            tuning_.stages * int(sizeof(kernels::RowStatistics)) + kTicketBytes;
   }
 

@@ -3,8 +3,9 @@
 // hopper::ForwardTuning.
 #pragma once
 
+#include "deposit.cuh"
 #include "forward_job.cuh"
-#include "hopper/deposit.cuh"
+
 #include "hopper/pipeline.cuh"
 #include "hopper/tile.cuh"
 
@@ -24,7 +25,7 @@ struct Forward {
       smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kComputeRegisters, 40);
 
   using Output = Fragment<round_up(Config::value_size, 8)>;
-  using OutputDeposit = Deposit<2 * Output::size>;
+
   using QueryTile = Tile<Config::tile_queries, Operands<Config>::key_columns, Config::swizzle>;
   using KeyTile = Tile<kKeys, Operands<Config>::key_columns, Config::swizzle>;
   using ValueTile = Either<Config::float8, Tile<2 * Output::size, kKeys / 2, float8_swizzle(kKeys)>,
@@ -32,7 +33,7 @@ struct Forward {
   static constexpr int kKeysPerDeposit = 2048;
 
   struct Deposits {
-    typename OutputDeposit::Memory of_warp[4 * kWarpgroups];
+    float4 of_warp[4 * kWarpgroups][Output::size / 4][32];
   };
 
   // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the
@@ -137,7 +138,7 @@ struct Forward {
 
       Scores scores;
       Weights weights;
-      OutputDeposit deposit;
+      Deposit<2 * Output::size, 32> deposit;
       float shrink[2];
       const auto key_scales = [&] { return shared_.key_scales[key_at_.stage()]; };
       const auto start_scores = [&] {
@@ -215,7 +216,7 @@ struct Forward {
       if constexpr (Config::float8) deposit.withdraw(deposit_memory(), output);
     }
 
-    DEVICE auto& deposit_memory() const { return shared_.deposits.of_warp[first_row() / 16]; }
+    DEVICE float4* deposit_memory() const { return shared_.deposits.of_warp[first_row() / 16][0] + lane(); }
 
     template <int Stages>
     DEVICE static void release(Ring<Stages>& ring, Cursor<Stages>& at) {

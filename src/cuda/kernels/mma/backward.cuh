@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backward_step.cuh"
+#include "deposit.cuh"
 #include "mma/tile.cuh"
 #include "ordering.cuh"
 
@@ -17,9 +18,11 @@ class Backward {
   static constexpr int kCount = Config::tile_keys / 16 / Config::warps;
   static constexpr int kSlices = Config::slices;
   static constexpr bool kSliced = kSlices > 1;
-  /// Whether a step's dQ waits for the next step, which saves a barrier.
-  static constexpr bool kLate = Config::late != 0;
-  static_assert(!kLate || (Config::stages == 2 && !kSliced));
+
+  static constexpr bool kLate = makes_grad_query_late(Config::stages, kSlices);
+  /// float32 scores must be summed in the forward's order. Then a step loads the block's own slice once more.
+  static constexpr bool kInOrder = kSliced && Config::element == DType::float32;
+  static constexpr int kItems = kSlices + int(kInOrder);
 
   static constexpr int kPairs = quantised_pairs(Config::head_size);
 
@@ -29,6 +32,9 @@ class Backward {
   using Scores = Fragment<Config::tile_queries>;
   using KeyTile = Tile<Config::element, Config::tile_keys, slice_width(Config::head_size, kSlices)>;
   using ValueTile = Tile<Config::element, Config::tile_keys, slice_width(Config::value_size, kSlices)>;
+
+  using KeyDeposits = LocalDeposits<Config::element, kCount, KeyTile::columns>;
+  using ValueDeposits = LocalDeposits<Config::element, kCount, ValueTile::columns>;
 
   // For dQ the warps form a grid, with as square a piece each as the tile allows. The last piece of a row may reach
   // past the slice; it then reads the start of the next row, and those results are dropped.
@@ -101,17 +107,17 @@ class Backward {
   }
 
   DEVICE void load(u32 item, int stage, bool wanted) const {
-    if (kSliced && !wanted) return;
     const Sizes& sizes = params_.scoring.sizes;
-    const int slice = int((slice_ + 1 + item) % kSlices);
+    const bool last = item % kItems == kItems - 1;
+    const int slice = kInOrder ? (last ? slice_ : int(item % kItems)) : int((slice_ + 1 + item) % kSlices);
     const Span key_part = slice_channels<Config::head_size, kSlices>(slice);
     const Span value_part = slice_channels<Config::value_size, kSlices>(slice);
     if constexpr (kSliced) load_keys(stage, key_part, value_part);
-    const Span queries{job_.first_query(int(item / kSlices)), wanted ? sizes.queries : 0};
+    const Span queries{job_.first_query(int(item / kItems)), wanted ? sizes.queries : 0};
     shared_.query[stage].template load<kThreads>(params_.query, {job_.batch, job_.head, queries, key_part});
     shared_.grad_output[stage].template load<kThreads>(params_.grad_output,
                                                        {job_.batch, job_.head, queries, value_part});
-    if (item % kSlices != kSlices - 1) return;
+    if (!last) return;
     start_copying<kThreads>(shared_.statistics[stage], job_.statistics(queries.first, params_));
     if constexpr (Config::int8) {
       shared_.query_bytes[stage].template load<kThreads>(params_.quantised.query.bytes,
@@ -174,9 +180,15 @@ class Backward {
       if (job_.steps > 0) load_key_bytes();
     }
     const auto load_item = [&](u32 item, int stage, bool wanted) { load(item, stage, wanted); };
-    Pipeline<Config::stages, decltype(load_item)> pipeline(job_.steps * kSlices, load_item);
+    Pipeline<Config::stages, !kSliced, decltype(load_item)> pipeline(job_.steps * kItems, load_item);
     Fragment<KeyTile::columns> grad_key[kCount] = {};
     Fragment<ValueTile::columns> grad_value[kCount] = {};
+    typename KeyDeposits::Memory key_memory;
+    typename ValueDeposits::Memory value_memory;
+    KeyDeposits key_deposits(key_memory);
+    ValueDeposits value_deposits(value_memory);
+    // Half of the warps make a late dQ first and half last, so that some multiply while others take exponentials.
+    const bool first_half = threadIdx.x < kThreads / 2;
 
 #pragma unroll 1
     for (int step = 0; step < job_.steps; ++step) {
@@ -189,22 +201,22 @@ class Backward {
                                  shared_.grad_output[pipeline.stage()]);
       };
 #pragma unroll 1
-      for (int slice = 0; slice < kSlices; ++slice) {
-        if (slice > 0) pipeline.end();
+      for (int item = 0; item < kItems; ++item) {
+        if (item > 0) pipeline.end();
         pipeline.begin();
-        if (kLate && step > 0 && (Config::late == 1 || (Config::late == 2 && threadIdx.x < kThreads / 2)))
-          add_grad_query(shared_.key[0], step - 1);
+        if (item == kSlices) break;
+        if (kLate && step > 0 && first_half) add_grad_query(shared_.key[0], step - 1);
         if constexpr (!Config::int8) {
           add_row_products<kCount>(scores, shared_.key[kSliced ? pipeline.stage() : 0], first_row(),
                                    shared_.query[pipeline.stage()]);
         }
-        if constexpr (kSliced) pipeline.load_next();
+
         if constexpr (kSliced) add_grad_weights();
       }
       const int stage = pipeline.stage();
       if constexpr (Config::int8)
         add_row_products<kCount>(scores, shared_.key_bytes, first_row(), shared_.query_bytes[stage]);
-      if constexpr (!kSliced) pipeline.load_next();
+      pipeline.load_next();
       KeyTile& keys = shared_.key[kSliced ? stage : 0];
       if (Config::dense_mask && (kSliced || step == 0)) remove_nans(keys);
       if (Order::kActive && threadIdx.x == 0 && step > int(kLate)) order_.pass(job_.first_query(step - 1 - int(kLate)));
@@ -235,14 +247,17 @@ class Backward {
       add_products(grad_value, rounded_weights, shared_.grad_output[stage]);
       add_products(grad_key, rounded_grad_scores, shared_.query[stage]);
 
-      if (step > 0 && (Config::late == 3 || (Config::late == 2 && threadIdx.x >= kThreads / 2)))
-        add_grad_query(keys, step - 1);
+      if (kLate && step > 0 && !first_half) add_grad_query(keys, step - 1);
       if (threadIdx.x == 0) order_.wait(job_.first_query(step));
       if constexpr (!kLate) __syncthreads();
       if constexpr (!kSliced) pipeline.template end<true>();
       if constexpr (!kLate) add_grad_query(keys, step);
       if constexpr (kSliced) pipeline.end();
+      key_deposits.template take_if_due<Config::tile_queries>(step, grad_key);
+      value_deposits.template take_if_due<Config::tile_queries>(step, grad_value);
     }
+    key_deposits.withdraw(grad_key);
+    value_deposits.withdraw(grad_value);
     if (kLate && job_.steps > 0) {
       __syncthreads();
       add_grad_query(shared_.key[0], job_.steps - 1);

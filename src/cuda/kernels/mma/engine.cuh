@@ -140,8 +140,9 @@ struct Tf32Engine : FloatOperands {
 #pragma unroll
         for (int i = 0; i < 4; ++i) split(left[m][i % 2 * 2 + i / 2], a_large[i], a_small[i]);
         float step[4] = {};
-        ptx::mma<DType::float32, 8>(step, a_small, b_large);
-        ptx::mma<DType::float32, 8>(step, a_large, b_small);
+        // The backward has the factors the other way round, and must get the very same scores.
+        ptx::mma<DType::float32, 8>(step, Config::backward ? a_large : a_small, Config::backward ? b_small : b_large);
+        ptx::mma<DType::float32, 8>(step, Config::backward ? a_small : a_large, Config::backward ? b_large : b_small);
         ptx::mma<DType::float32, 8>(step, a_large, b_large);
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[m][column / 2 + i] += step[i];

@@ -4,6 +4,7 @@
 // the queries too, one slice after another. Config is a cuda::ForwardConfig of an mma::Tuning.
 #pragma once
 
+#include "deposit.cuh"
 #include "forward_job.cuh"
 #include "mma/tile.cuh"
 
@@ -20,6 +21,7 @@ struct Forward {
   using Job = ForwardJob<Config>;
   using Scores = Fragment<Config::tile_keys>;
   using Output = Fragment<slice_width(Config::value_size, kSlices)>;
+  using Deposits = LocalDeposits<Config::element, kCount, 2 * Output::size>;
   using Types = Operands<Config>;
   using QueryTile = Tile<Types::of_scores, Config::tile_queries, slice_width(Types::key_columns, kSlices)>;
   using KeyTile = Tile<Types::of_scores, Config::tile_keys, QueryTile::columns>;
@@ -62,7 +64,6 @@ struct Forward {
     };
     if (!kSliced && walk.first < walk.end) load_queries(0, {0, Types::key_columns});
     const auto load = [&](u32 item, int stage, bool wanted) {
-      if (kSliced && !wanted) return;
       const int tile = walk[walk.first + int(item / kSlices)].tile;
       const Span keys{tile * Config::tile_keys, wanted ? sizes.keys : 0};
       const Span summed = slice_channels<Types::key_columns, kSlices>(int(item % kSlices));
@@ -76,9 +77,12 @@ struct Forward {
       if (item % kSlices == kSlices - 1)
         shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, values);
     };
-    Pipeline<Config::stages, decltype(load)> pipeline((walk.end - walk.first) * kSlices, load);
+    Pipeline<Config::stages, !kSliced && kCount * Output::size <= 96, decltype(load)> pipeline(
+        (walk.end - walk.first) * kSlices, load);
 
     Output output[kCount] = {};
+    typename Deposits::Memory memory;
+    Deposits deposits(memory);
     typename Job::RowSoftmax softmax[kCount];
     ProductScales<Config, true> scales[kCount];
 #pragma unroll
@@ -115,6 +119,7 @@ struct Forward {
         scales[m].apply(scores[m], key_scales);
         job.weigh(scores[m], softmax[m], shrink, params, first_row + 16 * m, visit.tile, masked);
         output[m].scale_rows(shrink);
+        deposits.scale_rows(m, shrink);
         weights.set(m, scores[m]);
       }
 
@@ -124,7 +129,9 @@ struct Forward {
         add_products(output, weights, shared.value[kSliced ? 0 : pipeline.stage()]);
       }
       pipeline.end();
+      deposits.template take_if_due<Config::tile_keys>(position, output);
     }
+    deposits.withdraw(output);
 
 #pragma unroll
     for (int m = 0; m < kCount; ++m) job.store(output[m], softmax[m], params, first_row + 16 * m, channels);

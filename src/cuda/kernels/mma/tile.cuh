@@ -173,7 +173,8 @@ DEVICE Span slice_channels(int slice) {
 
 /// Runs a block through a sequence of loads. With two stages, the next load runs beside the work on the last one.
 /// `Load` is called as load(item, stage, wanted), and may write anything to the stage if it is not wanted.
-template <int Stages, class Load>
+/// If `Mixed`, its address arithmetic runs among the first product's instructions, which takes some registers.
+template <int Stages, bool Mixed, class Load>
 class Pipeline {
  public:
   DEVICE Pipeline(int items, const Load& load) : items_(items), load_(load) {
@@ -186,12 +187,12 @@ class Pipeline {
   DEVICE void begin() {
     if constexpr (kArchitecture >= 80) ptx::wait_copies();
     __syncthreads();
-    if (Config::lazy == 0 && Stages == 2 && item_ + 1 < items_) load_(item_ + 1, stage() ^ 1, true);
+    if (!Mixed && Stages == 2 && item_ + 1 < items_) load_(item_ + 1, stage() ^ 1, true);
   }
 
-  /// Comes after the item's first product. With no branch in between, the assembler mixes the two.
+  /// Must follow the item's first product, with no branch in between.
   DEVICE void load_next() const {
-    if (Config::lazy != 0 && Stages == 2) load_(min(item_ + 1, items_ - 1), stage() ^ 1, item_ + 1 < items_);
+    if (Mixed && Stages == 2) load_(min(item_ + 1, items_ - 1), stage() ^ 1, item_ + 1 < items_);
   }
 
   /// Gives up its stage. `Synchronised` says that all warps are known to be done with it.
