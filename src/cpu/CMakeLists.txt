@@ -1,7 +1,7 @@
 include(CheckCXXSourceCompiles)
 
-target_sources(anyattn_objects PRIVATE backend.cpp backward.cpp forward.cpp low_entries.cpp mask_gradient.cpp packed.cpp
-                                       rows.cpp schedule.cpp targets.cpp visibility.cpp)
+target_sources(anyattn_objects PRIVATE backend.cpp backward.cpp centres.cpp forward.cpp low_entries.cpp mask_gradient.cpp
+                                       packed.cpp rows.cpp schedule.cpp targets.cpp visibility.cpp)
 
 # Compiles targets/<name>.cpp with the flags that follow the name.
 function(anyattn_cpu_target name)
@@ -32,6 +32,14 @@ elseif(ANYATTN_X86_64)
   # An older assembler lacks these instructions, and the library then does without them.
   check_cxx_source_compiles("int main() { asm(\"vdpbf16ps %zmm0, %zmm1, %zmm2\"); }" ANYATTN_ASSEMBLES_BF16)
   check_cxx_source_compiles("int main() { asm(\"tdpbf16ps %tmm0, %tmm1, %tmm2\"); }" ANYATTN_ASSEMBLES_AMX)
+  check_cxx_source_compiles("int main() { asm(\"vpdpbusd %zmm0, %zmm1, %zmm2\"); }" ANYATTN_ASSEMBLES_AVX512_VNNI)
+  check_cxx_source_compiles("int main() { asm(\"{vex} vpdpbusd %ymm0, %ymm1, %ymm2\"); }" ANYATTN_ASSEMBLES_AVX_VNNI)
+  if(ANYATTN_ASSEMBLES_AVX512_VNNI)
+    anyattn_cpu_target(avx512_vnni ${avx512})
+  endif()
+  if(ANYATTN_ASSEMBLES_AVX_VNNI)
+    anyattn_cpu_target(avx_vnni ${avx2})
+  endif()
   if(ANYATTN_ASSEMBLES_BF16)
     anyattn_cpu_target(avx512_bf16 ${avx512} -mavx512bf16)
   endif()

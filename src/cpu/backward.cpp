@@ -2,11 +2,17 @@
 //   P = exp(K Q^T - lse)      dS = P * (V dO^T - delta)
 //   dV += P dO                dK += dS Q                     dQ^T += K^T dS
 // The scale is applied to dK and dQ as they are stored. Dropout's factors multiply V dO^T, and the P of dV.
+//
+// A row of dS sums to its grad_lse. So where the keys have a centre, dQ = dS (K - centre) + grad_lse centre, and the
+// rounding errors of dS and delta meet only the centred keys.
 #include <array>
+#include <cmath>
 
+#include "cpu/centres.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/schedule.hpp"
+#include "cpu/score_product.hpp"
 #include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
@@ -23,7 +29,7 @@ Shape key_sums(const Tiling& tiling) { return Tiling::dense(tiling.tile_keys, ti
 Shape value_sums(const Tiling& tiling) { return Tiling::dense(tiling.tile_keys, tiling.value_size); }
 
 struct PackedQueries {
-  Matrix query_over_channels, query_over_tokens;
+  Matrix query_over_tokens;
   Matrix gradient_over_tokens;  // of the output
   Rows rows;
 };
@@ -35,7 +41,7 @@ struct Scratch {
     const auto take = [&](OperandForm form, int tokens, int channels) {
       return tiling.operand(form, tokens, channels).take(workspace);
     };
-    key_over_channels = take(kLeftOverChannels, keys, tiling.head_size);
+    key_over_channels = ScoreProduct(tiling).key_shape().take(workspace);
     key_over_tokens = take(kLeftOverTokens, keys, tiling.head_size);
     value_over_channels = take(kLeftOverChannels, keys, tiling.value_size);
     const Matrix output = Rows::gradient_shape(tiling).take(workspace);
@@ -46,8 +52,8 @@ struct Scratch {
     if (tiling.problem.softcap != 0) slopes = tiling.scores().take(workspace).data;
     grad_query = workspace.take<float>(slots * query_sums(tiling).words());
     for (int i = 0; i < slots; ++i) {
-      queries[i] = {take(kRightOverChannels, lanes, tiling.head_size), take(kRightOverTokens, lanes, tiling.head_size),
-                    take(kRightOverTokens, lanes, tiling.value_size), Rows(tiling, output, workspace)};
+      queries[i] = {take(kRightOverTokens, lanes, tiling.head_size), take(kRightOverTokens, lanes, tiling.value_size),
+                    Rows(tiling, output, workspace)};
     }
   }
 
@@ -123,6 +129,7 @@ class Backward {
     float* own_keys;
     const Tiling& tiling = pass.tiling_;
     const Kernels& kernels = pass.kernels_;
+    ScoreProduct product{tiling};
 
     float* query_sums_of(int slot, const Tile& queries) const {
       if (pass.queries_.copies > 0) return pass.queries_.at(unit, queries.index, query_copy);
@@ -149,8 +156,10 @@ class Backward {
     }
 
     void pack(const Tile& keys) const {
-      kernels.pack(block_of(tiling.problem.key, keys), kLeftOverChannels, scratch.key_over_channels);
-      kernels.pack(block_of(tiling.problem.key, keys), kFiniteLeftOverTokens, scratch.key_over_tokens);
+      product.pack_keys(keys, scratch.key_over_channels);
+      OperandForm centred = kFiniteLeftOverTokens;
+      centred.centre = tiling.centre(keys.unit);
+      kernels.pack(block_of(tiling.problem.key, keys), centred, scratch.key_over_tokens);
       kernels.pack(block_of(tiling.problem.value, keys), kLeftOverChannels, scratch.value_over_channels);
     }
 
@@ -161,7 +170,7 @@ class Backward {
       const int head_size = tiling.head_size;
       const int value_size = tiling.value_size;
       const auto multiply = [&](auto... arguments) { kernels.multiply(arguments..., lookahead); };
-      multiply(scratch.scores, scratch.key_over_channels, packed.query_over_channels, rows, lanes, head_size, false);
+      product.multiply(scratch.scores, scratch.key_over_channels, packed.rows.query, rows, lanes, lookahead);
       Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes, scratch.dropout);
       multiply(scratch.gradients, scratch.value_over_channels, packed.rows.gradient, rows, lanes, value_size, false);
       packed.rows.meet(tiling, pass.tensors_, queries, scores, scratch.gradients);
@@ -202,7 +211,6 @@ class Backward {
 
   void pack_queries(const Tile& queries, const PackedQueries& packed) const {
     kernels_.pack(block_of(problem_.query, queries), kFiniteRightOverTokens, packed.query_over_tokens);
-    kernels_.pack(block_of(problem_.query, queries), kRightOverChannels, packed.query_over_channels);
     kernels_.pack(block_of(tensors_.grad_output, queries), kRightOverTokens, packed.gradient_over_tokens);
     packed.rows.begin(tiling_, tensors_, queries);
   }
@@ -211,8 +219,23 @@ class Backward {
   Matrix grad_key(float* sums) const { return {sums, key_sums(tiling_).stride}; }
   Matrix grad_value(float* sums) const { return {sums + key_sums(tiling_).words(), value_sums(tiling_).stride}; }
 
+  void add_centre(const Tile& queries, Matrix sums) const {
+    const float* centre = tiling_.centre(queries.unit);
+    if (centre == nullptr || tensors_.grad_lse == nullptr) return;
+    const int64_t first_row = tiling_.first_row(queries);
+    std::array<float, kMaxTile> weights{};
+    for (int lane = 0; lane < queries.count; ++lane) {
+      if (tensors_.lse[first_row + lane] != -INFINITY) weights[lane] = tensors_.grad_lse[first_row + lane];
+    }
+    for (int channel = 0; channel < tiling_.head_size; ++channel) {
+      float* row = sums.data + channel * sums.stride;
+      for (int lane = 0; lane < queries.count; ++lane) row[lane] += weights[lane] * centre[channel];
+    }
+  }
+
   void store_queries(int64_t unit, int64_t tile, float* sums) const {
     const Tile queries = tiling_.query_tile(split_.first_unit + unit, tile);
+    add_centre(queries, grad_query(sums));
     kernels_.store(grad_query(sums), true, problem_.scale, block_of(tensors_.grad_query, queries));
   }
 
@@ -245,8 +268,11 @@ class Backward {
 
 }  // namespace
 
-size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
+size_t run_pass(Tiling tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
+  if (tiling.bytes() != nullptr || tiling.problem.centre_keys) {
+    tiling.centres = find_centres(tiling, executor, workspace, measure_only);
+  }
   const BackwardSchedule schedule = schedule_backward(tiling);
   size_t bytes = 0;
   for (const BackwardSplit& split : {schedule.whole, schedule.rest}) {

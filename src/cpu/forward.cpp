@@ -4,15 +4,17 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/centres.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/schedule.hpp"
+#include "cpu/score_product.hpp"
 #include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
 namespace {
 
-/// A SoftmaxState is stored as its output's rows, then the maximum and the sum.
-int64_t state_words(const Tiling& tiling) { return (round_up(tiling.value_size, kPadding) + 2) * tiling.tile_queries; }
+/// A SoftmaxState is stored as its output's rows, then the shift, the maximum and the sum.
+int64_t state_words(const Tiling& tiling) { return (round_up(tiling.value_size, kPadding) + 3) * tiling.tile_queries; }
 
 SoftmaxState state_at(const Tiling& tiling, float* states, int64_t index) {
   const int64_t lanes = tiling.tile_queries;
@@ -21,16 +23,16 @@ SoftmaxState state_at(const Tiling& tiling, float* states, int64_t index) {
   return {end - 2 * lanes, end - lanes, {start, lanes}, tiling.value_size};
 }
 
+float* shifts_of(const Tiling& tiling, const SoftmaxState& state) { return state.maximum - tiling.tile_queries; }
+
 struct Scratch {
   Scratch(const Tiling& tiling, int slots, Workspace& workspace)
-      : keys(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.head_size).take(workspace)),
+      : keys(ScoreProduct(tiling).key_shape().take(workspace)),
         values(tiling.operand(kLeftOverTokens, tiling.tile_keys, tiling.value_size).take(workspace)),
         scores(tiling.scores().take(workspace)),
         dropout(tiling.dropout().take(workspace)),
         states(workspace.take<float>(slots * state_words(tiling))) {
-    for (int i = 0; i < slots; ++i) {
-      queries[i] = tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.head_size).take(workspace);
-    }
+    for (int i = 0; i < slots; ++i) queries[i] = ScoreProduct(tiling).query_shape().take(workspace);
   }
 
   Matrix keys, values, scores, dropout;
@@ -69,6 +71,7 @@ class Forward {
     int64_t unit, part;
     const Tiling& tiling = pass.tiling_;
     const Kernels& kernels = pass.kernels_;
+    ScoreProduct product{tiling};
 
     SoftmaxState state_of(int slot, const Tile& queries) const {
       if (pass.partial_states_ == nullptr) return state_at(tiling, scratch.states, slot);
@@ -79,25 +82,24 @@ class Forward {
     const Tensor* query_result() const { return &pass.tensors_.output; }
 
     void begin(int slot, const Tile& queries) const {
-      kernels.pack(block_of(tiling.problem.query, queries), kRightOverChannels, scratch.queries[slot]);
       const SoftmaxState state = state_of(slot, queries);
       std::fill_n(state.output.data, state_words(tiling), 0.0F);
       std::fill_n(state.maximum, tiling.tile_queries, std::numeric_limits<float>::lowest());
+      product.pack_queries(queries, scratch.queries[slot], shifts_of(tiling, state));
     }
 
     void open(const Tile& /*keys*/) const {}
     void close(const Tile& /*keys*/) const {}
 
     void pack(const Tile& keys) const {
-      kernels.pack(block_of(tiling.problem.key, keys), kLeftOverChannels, scratch.keys);
+      product.pack_keys(keys, scratch.keys);
       kernels.pack(block_of(tiling.problem.value, keys), kLeftOverTokens, scratch.values);
     }
 
     void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
       const SoftmaxState state = state_of(slot, queries);
       const int lanes = tiling.lanes(queries);
-      kernels.multiply(scratch.scores, scratch.keys, scratch.queries[slot], visibility.keys, lanes, tiling.head_size,
-                       false, lookahead);
+      product.multiply(scratch.scores, scratch.keys, scratch.queries[slot], visibility.keys, lanes, lookahead);
       kernels.softmax_step(make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout),
                            state);
       kernels.multiply(state.output, scratch.values, scratch.scores, tiling.value_size, lanes, visibility.keys, true,
@@ -151,16 +153,13 @@ class Forward {
     if (tensors_.lse == nullptr && tensors_.lse_residual == nullptr) return;
     const int64_t first_row = tiling_.first_row(queries);
     for (int lane = 0; lane < queries.count; ++lane) {
-      float lse = -std::numeric_limits<float>::infinity();
-      float residual = 0;
+      SplitLse lse{-std::numeric_limits<float>::infinity(), 0};
       if (state.sum[lane] != 0) {
-        const double maximum = state.maximum[lane];
-        const double logarithm = std::log(double{state.sum[lane]});
-        lse = float(maximum + logarithm);
-        residual = float(maximum - lse + logarithm);
+        lse = SplitLse::of_sum(state.maximum[lane], std::log(double{state.sum[lane]}));
+        if (tiling_.bytes() != nullptr) lse = lse.shifted(shifts_of(tiling_, state)[lane]);
       }
-      if (tensors_.lse != nullptr) tensors_.lse[first_row + lane] = lse;
-      if (tensors_.lse_residual != nullptr) tensors_.lse_residual[first_row + lane] = residual;
+      if (tensors_.lse != nullptr) tensors_.lse[first_row + lane] = lse.value;
+      if (tensors_.lse_residual != nullptr) tensors_.lse_residual[first_row + lane] = lse.residual;
     }
   }
 
@@ -176,8 +175,9 @@ class Forward {
 
 }  // namespace
 
-size_t run_pass(const Tiling& tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
+size_t run_pass(Tiling tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
+  if (tiling.bytes() != nullptr) tiling.centres = find_centres(tiling, executor, workspace, measure_only);
   const Forward forward(tiling, tensors, workspace);
   if (!measure_only) forward.run(executor);
   return workspace.bytes();

@@ -30,13 +30,21 @@ struct Matrix {
 /// Kernels may touch a Matrix up to the next multiple of this many rows and words.
 constexpr int kPadding = 16;
 constexpr int kMaxTile = 256;
+constexpr int kMaxHeadSize = 512;
 
 /// How to pack a Block as an operand of `multiply`.
 struct OperandForm {
   bool sum_over_tokens;  // else over channels
   bool transposed;       // channels index the rows of the result
   bool finite;           // write 0 for NaN and infinity; only with sum_over_tokens
+  const float* centre;   // if not null, subtracted from each token; only with sum_over_tokens
 };
+
+// The four forms of a product's operand.
+constexpr OperandForm kLeftOverChannels{.sum_over_tokens = false, .transposed = false, .finite = false};
+constexpr OperandForm kRightOverChannels{.sum_over_tokens = false, .transposed = true, .finite = false};
+constexpr OperandForm kLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = false};
+constexpr OperandForm kRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = false};
 
 /// Scores, with a row for each key and a column for each query: the softmax then needs no sum across a vector.
 struct Scores {
@@ -101,6 +109,8 @@ struct Kernels {
   void (*pack)(const Block& from, OperandForm form, Matrix to);
   /// to = factor * from, or its transpose.
   void (*store)(Matrix from, bool transposed, float factor, const Block& to);
+  /// For each finite channel of one token, adds weight * value to its sum and `weight` to its weight.
+  void (*add_finite)(const Block& token, float weight, float* sums, float* weights);
 
   /// result (+)= left (rows x depth) * right (depth x columns).
   void (*multiply)(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
@@ -132,7 +142,25 @@ struct Kernels {
   void (*mask_gradient)(const Scores& scores, Matrix gradients, const RowTerms& terms);
 };
 
+constexpr int kBytesPerWord = 4;
+constexpr int kMaxByteChannels = 256;
+constexpr int kRowsAfterBytes = 2;
+
+/// Scores in 8 bits, which serve beside any Kernels of the same vector width:
+///   query . (key - centre) = query's scale * key's scale * (query's bytes . key's bytes)
+/// Both operands have a column for each token: its words of bytes, its scale and, for a key, where its sums start.
+struct ByteKernels {
+  const char* name;  // for `explain`
+
+  /// Also gives each query's dot product with the centre.
+  void (*quantise_queries)(const Block& from, int lanes, const float* centre, Matrix to, float* centre_dots);
+  void (*quantise_keys)(const Block& from, const float* centre, Matrix to);
+  /// The result is floats, with a row for each key.
+  void (*multiply)(Matrix result, Matrix keys, Matrix queries, int rows, int columns, int depth, Lookahead& lookahead);
+};
+
 // One for each file in targets/.
 extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kAmxKernels;
+extern const ByteKernels kAvx2ByteKernels, kAvx512ByteKernels;
 
 }  // namespace anyattn::cpu

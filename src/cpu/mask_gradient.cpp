@@ -6,6 +6,7 @@
 
 #include "cpu/passes.hpp"
 #include "cpu/rows.hpp"
+#include "cpu/score_product.hpp"
 #include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
@@ -15,20 +16,16 @@ constexpr int kSlots = 4;
 
 struct Scratch {
   Scratch(const Tiling& tiling, int slots, Workspace& workspace)
-      : keys(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.head_size).take(workspace)),
+      : keys(ScoreProduct(tiling).key_shape().take(workspace)),
         values(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.value_size).take(workspace)),
         scores(tiling.scores().take(workspace)),
         gradients(tiling.scores().take(workspace)),
         dropout(tiling.dropout().take(workspace)) {
     const Matrix spare = Rows::gradient_shape(tiling).take(workspace);
-    for (int i = 0; i < slots; ++i) {
-      queries[i] = tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.head_size).take(workspace);
-      rows[i] = Rows(tiling, spare, workspace);
-    }
+    for (int i = 0; i < slots; ++i) rows[i] = Rows(tiling, spare, workspace);
   }
 
   Matrix keys, values, scores, gradients, dropout;
-  std::array<Matrix, kSlots> queries{};
   std::array<Rows, kSlots> rows{};
 };
 
@@ -70,30 +67,27 @@ struct Steps {
   const Scratch& scratch;
   const Tensor& result;
   const Kernels& kernels = tiling.kernels;
+  ScoreProduct product{tiling};
 
   auto query_inputs() const { return Rows::inputs(tiling, tensors); }
   static const Tensor* query_result() { return nullptr; }
 
-  void begin(int slot, const Tile& queries) const {
-    kernels.pack(block_of(tiling.problem.query, queries), kRightOverChannels, scratch.queries[slot]);
-    scratch.rows[slot].begin(tiling, tensors, queries);
-  }
+  void begin(int slot, const Tile& queries) const { scratch.rows[slot].begin(tiling, tensors, queries); }
   void end(int /*slot*/, const Tile& /*queries*/) const {}
   void open(const Tile& /*keys*/) const {}
   void close(const Tile& /*keys*/) const {}
 
   void pack(const Tile& keys) const {
-    kernels.pack(block_of(tiling.problem.key, keys), kLeftOverChannels, scratch.keys);
+    product.pack_keys(keys, scratch.keys);
     kernels.pack(block_of(tiling.problem.value, keys), kLeftOverChannels, scratch.values);
   }
 
   void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
-    const auto multiply = [&](Matrix product, Matrix left, Matrix right, int depth) {
-      kernels.multiply(product, left, right, visibility.keys, tiling.lanes(queries), depth, false, lookahead);
-    };
-    multiply(scratch.scores, scratch.keys, scratch.queries[slot], tiling.head_size);
+    const int lanes = tiling.lanes(queries);
+    product.multiply(scratch.scores, scratch.keys, scratch.rows[slot].query, visibility.keys, lanes, lookahead);
     Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout);
-    multiply(scratch.gradients, scratch.values, scratch.rows[slot].gradient, tiling.value_size);
+    kernels.multiply(scratch.gradients, scratch.values, scratch.rows[slot].gradient, visibility.keys, lanes,
+                     tiling.value_size, false, lookahead);
     scratch.rows[slot].meet(tiling, tensors, queries, scores, scratch.gradients);
     kernels.mask_gradient(scores, scratch.gradients, scratch.rows[slot].terms);
     add_transposed(scratch.gradients, mask_block(result, queries, keys.first, visibility.keys));

@@ -50,7 +50,7 @@ size_t run_packed(const Tiling& tiling, const Tensors& tensors, const Executor& 
   size_t shared_bytes = 0;
   size_t first_short = 0;
   for (; first_short < regions.size() && cost(regions[first_short]) > fair_cost; ++first_short) {
-    const Tiling shared{problem, tiling.kernels, tiling.threads, regions[first_short]};
+    const Tiling shared{problem, tiling.set, tiling.threads, regions[first_short]};
     shared_bytes = std::max(shared_bytes, run_pass(shared, tensors, executor, workspace, measure_only));
   }
 
@@ -58,7 +58,7 @@ size_t run_packed(const Tiling& tiling, const Tensors& tensors, const Executor& 
   const auto run_unit = [&](Region region, int64_t unit, Workspace own, bool measure) {
     region.first_unit = unit;
     region.units = 1;
-    return int64_t(run_pass(Tiling{problem, tiling.kernels, 1, region}, tensors, alone, own, measure));
+    return int64_t(run_pass(Tiling{problem, tiling.set, 1, region}, tensors, alone, own, measure));
   };
   int64_t own_bytes = 0;
   for (size_t i = first_short; i < regions.size(); ++i) {

@@ -9,9 +9,9 @@ namespace anyattn::cpu {
 // Each returns the bytes of workspace that it needs. With `measure_only` it does nothing else.
 
 /// The tiling's region, as one sequence.
-size_t run_pass(const Tiling& tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
+size_t run_pass(Tiling tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only);
-size_t run_pass(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
+size_t run_pass(Tiling tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only);
 
 /// `run_pass` for each packed sequence. Even measuring reads where they start.

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/score_product.hpp"
 #include "cpu/visibility.hpp"
 
 namespace anyattn::cpu {
@@ -16,14 +17,17 @@ float correction_for(float residual) { return std::abs(residual) < 1e-4F ? 1 - r
 }  // namespace
 
 Rows::Rows(const Tiling& tiling, Matrix spare, Workspace& workspace)
-    : gradient(gradient_shape(tiling).take(workspace)), spare_(spare) {
-  for (float** array : {&terms.lse, &terms.correction, &terms.delta, &terms.mean, &totals_}) {
+    : query(ScoreProduct(tiling).query_shape().take(workspace)),
+      gradient(gradient_shape(tiling).take(workspace)),
+      spare_(spare) {
+  for (float** array : {&terms.lse, &terms.correction, &terms.delta, &terms.mean, &totals_, &shifts_}) {
     *array = workspace.take<float>(tiling.tile_queries);
   }
   one_key_tile_ = workspace.take<bool>(1);
 }
 
 void Rows::begin(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
+  ScoreProduct(tiling).pack_queries(queries, query, shifts_);
   tiling.kernels.pack(block_of(tensors.grad_output, queries), kRightOverChannels, gradient);
   const int64_t first_row = tiling.first_row(queries);
   const int lanes = tiling.lanes(queries);
@@ -33,8 +37,10 @@ void Rows::begin(const Tiling& tiling, const BackwardTensors& tensors, const Til
       terms.lse[lane] = kInfinity;  // makes every probability 0
       terms.correction[lane] = 0;
     } else {
-      terms.lse[lane] = tensors.lse[row];
-      terms.correction[lane] = tensors.lse_residual != nullptr ? correction_for(tensors.lse_residual[row]) : 1;
+      SplitLse lse{tensors.lse[row], tensors.lse_residual != nullptr ? tensors.lse_residual[row] : 0};
+      if (tiling.bytes() != nullptr) lse = lse.shifted(-shifts_[lane]);
+      terms.lse[lane] = lse.value;
+      terms.correction[lane] = correction_for(lse.residual);
     }
   }
   *one_key_tile_ = !sees_several_key_tiles(tiling, queries);

@@ -1,4 +1,4 @@
-// What the backward keeps for a tile of queries: the output's gradient, and each query's terms.
+// What the backward keeps for a tile of queries: the queries, the output's gradient, and each query's terms.
 //
 // delta = sum(P dP) = sum(dO O). The second form needs no pass over the keys, but its rounding differs from that of
 // dP, so a row of dS does not quite sum to 0, and an offset that all keys share multiplies the rest into dQ. That
@@ -30,6 +30,7 @@ class Rows {
   void meet(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Scores& scores,
             Matrix gradients) const;
 
+  Matrix query{};     // for a ScoreProduct
   Matrix gradient{};  // of the output, as a right operand over its channels
   RowTerms terms{};
 
@@ -39,6 +40,7 @@ class Rows {
 
   Matrix spare_{};
   float* totals_ = nullptr;  // of each query's probabilities
+  float* shifts_ = nullptr;  // see score_product.hpp
   bool* one_key_tile_ = nullptr;
 };
 

@@ -18,17 +18,26 @@ std::vector<InstructionSet> find_available() {
   std::vector<InstructionSet> sets{{"scalar", &kScalarKernels, &kScalarKernels}};
 #if defined(ANYATTN_HAS_AVX2)
   const Features features = detect_features();
-  if (features.avx2) sets.insert(sets.begin(), {"avx2", &kAvx2Kernels, &kAvx2Kernels});
-  if (features.avx512) sets.insert(sets.begin(), {"avx512", &kAvx512Kernels, &kAvx512Kernels});
+  const ByteKernels* narrow_bytes = nullptr;
+  const ByteKernels* wide_bytes = nullptr;
+#if defined(ANYATTN_HAS_AVX_VNNI)
+  if (features.avx_vnni) narrow_bytes = &kAvx2ByteKernels;
+#endif
+#if defined(ANYATTN_HAS_AVX512_VNNI)
+  if (features.avx512_vnni) wide_bytes = &kAvx512ByteKernels;
+#endif
+  if (features.avx2) sets.insert(sets.begin(), {"avx2", &kAvx2Kernels, &kAvx2Kernels, narrow_bytes});
+  if (features.avx512) sets.insert(sets.begin(), {"avx512", &kAvx512Kernels, &kAvx512Kernels, wide_bytes});
 #endif
 #if defined(ANYATTN_HAS_AVX512_BF16)
   // Intel's bf16 dot product is no faster than two float32 FMAs, which are more accurate. AMD's is twice as fast.
   if (features.avx512_bf16) {
-    sets.insert(sets.begin() + (features.intel ? 1 : 0), {"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Kernels});
+    sets.insert(sets.begin() + (features.intel ? 1 : 0),
+                {"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Kernels, wide_bytes});
   }
 #endif
 #if defined(ANYATTN_HAS_AMX)
-  if (features.amx) sets.insert(sets.begin(), {"amx", &kAvx512Kernels, &kAmxKernels});
+  if (features.amx) sets.insert(sets.begin(), {"amx", &kAvx512Kernels, &kAmxKernels, wide_bytes, true});
 #endif
   return sets;
 }

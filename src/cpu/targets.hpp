@@ -11,6 +11,8 @@ struct InstructionSet {
   const char* name;
   const Kernels* floats;
   const Kernels* bfloat16;
+  const ByteKernels* bytes = nullptr;  // null without VNNI
+  bool has_tiles = false;              // for bf16
 
   const Kernels& kernels(DType dtype) const { return dtype == DType::bfloat16 ? *bfloat16 : *floats; }
 };

@@ -7,6 +7,7 @@
 #include "core/workspace.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/simd/float_mode.hpp"
+#include "cpu/targets.hpp"
 
 namespace anyattn::cpu {
 
@@ -34,12 +35,6 @@ inline Block mask_block(const Tensor& mask, const Tile& queries, int64_t first_k
   return {corner, mask.dtype, mask.strides[2], mask.strides[3], queries.count, keys};
 }
 
-// The four forms of a product's operand.
-constexpr OperandForm kLeftOverChannels{.sum_over_tokens = false, .transposed = false, .finite = false};
-constexpr OperandForm kRightOverChannels{.sum_over_tokens = false, .transposed = true, .finite = false};
-constexpr OperandForm kLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = false};
-constexpr OperandForm kRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = false};
-
 /// The size of a Matrix.
 struct Shape {
   int64_t rows, stride;
@@ -60,12 +55,15 @@ struct Tiling {
   static constexpr int kMaxSlots = 8;
 
   const Problem& problem;
-  const Kernels& kernels;
+  const InstructionSet& set;
   int threads;
   Region region{0, problem.batch* problem.kv_heads, 0, problem.queries, 0, problem.keys};
   /// If not null, for each unit and query tile: whether its low mask entries hide their keys. See low_entries.hpp.
   const bool* low_entries_hide = nullptr;
+  /// If not null, a row for each unit, which zeros pad. See centres.hpp.
+  Matrix centres{};
 
+  const Kernels& kernels = set.kernels(problem.dtype());
   int head_size = int(problem.head_size);
   int value_size = int(problem.value_size);
   int64_t units = region.units;
@@ -79,6 +77,11 @@ struct Tiling {
   int64_t query_tiles = tiles_per_head * problem.group();
   int64_t key_tiles = ceil_div(region.keys, tile_keys);
 
+  /// Null unless the scores are in 8 bits.
+  const ByteKernels* bytes() const { return problem.precision == Precision::exact ? nullptr : set.bytes; }
+  const float* centre(int64_t unit) const {
+    return centres.data == nullptr ? nullptr : centres.data + unit * centres.stride;
+  }
   int64_t query_rows() const { return region.units * problem.group() * region.queries; }
   static int fitted(int largest, int64_t tokens) {
     constexpr int kStep = 2 * kPadding;

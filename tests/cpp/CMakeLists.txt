@@ -1,7 +1,8 @@
 enable_language(C)
 find_package(GTest REQUIRED)
 
-set(suites abi_test.cpp cpu_test.cpp dropout_test.cpp executor_test.cpp mask_test.cpp packed_test.cpp)
+set(suites abi_test.cpp centre_test.cpp cpu_test.cpp dropout_test.cpp executor_test.cpp int8_test.cpp mask_test.cpp
+           packed_test.cpp)
 add_executable(anyattn_tests ${suites} call.cpp cpu_fixture.cpp header_test.c reference.cpp)
 set_target_properties(anyattn_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(anyattn_tests PRIVATE anyattn_objects GTest::gtest_main)

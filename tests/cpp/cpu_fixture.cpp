@@ -28,8 +28,15 @@ void expect_close_lse(const Call& call, const Values& exact, const Values& plain
   }
 }
 
-std::string case_name(const testing::TestParamInfo<Cpu::ParamType>& info) {
-  return std::get<0>(info.param) + std::array{"", "_float32", "_float16", "_bfloat16"}[std::get<1>(info.param)];
+/// Some sequences are empty, and some tokens at either end may belong to none.
+std::vector<int32_t> random_starts(Call& call, int64_t sequences, int64_t tokens) {
+  std::vector<int32_t> starts(sequences + 1);
+  for (int32_t& start : starts) start = int32_t(call.pick(tokens + 1));
+  if (call.pick(3) != 0) starts.front() = 0;
+  if (call.pick(3) != 0) starts.back() = int32_t(tokens);
+  if (sequences > 2 && call.pick(2) == 0) starts[1] = starts[2];
+  std::sort(starts.begin(), starts.end());
+  return starts;
 }
 
 INSTANTIATE_TEST_SUITE_P(Floats, Cpu,
@@ -42,6 +49,10 @@ INSTANTIATE_TEST_SUITE_P(Pairs, Cpu,
                          case_name);
 
 }  // namespace
+
+std::string case_name(const testing::TestParamInfo<Cpu::ParamType>& info) {
+  return std::get<0>(info.param) + std::array{"", "_float32", "_float16", "_bfloat16"}[std::get<1>(info.param)];
+}
 
 void Cpu::SetUp() {
   const std::string target = std::get<0>(GetParam());
@@ -62,6 +73,8 @@ Spread errors(const Values& values, const Values& expected) {
   }
   return {spread.largest, std::sqrt(spread.typical)};
 }
+
+double typical_size(const Values& values) { return errors(values, Values(values.size())).typical; }
 
 void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype) {
   const Spread size = errors(exact, Values(exact.size()));
@@ -132,6 +145,24 @@ void add_random_mask(Call& call, anyattn_dtype type) {
     return biased ? call.normal() : 0;
   };
   call.set_mask(type, random_mask_shape(call), entry, kLayouts[call.pick(5)]);
+}
+
+void pack_randomly(Call& call) {
+  const int64_t sequences = call.pick(call.pick(4) == 0 ? 40 : 5);
+  call.query_starts = random_starts(call, sequences, call.sizes.queries);
+  call.key_starts = random_starts(call, sequences, call.sizes.keys);
+}
+
+void make_offset_inputs(Call& call) {
+  const int64_t channels = call.sizes.head_size;
+  // Gives the scores a standard deviation of 2.
+  const double spread = std::sqrt(2 / std::sqrt(double(channels - 4 + 4 * 625) / double(channels)));
+  const auto draw = [&](const Index& at) { return call.normal() * spread * (at[3] < 4 ? 5 : 1); };
+  Values shared(channels + call.sizes.value_size);
+  for (double& value : shared) value = call.normal();
+  call.query.fill(draw);
+  call.key.fill([&](const Index& at) { return draw(at) + 10 * shared[at[3]]; });
+  call.value.fill([&](const Index& at) { return call.normal() + 3 * shared[channels + at[3]]; });
 }
 
 }  // namespace anyattn::test

@@ -17,6 +17,8 @@ class Cpu : public testing::TestWithParam<std::tuple<std::string, anyattn_dtype>
   static anyattn_dtype dtype() { return std::get<1>(GetParam()); }
 };
 
+std::string case_name(const testing::TestParamInfo<Cpu::ParamType>& info);
+
 /// The largest and the root-mean-square size of some numbers. A NaN makes the second NaN.
 struct Spread {
   double largest = 0, typical = 0;
@@ -24,6 +26,7 @@ struct Spread {
 
 /// Of values - expected, where equal infinities agree.
 Spread errors(const Values& values, const Values& expected);
+double typical_size(const Values& values);
 
 /// The "exact" promise: at most twice the error of plain operations, plus a floor of the dtype's rounding.
 void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype);
@@ -40,5 +43,9 @@ Call random_call(anyattn_dtype dtype, unsigned seed, int64_t most_batches = 2);
 /// The scores' shape, with some axes drawn to be 1.
 Index random_mask_shape(Call& call);
 void add_random_mask(Call& call, anyattn_dtype type);
+void pack_randomly(Call& call);
+
+/// Like a trained model's: four large channels in the queries and keys, and offsets that all keys and all values share.
+void make_offset_inputs(Call& call);
 
 }  // namespace anyattn::test

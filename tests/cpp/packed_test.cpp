@@ -1,5 +1,4 @@
 // Packed sequences on the cpu back end.
-#include <algorithm>
 #include <cmath>
 
 #include "cpu_fixture.hpp"
@@ -7,24 +6,11 @@
 namespace anyattn::test {
 namespace {
 
-/// Some sequences are empty, and some tokens at either end may belong to none.
-std::vector<int32_t> random_starts(Call& call, int64_t sequences, int64_t tokens) {
-  std::vector<int32_t> starts(sequences + 1);
-  for (int32_t& start : starts) start = int32_t(call.pick(tokens + 1));
-  if (call.pick(3) != 0) starts.front() = 0;
-  if (call.pick(3) != 0) starts.back() = int32_t(tokens);
-  if (sequences > 2 && call.pick(2) == 0) starts[1] = starts[2];
-  std::sort(starts.begin(), starts.end());
-  return starts;
-}
-
 TEST_P(Cpu, RandomPackedCalls) {
   for (unsigned seed = 200; seed < 250; ++seed) {
     SCOPED_TRACE(seed);
     Call call = random_call(dtype(), seed, 1);
-    const int64_t sequences = call.pick(call.pick(4) == 0 ? 40 : 5);
-    call.query_starts = random_starts(call, sequences, call.sizes.queries);
-    call.key_starts = random_starts(call, sequences, call.sizes.keys);
+    pack_randomly(call);
     if (call.pick(3) == 0) call.set_dropout(0.3);
     expect_exact(call);
   }

@@ -22,6 +22,25 @@ static ANYATTN_INLINE void advance(Lookahead& lookahead, int lines) {
 }
 
 /// Rows x Vectors sums stay in registers. Each step loads Vectors vectors and Rows words for Rows * Vectors products.
+template <class Format, int Rows, int Vectors, class Left>
+ANYATTN_INLINE void add_products(typename Format::V (&sums)[Rows * Vectors], const Left& left, Matrix right,
+                                 int words) {
+  using V = typename Format::V;
+  for (int word = 0; word < words; ++word) {
+    V columns[Vectors];
+    ANYATTN_UNROLL
+    for (int i = 0; i < Vectors; ++i) columns[i] = V::load(at(right, word, i * V::kLanes));
+    ANYATTN_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const V factor = V::all(left(row, word));
+      ANYATTN_UNROLL
+      for (int i = 0; i < Vectors; ++i) {
+        sums[row * Vectors + i] = Format::dot(factor, columns[i], sums[row * Vectors + i]);
+      }
+    }
+  }
+}
+
 template <class Format, int Rows, int Vectors>
 ANYATTN_INLINE void multiply_block(Matrix result, Matrix left, Matrix right, int words, bool accumulate) {
   using V = typename Format::V;
@@ -32,19 +51,8 @@ ANYATTN_INLINE void multiply_block(Matrix result, Matrix left, Matrix right, int
     ANYATTN_UNROLL
     for (int i = 0; i < Vectors; ++i) sums[row * Vectors + i] = V::all(0);
   }
-  for (int word = 0; word < words; ++word) {
-    V columns[Vectors];
-    ANYATTN_UNROLL
-    for (int i = 0; i < Vectors; ++i) columns[i] = V::load(at(right, word, i * V::kLanes));
-    ANYATTN_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const V factor = V::all(*at(left, row, word));
-      ANYATTN_UNROLL
-      for (int i = 0; i < Vectors; ++i) {
-        sums[row * Vectors + i] = Format::dot(factor, columns[i], sums[row * Vectors + i]);
-      }
-    }
-  }
+  add_products<Format, Rows, Vectors>(
+      sums, [&](int row, int word) { return *at(left, row, word); }, right, words);
   ANYATTN_UNROLL
   for (int row = 0; row < Rows; ++row) {
     ANYATTN_UNROLL

@@ -88,7 +88,8 @@ ANYATTN_FLATTEN void pack_as(const Block from, OperandForm form, Matrix to) {
           [&]<bool Plain>(int word, int column) {
             V values[kPerWord];
             for (int i = 0; i < kPerWord; ++i) {
-              const V value = read_words<Floats<V>, T, Plain>(from, word * kPerWord + i, column);
+              V value = read_words<Floats<V>, T, Plain>(from, word * kPerWord + i, column);
+              if (form.centre != nullptr) value = value - V::load(form.centre + column);
               values[i] = form.finite ? if_equal(value * V::all(0), V::all(0), value, V::all(0)) : value;
             }
             return Format::join_across(values);
@@ -136,6 +137,18 @@ template <class Format>
 void store(Matrix from, bool transposed, float factor, const Block& to) {
   with_element<Format>(
       to.dtype, [&](auto element) { store_as<typename Format::V, decltype(element)>(from, transposed, factor, to); });
+}
+
+template <class V>
+void add_finite(const Block& token, float weight, float* sums, float* weights) {
+  const V zero = V::all(0);
+  with_element<Floats<V>>(token.dtype, [&](auto element) {
+    for (int column = 0; column < token.columns; column += V::kLanes) {
+      const V value = read_words<Floats<V>, decltype(element)>(token, 0, column);
+      (V::load(sums + column) + if_equal(value * zero, zero, value * V::all(weight), zero)).store(sums + column);
+      (V::load(weights + column) + if_equal(value * zero, zero, V::all(weight), zero)).store(weights + column);
+    }
+  });
 }
 
 }  // namespace anyattn::cpu

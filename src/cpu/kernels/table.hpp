@@ -25,6 +25,7 @@ constexpr Kernels make_kernels(const char* arithmetic) {
       .leave = [] {},
       .pack = pack<Format>,
       .store = store<Format>,
+      .add_finite = add_finite<V>,
       .multiply = multiply<Format>,
       .column_dots = column_dots<Format>,
       .divide_columns = divide_columns<V>,

@@ -18,6 +18,7 @@ namespace anyattn::cpu {
 
 struct Features {
   bool intel = false, avx2 = false, avx512 = false, avx512_bf16 = false, amx = false;
+  bool avx_vnni = false, avx512_vnni = false;
 };
 
 namespace x86 {
@@ -70,6 +71,7 @@ inline Features detect_features() {
   constexpr int kFma = 12, kOsxsave = 27, kAvx = 28, kF16c = 29;
   constexpr int kAvx2 = 5, kAvx512F = 16, kAvx512Dq = 17, kAvx512Bw = 30, kAvx512Vl = 31;
   constexpr int kAvx512Bf16 = 5, kAmxBf16 = 22, kAmxTile = 24;
+  constexpr int kAvxVnni = 4, kAvx512Vnni = 11;
 
   Features features;
   const x86::Registers vendor = x86::cpuid(0, 0);
@@ -80,7 +82,10 @@ inline Features detect_features() {
   features.avx2 = has<kAvx2>(extended.ebx) && has<1, 2>(state);
   features.avx512 =
       features.avx2 && has<kAvx512F, kAvx512Dq, kAvx512Bw, kAvx512Vl>(extended.ebx) && has<5, 6, 7>(state);
-  features.avx512_bf16 = features.avx512 && extended.eax >= 1 && has<kAvx512Bf16>(x86::cpuid(7, 1).eax);
+  const uint32_t further = extended.eax >= 1 ? x86::cpuid(7, 1).eax : 0;
+  features.avx_vnni = features.avx2 && has<kAvxVnni>(further);
+  features.avx512_vnni = features.avx512 && has<kAvx512Vnni>(extended.ecx);
+  features.avx512_bf16 = features.avx512 && has<kAvx512Bf16>(further);
   features.amx =
       features.avx512_bf16 && has<kAmxBf16, kAmxTile>(extended.edx) && has<17, 18>(state) && x86::request_tiles();
   return features;
