@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+import anyattn
 from anyattn._explain import cpu_targets
 from exactness import check_exact, check_packed
 
@@ -56,6 +57,18 @@ class Rig:
 
     def check_packed(self, *inputs, **options):
         return check_packed(*inputs, backend=self.backend, **options)
+
+
+def _cpu_has_int8():
+    try:
+        anyattn.explain(*torch.empty(3, 1, 1, 8, 8), precision="int8", backend="cpu")
+    except NotImplementedError:
+        return False
+    return True
+
+
+CPU_HAS_INT8 = _cpu_has_int8()
+needs_vnni = pytest.mark.skipif(not CPU_HAS_INT8, reason="this processor has no VNNI")
 
 
 def mma(dtype, architecture=None):

@@ -1,6 +1,7 @@
 """`anyattn bench`: its checker, its timers, and the command from end to end."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -9,12 +10,15 @@ import torch
 from PIL import Image
 
 import anyattn
+from anyattn._explain import compile_for
 from anyattn.cli import main
 from anyattn.cli.bench import check, timing
 from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, Case, make_call, make_inputs
 from anyattn.cli.bench.check import NAMES, Checker
 from anyattn.cli.bench.memory import peak_bytes
+from anyattn.cli.bench.precompile import Job, compile_all
 from anyattn.cli.bench.timing import GraphTimer, median_seconds
+from rigs import needs_vnni
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PLAIN = Case("plain", 2, 3, 150, 77, 40)
@@ -23,7 +27,7 @@ CAUSAL = Case("causal", 1, 2, 100, 130, 64, causal=True)
 TINY = ["bench", "--device", "cpu", "--shape", "1,2,64,77,40", "--rounds", "1"]
 
 
-def exact(query, key, value, attn_mask=None, is_causal=False, scale=None, backend=None, deterministic=None):
+def exact(query, key, value, attn_mask=None, is_causal=False, scale=None):
     scores = query.double() @ key.double().mT * (scale or query.shape[-1] ** -0.5)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
@@ -83,6 +87,43 @@ def test_checker_catches_a_dropped_mask(case):
     assert not Checker(inputs)([exact(inputs.query, inputs.key, inputs.value)]).ok
 
 
+@pytest.mark.parametrize(
+    ("precision", "limits"), [("int8", (1.5, 2, 2, 2)), ("int8_fp8", (5.5, 4, 4, 2.5))], ids=["int8", "int8_fp8"]
+)
+@pytest.mark.parametrize("index", range(4), ids=NAMES)
+def test_checker_holds_each_head_to_the_limits_of_8_bits(precision, limits, index):
+    inputs = make_inputs(Case("long", 1, 2, 600, 600, 16), torch.float32, "cpu")
+    checker = Checker(inputs)
+    for share in (0.9, 1.1):
+        results = make_call(exact, inputs, backward=True)()
+        results[index][0, 1] *= 1 + share * limits[index] / 100
+        assert checker(results, precision).shares[NAMES[index]] == pytest.approx(share, abs=0.01)
+    results = make_call(exact, inputs, backward=True)()
+    results[index][0, 0, 5, 3] += results[index][0, 0].abs().max() / 3
+    assert not checker(results, precision).ok
+
+
+@needs_vnni
+@pytest.mark.parametrize(("forcing", "ran"), [([], "exact"), (["--backend", "cpu"], "int8")])
+def test_each_precision_gets_rows_that_say_what_ran(forcing, ran, tmp_path, capsys):
+    options = ["--dtypes", "bf16", "--peers", "flash", "--passes", "training", "--precision", "exact", "int8_fp8"]
+    outputs = ["--json", str(tmp_path / "b.json"), "--plot", str(tmp_path / "b.svg")]
+    assert main([*TINY, *options, *forcing, *outputs]) == 0
+    first, second = json.loads((tmp_path / "b.json").read_text())["rows"]
+    assert (first["precision"], second["allowed_precision"], second["precision"]) == ("exact", "int8_fp8", ran)
+    assert second["speedup_over_exact"] == pytest.approx(second["speedup"] / first["speedup"])
+    assert re.search(f"bfloat16 with int8_fp8.*vs exact.* cpu +{ran} ", capsys.readouterr().out, re.DOTALL)
+
+
+def test_compiling_ahead_covers_the_calls_and_skips_the_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
+    jobs = [Job(MASKED, dtype, False, "hopper", "int8") for dtype in ("float32", "float16")]
+    compile_all(jobs, torch.device("cpu"), 90)
+    compiled, inputs = set(tmp_path.iterdir()), make_inputs(MASKED, torch.float16, "cpu")
+    assert "quantise" in compile_for(90, inputs.query, inputs.key, inputs.value, inputs.mask, **jobs[1].options)
+    assert set(tmp_path.iterdir()) == compiled
+
+
 def test_candidates_take_turns_and_give_medians():
     order = []
 
@@ -133,14 +174,15 @@ def test_command_names_the_back_end_that_served(tmp_path):
     assert {row["backend"] for row in json.loads((tmp_path / "b.json").read_text())["rows"]} == {"sliced"}
 
 
-def test_deterministic_mode_reaches_anyattn_and_the_results(tmp_path, monkeypatch):
-    def attention(*tensors, deterministic, **options):
-        assert deterministic
+@pytest.mark.parametrize(("option", "mode"), [("--deterministic", "deterministic"), ("--centre-keys", "centre_keys")])
+def test_a_mode_reaches_anyattn_and_the_results(option, mode, tmp_path, monkeypatch):
+    def attention(*tensors, **options):
+        assert options.pop(mode)
         return exact(*tensors, **options)
 
     monkeypatch.setattr(anyattn, "attention", attention)
-    assert main([*TINY, "--dtypes", "fp32", "--peers", "--deterministic", "--json", str(tmp_path / "b.json")]) == 0
-    assert json.loads((tmp_path / "b.json").read_text())["method"]["deterministic"]
+    assert main([*TINY, "--dtypes", "fp32", "--peers", option, "--json", str(tmp_path / "b.json")]) == 0
+    assert json.loads((tmp_path / "b.json").read_text())["method"][mode]
 
 
 def test_one_peer_gives_its_own_speed_ups(tmp_path, capsys):

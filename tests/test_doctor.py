@@ -11,8 +11,9 @@ import anyattn
 from anyattn import _native
 from anyattn._explain import compile_for
 from anyattn.cli import main
-from anyattn.cli.doctor import command, survey, warm
+from anyattn.cli.doctor import checks, command, survey, warm
 from anyattn.cli.doctor.families import LAYERS, checked_case
+from rigs import needs_vnni
 
 QUICK = ["doctor", "--dtypes", "bf16", "--seed", "0"]
 CARD = "CUDA 12.4\ncuda:0: sm_86, 28 multiprocessors, 99 KiB of shared memory"
@@ -48,7 +49,8 @@ def machine(tmp_path, monkeypatch):
 def test_a_healthy_cpu_passes_at_every_head_size(cache, capsys):
     assert main(["doctor", "--device", "cpu", "--seed", "0"]) == 0
     report = capsys.readouterr().out
-    assert report.count("ok cpu") == 3 * len(LAYERS) == anyattn.stats()["cpu", "exact"]
+    assert report.count("ok cpu") == anyattn.stats().total()
+    assert anyattn.stats()["cpu", "exact"] == 3 * len(LAYERS)
     assert {layer.case.head_size for layer in LAYERS} == {40, 64, 72, 80, 128, 160, 512}
     for fact in (torch.__version__, anyattn.__version__, "scalar", "driver", "nvrtc", str(cache)):
         assert fact in report
@@ -74,6 +76,7 @@ def halve_gradient(tensor):
     ids=["output", "backward alone", "mask"],
 )
 def test_a_wrong_result_is_reported(spoil, where, count, monkeypatch, capsys):
+    monkeypatch.setattr(checks, "EIGHT_BITS", ())
     attention = anyattn.attention
     monkeypatch.setattr(anyattn, "attention", lambda q, k, v, attn_mask, **_: attention(*spoil(q, k, v, attn_mask)))
     assert main([*QUICK, "--device", "cpu"]) == 1
@@ -84,6 +87,21 @@ def test_a_wrong_result_is_reported(spoil, where, count, monkeypatch, capsys):
     assert "Every result is right" not in report
 
 
+@needs_vnni
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (1.05, 1)])
+def test_8_bits_are_checked_in_the_layers_that_would_use_them(factor, status, monkeypatch, capsys):
+    attention = anyattn.attention
+
+    def spoilt(*tensors, **options):
+        return attention(*tensors, **options) * (factor if "precision" in options else 1)
+
+    monkeypatch.setattr(anyattn, "attention", spoilt)
+    monkeypatch.setattr(command, "LAYERS", [layer for layer in LAYERS if layer.case.name in ("wan-480p", "sdxl-cross")])
+    assert main(["doctor", "--dtypes", "fp16", "--seed", "0", "--device", "cpu"]) == status
+    assert anyattn.stats() == {("cpu", "exact"): 2, ("cpu", "int8"): 1}
+    assert ("Wan self 128 int8, in cpu" in capsys.readouterr().out) == bool(status)
+
+
 def test_an_error_is_reported_once_with_its_remedy(monkeypatch, capsys):
     monkeypatch.setenv("ANYATTN_CPU_TARGET", "avx3")
     assert main([*QUICK, "--device", "cpu"]) == 1
@@ -92,6 +110,7 @@ def test_an_error_is_reported_once_with_its_remedy(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("narrowest", "status", "message"), [(512, 0, "right but slow"), (1, 1, "no fused kernels")])
 def test_unfused_calls_are_named(narrowest, status, message, monkeypatch, capsys):
+    monkeypatch.setattr(checks, "EIGHT_BITS", ())
     attention = anyattn.attention
 
     def partly_sliced(query, *arguments, **options):
@@ -164,7 +183,8 @@ def test_a_healthy_gpu_passes_and_its_cache_is_warm(cache, capsys, monkeypatch):
     monkeypatch.setattr(warm, "OTHER_LEVELS", ())
     assert main([*QUICK, "--device", "cuda"]) == 0
     report = capsys.readouterr().out
-    assert (report.count("ok hopper"), report.count("ok mma")) == (2, 1)
+    assert (anyattn.stats()["hopper", "exact"], anyattn.stats()["mma", "exact"]) == (2, 1)
+    assert report.count("ok hopper") + report.count("ok mma") == anyattn.stats().total()
     assert torch.cuda.get_device_name(0) in report
     warmed = set(cache.iterdir())
     query = torch.empty(1, 24, 4608, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)

@@ -5,7 +5,8 @@
 
 A sweep names a back end, a direction, a dtype, cases (of `anyattn bench`, or shapes as BxHxLxSxD), and the values to
 try for fields of the tuning in that back end's backend.cpp. Every combination is tried; other fields keep the planner's
-choice. A file holds one sweep a line. Without a GPU it only compiles, and reports spills and serialised products.
+choice. A dtype may carry a precision, as in bfloat16/int8. A file holds one sweep a line. Without a GPU it only
+compiles, and reports spills and serialised products.
 """
 
 import argparse
@@ -99,7 +100,7 @@ def time_tunings(task: Task, complaints: dict[str, str]) -> None:
         except RuntimeError as error:
             print(tuning, error)
             continue
-        verdict = check(timer.results)
+        verdict = check(timer.results, task.precision)
         timers[tuning] = timer
         notes[tuning] = complaint + ("" if verdict.ok else f" WRONG: {verdict}")
     seconds = median_seconds(timers, rounds=3)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._call import Call, Options, read_backend, read_number, read_precision, read_window
 from ._layout import compact, split_into_calls
-from ._native import CAUSAL, DETERMINISTIC, HAS_SCALE, HAS_WINDOW, MASK_GRADIENT, NEEDS_BACKWARD
+from ._native import CAUSAL, CENTRE_KEYS, DETERMINISTIC, HAS_SCALE, HAS_WINDOW, MASK_GRADIENT, NEEDS_BACKWARD
 
 
 def read_arguments(
@@ -21,6 +21,7 @@ def read_arguments(
     scale: float | None,
     enable_gqa: bool,
     precision: str | None,
+    centre_keys: bool,
     deterministic: bool | None,
     window: tuple[int, int] | None,
     softcap: float | None,
@@ -61,6 +62,8 @@ def read_arguments(
             flags |= NEEDS_BACKWARD
     if torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic:
         flags |= DETERMINISTIC
+    if centre_keys:
+        flags |= CENTRE_KEYS
     options = Options(
         flags if scale is None else flags | HAS_SCALE,
         0 if backend is None else read_backend(backend),

@@ -27,6 +27,7 @@ def attention(
     scale: float | None = ...,
     enable_gqa: bool = ...,
     precision: str | None = ...,
+    centre_keys: bool = ...,
     deterministic: bool | None = ...,
     window: tuple[int, int] | None = ...,
     softcap: float | None = ...,
@@ -47,6 +48,7 @@ def attention(
     scale: float | None = ...,
     enable_gqa: bool = ...,
     precision: str | None = ...,
+    centre_keys: bool = ...,
     deterministic: bool | None = ...,
     window: tuple[int, int] | None = ...,
     softcap: float | None = ...,
@@ -66,6 +68,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     precision: str | None = None,
+    centre_keys: bool = False,
     deterministic: bool | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -78,6 +81,8 @@ def attention(
 
     Args:
         precision: The lowest precision allowed: "exact" (the default), "int8" or "int8_fp8".
+        centre_keys: Keep an offset that the keys share from magnifying rounding errors in the query's gradient.
+            It slows the backward a little. The 8-bit precisions always do it.
         deterministic: Give the same bits in every run. Defaults to torch.are_deterministic_algorithms_enabled().
         window: (left, right). Query i sees the keys i - left <= j <= i + right; -1 leaves a side open.
         softcap: Scores become softcap * tanh(score / softcap), before the mask is added.
@@ -86,7 +91,7 @@ def attention(
     """
     calls, leading = read_arguments(
         query, key, value, attn_mask, dropout_p, is_causal,
-        scale, enable_gqa, precision, deterministic, window, softcap, backend,
+        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
     )  # fmt: skip
     run = choose_route(calls[0])
     if leading is None:

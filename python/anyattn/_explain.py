@@ -57,6 +57,7 @@ def _first_call(
     scale: float | None = None,
     enable_gqa: bool = False,
     precision: str | None = None,
+    centre_keys: bool = False,
     deterministic: bool | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -65,6 +66,6 @@ def _first_call(
 ) -> Call:
     calls, _ = read_arguments(
         query, key, value, attn_mask, dropout_p, is_causal,
-        scale, enable_gqa, precision, deterministic, window, softcap, backend,
+        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
     )  # fmt: skip
     return calls[0]

@@ -10,6 +10,7 @@ HAS_WINDOW: int
 NEEDS_BACKWARD: int
 MASK_GRADIENT: int
 DETERMINISTIC: int
+CENTRE_KEYS: int
 
 def version() -> str: ...
 def cpu_targets() -> str: ...

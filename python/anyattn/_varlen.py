@@ -25,6 +25,7 @@ def attention_varlen(
     scale: float | None = ...,
     enable_gqa: bool = ...,
     precision: str | None = ...,
+    centre_keys: bool = ...,
     deterministic: bool | None = ...,
     window: tuple[int, int] | None = ...,
     softcap: float | None = ...,
@@ -48,6 +49,7 @@ def attention_varlen(
     scale: float | None = ...,
     enable_gqa: bool = ...,
     precision: str | None = ...,
+    centre_keys: bool = ...,
     deterministic: bool | None = ...,
     window: tuple[int, int] | None = ...,
     softcap: float | None = ...,
@@ -70,6 +72,7 @@ def attention_varlen(
     scale: float | None = None,
     enable_gqa: bool = True,
     precision: str | None = None,
+    centre_keys: bool = False,
     deterministic: bool | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -86,7 +89,7 @@ def attention_varlen(
     """
     calls, _ = read_arguments(
         _as_batch("query", query), _as_batch("key", key), _as_batch("value", value), None, dropout_p, is_causal,
-        scale, enable_gqa, precision, deterministic, window, softcap, backend,
+        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
     )  # fmt: skip
     query_starts = _read_starts("cu_seqlens_q", cu_seqlens_q, query)
     key_starts = _read_starts("cu_seqlens_k", cu_seqlens_k, query)

@@ -190,6 +190,7 @@ void define_constants(nb::module_& module) {
   module.attr("NEEDS_BACKWARD") = int(ANYATTN_NEEDS_BACKWARD);
   module.attr("MASK_GRADIENT") = int(ANYATTN_MASK_GRADIENT);
   module.attr("DETERMINISTIC") = int(ANYATTN_DETERMINISTIC);
+  module.attr("CENTRE_KEYS") = int(ANYATTN_CENTRE_KEYS);
 }
 
 void define_module(nb::module_& module) {

@@ -12,6 +12,11 @@ from anyattn.cli.bench.cases import Inputs
 
 NAMES = ("output", "grad_query", "grad_key", "grad_value")
 
+# The L2 error of a head that each 8-bit precision may have on normal inputs, as a share of the true result.
+_EIGHT_BIT_LIMITS = {"int8": (0.015, 0.02, 0.02, 0.02), "int8_fp8": (0.055, 0.04, 0.04, 0.025)}
+# One element may be off by this many such shares of the largest one.
+_OUTLIER_SHARES = 4
+
 # Counts of scores: how many a check may cover (beyond the first and last head), and how many it holds at a time.
 _SAMPLED_SCORES = {"cpu": 1 << 22, "cuda": 1 << 27}
 _BLOCK_SCORES = {"cpu": 1 << 20, "cuda": 1 << 25}
@@ -39,7 +44,7 @@ class Checker:
 
     A result may be twice as far from float64 as plain PyTorch in the same dtype is, plus a rounding floor. That holds
     for the largest error, which finds one bad element, and for the root mean square, which finds a small bias. The
-    heads that are not sampled must be finite.
+    heads that are not sampled must be finite. The 8-bit precisions have fixed limits, which assume normal inputs.
     """
 
     def __init__(self, inputs: Inputs, seed: int = 0, most_heads: int = 32) -> None:
@@ -49,22 +54,28 @@ class Checker:
         plain = self._plain(inputs.query.dtype)
         # Sums are float32 in every dtype. Their rounding shows even where the true result cancels to zero.
         sum_floor = 16 * torch.finfo(torch.float32).eps * torch.stack([_sizes(x) for x in self._exact]).amax(0)
+        self._floor = sum_floor
         half_ulp = torch.finfo(inputs.query.dtype).eps / 2
         self._allowed = [
             2 * _sizes(rounded - exact) + half_ulp * _sizes(exact) + sum_floor
             for rounded, exact in zip(plain, self._exact, strict=True)
         ]
 
-    def __call__(self, results: Sequence[Tensor]) -> Verdict:
-        """Checks (output,) or (output, grad_query, grad_key, grad_value)."""
-        return Verdict({NAMES[index]: self._share(index, result) for index, result in enumerate(results)})
+    def __call__(self, results: Sequence[Tensor], precision: str | None = None) -> Verdict:
+        """Checks (output,) or (output, grad_query, grad_key, grad_value), as computed in `precision`."""
+        return Verdict({NAMES[i]: self._share(i, result, precision or "exact") for i, result in enumerate(results)})
 
-    def _share(self, index: int, result: Tensor) -> float:
+    def _share(self, index: int, result: Tensor, precision: str) -> float:
         like = (self._inputs.grad_output, self._inputs.query, self._inputs.key, self._inputs.value)[index]
         if result.shape != like.shape or result.dtype != like.dtype or not result.isfinite().all():
             return math.inf
         sampled = torch.stack([result[head] for head in self._heads]).double()
-        return (_sizes(sampled - self._exact[index]) / self._allowed[index]).max().item()
+        exact = self._exact[index]
+        if precision == "exact":
+            return (_sizes(sampled - exact) / self._allowed[index]).max().item()
+        limits = _EIGHT_BIT_LIMITS[precision][index] * exact.new_tensor([_OUTLIER_SHARES, 1])
+        shares = [_sizes(a - b) / (limits * _sizes(b) + self._floor) for a, b in zip(sampled, exact, strict=True)]
+        return torch.stack(shares).max().item()
 
     def _plain(self, dtype: torch.dtype) -> list[Tensor]:
         by_head = [_plain_head(self._inputs, head, dtype) for head in self._heads]

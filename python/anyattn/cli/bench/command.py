@@ -14,11 +14,12 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from anyattn._native import BACKENDS
+from anyattn._native import BACKENDS, PRECISIONS
 from anyattn.cli.bench import machine, report
 from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
 from anyattn.cli.bench.measure import Row, Settings, measure
 from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
+from anyattn.cli.bench.precompile import compile_all
 from anyattn.cli.bench.timing import ROUNDS
 from anyattn.cli.errors import UsageError
 from anyattn.cli.options import DTYPES, gpu_count, read_device, read_dtype, training_dtype
@@ -45,6 +46,8 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--passes", choices=_PASSES, default="both", help="training is forward + backward (default: both)")
     add("--peers", nargs="*", choices=PEERS, help="default: all but math on a GPU, flash and math on a CPU")
     add("--backend", choices=BACKENDS, help="force one of anyattn's back ends")
+    add("--precision", nargs="+", choices=PRECISIONS, default=["exact"], help="the lowest allowed; --backend forces it")
+    add("--centre-keys", action="store_true", help="run anyattn with centre_keys=True")
     add("--deterministic", action="store_true", help="run anyattn, but not its peers, in deterministic mode")
     add("--host", action="store_true", help="time the host's work in an eager call, beside torch's default attention")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
@@ -71,8 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
     peers = default_peers if arguments.peers is None else tuple(dict.fromkeys(arguments.peers))
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
     settings = Settings(
-        device, peers, arguments.backend, arguments.rounds, seed, arguments.host, arguments.deterministic
-    )
+        device, peers, arguments.backend, arguments.rounds, seed, arguments.host, arguments.deterministic,
+        tuple(dict.fromkeys(arguments.precision)), arguments.centre_keys,
+    )  # fmt: skip
     dtypes = list(dict.fromkeys(arguments.dtypes or ([training_dtype(device)] if on_gpu else DTYPES)))
     facts = machine.describe(device)
     console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
@@ -88,7 +92,8 @@ def run(arguments: argparse.Namespace) -> int:
             console.print(_HOST_NOTES[device.type], style="dim")
         if rows and arguments.json:
             timer = "host clock" if arguments.host else "CUDA graph replay" if on_gpu else "wall clock"
-            method = {"timer": timer, "rounds": settings.rounds, "seed": seed, "deterministic": settings.deterministic}
+            modes = {"deterministic": settings.deterministic, "centre_keys": settings.centre_keys}
+            method = {"timer": timer, "rounds": settings.rounds, "seed": seed, **modes}
             report.write_json(arguments.json, rows, facts, method)
     if arguments.plot:
         from anyattn.cli.bench.plot import write_plot  # matplotlib is slow to import
@@ -104,7 +109,11 @@ def _measure_all(
     console = Console(stderr=True)
     # Refreshing on a timer takes a thread, which would compete with the calls being timed.
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("", total=len(dtypes) * len(cases) * len(passes))
+        jobs = list(itertools.starmap(settings.job, itertools.product(cases, dtypes, passes, settings.precisions)))
+        task = progress.add_task("compiling", total=len(jobs))
+        if settings.device.type == "cuda":
+            with contextlib.suppress(RuntimeError, ValueError):  # the call will fail too, and its row says why
+                compile_all(jobs, settings.device)
         for dtype, case in itertools.product(dtypes, cases):
             progress.update(task, description=f"{case.name}, {dtype}", refresh=True)
             for row in measure(case, dtype, passes, settings):

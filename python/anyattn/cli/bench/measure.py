@@ -1,6 +1,7 @@
 """Runs one case: checks each candidate, then times them in turns."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +13,7 @@ from anyattn.cli.bench.cases import Attention, Case, Inputs, make_bare_call, mak
 from anyattn.cli.bench.check import Checker
 from anyattn.cli.bench.memory import peak_bytes
 from anyattn.cli.bench.peers import RefusedError, fits, peer_attention
+from anyattn.cli.bench.precompile import Job
 from anyattn.cli.bench.timing import ROUNDS, HostTimer, Timer, make_timer, median_seconds
 
 OURS = "anyattn"
@@ -27,6 +29,12 @@ class Settings:
     host: bool = False
     """Time the host instead of the device."""
     deterministic: bool = False
+    precisions: Sequence[str] = ("exact",)
+    centre_keys: bool = False
+
+    def job(self, case: Case, dtype: str, backward: bool, precision: str) -> Job:
+        lowest = None if precision == "exact" else precision
+        return Job(case, dtype, backward, self.backend, lowest, self.centre_keys, self.deterministic)
 
 
 @dataclass
@@ -43,18 +51,26 @@ class Measurement:
 
 @dataclass
 class Row:
-    """All candidates on one case, dtype and pass."""
+    """All candidates on one case, dtype, pass and precision."""
 
     case: Case
     dtype: str
     backward: bool
+    allowed: str = "exact"
+    """The precision that anyattn was asked for."""
     backend: str = "-"
-    """The anyattn back end that served the calls."""
+    precision: str = "-"
+    """The back end and the precision that served the calls."""
+    speedup_over_exact: float | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
     @property
     def pass_name(self) -> str:
         return "forward + backward" if self.backward else "forward"
+
+    @property
+    def format_name(self) -> str:
+        return self.dtype if self.allowed == "exact" else f"{self.dtype} with {self.allowed}"
 
     @property
     def failed(self) -> bool:
@@ -80,55 +96,56 @@ class Row:
 
 
 def measure(case: Case, dtype: str, passes: Sequence[bool], settings: Settings) -> Iterator[Row]:
-    """Gives a row for each of `passes`, where True stands for forward + backward."""
+    """Gives a row for each precision and each of `passes`, where True stands for forward + backward."""
     try:
         inputs = make_inputs(case, getattr(torch, dtype), settings.device, settings.seed)
         checker = Checker(inputs, settings.seed)
     except torch.OutOfMemoryError:
-        for backward in passes:
+        for backward, precision in itertools.product(passes, settings.precisions):
             outcomes = {name: Measurement("no memory") for name in (OURS, *settings.peers)}
-            yield Row(case, dtype, backward, measurements=outcomes)
+            yield Row(case, dtype, backward, precision, measurements=outcomes)
         return
     for backward in passes:
-        row = Row(case, dtype, backward)
-        _fill(row, inputs, checker, settings)
-        yield row
+        rows = [Row(case, dtype, backward, precision) for precision in settings.precisions]
+        _fill(rows, inputs, checker, settings)
+        yield from rows
 
 
-def _fill(row: Row, inputs: Inputs, checker: Checker, settings: Settings) -> None:
-    ours = functools.partial(anyattn.attention, backend=settings.backend, deterministic=settings.deterministic or None)
-    candidates: dict[str, Attention] = {OURS: ours}
-    candidates |= {name: peer_attention(name) for name in settings.peers}
+def _fill(rows: Sequence[Row], inputs: Inputs, checker: Checker, settings: Settings) -> None:
+    """The rows differ in precision alone. They take turns with each other, and share the peers' measurements."""
+    case, dtype, backward = rows[0].case, rows[0].dtype, rows[0].backward
+    measurements: dict[str, Measurement] = {}
     timers: dict[str, Timer] = {}
-    calls_before = _calls_by_backend()
-    for name, attention in candidates.items():
-        if not fits(name, row.case, settings.device):
-            row.measurements[name] = Measurement("no memory")
-            continue
-        call = (make_bare_call if settings.host else make_call)(attention, inputs, row.backward)
+
+    def prepare(name: str, attention: Attention, row: Row | None = None) -> Measurement:
+        call = (make_bare_call if settings.host else make_call)(attention, inputs, backward)
+        before = anyattn.stats()
         try:
             timer = HostTimer(call, settings.device) if settings.host else make_timer(call, settings.device)
-            verdict = checker(timer.results)
+            if row is not None:
+                row.backend, row.precision = next(iter(anyattn.stats() - before), ("-", "exact"))
+            verdict = checker(timer.results, None if row is None else row.precision)
             peak = peak_bytes(call, settings.device)
         except RefusedError:
-            row.measurements[name] = Measurement("refuses")
+            return Measurement("refuses")
         except torch.OutOfMemoryError:
-            row.measurements[name] = Measurement("no memory")
+            return Measurement("no memory")
         except (RuntimeError, ValueError) as error:
-            row.measurements[name] = Measurement("fails", str(error))
-        else:
-            status: Literal["ok", "wrong"] = "ok" if verdict.ok else "wrong"
-            row.measurements[name] = Measurement(status, str(verdict), peak_bytes=peak, errors=verdict.shares)
-            if verdict.ok or name != OURS:  # we claim no speed for a wrong result
-                timers[name] = timer
-    served = [backend for backend, calls in _calls_by_backend().items() if calls > calls_before.get(backend, 0)]
-    row.backend = "+".join(served) or "-"
+            return Measurement("fails", str(error))
+        if verdict.ok or row is None:  # we claim no speed for a wrong result
+            timers[name] = timer
+        return Measurement("ok" if verdict.ok else "wrong", str(verdict), peak_bytes=peak, errors=verdict.shares)
+
+    for row in rows:
+        ours = functools.partial(anyattn.attention, **settings.job(case, dtype, backward, row.allowed).options)
+        measurements[row.allowed] = prepare(row.allowed, ours, row)
+    for name in settings.peers:
+        fitting = fits(name, case, settings.device)
+        measurements[name] = prepare(name, peer_attention(name)) if fitting else Measurement("no memory")
     for name, seconds in median_seconds(timers, settings.rounds).items():
-        row.measurements[name].seconds = seconds
-
-
-def _calls_by_backend() -> dict[str, int]:
-    calls: dict[str, int] = {}
-    for (backend, _precision), count in anyattn.stats().items():
-        calls[backend] = calls.get(backend, 0) + count
-    return calls
+        measurements[name].seconds = seconds
+    for row in rows:
+        row.measurements = {OURS: measurements[row.allowed]} | {name: measurements[name] for name in settings.peers}
+        if row.allowed != "exact" and "exact" in measurements:
+            exact, own = measurements["exact"].seconds, row.measurements[OURS].seconds
+            row.speedup_over_exact = exact / own if exact and own else None

@@ -1,4 +1,4 @@
-"""The benchmark's picture: a panel for each dtype and pass, a bar for each candidate."""
+"""The benchmark's picture: a panel for each dtype, precision and pass, a bar for each candidate."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ _COLOURS = {OURS: "#d55e00", "cudnn": "#0072b2", "flash": "#56b4e9", "efficient"
 
 def write_plot(path: Path, rows: Sequence[Row], caption: str, on_gpu: bool) -> None:
     groups = group(rows)
-    dtypes = list(dict.fromkeys(row.dtype for row in rows))
+    dtypes = list(dict.fromkeys(row.format_name for row in rows))
     passes = list(dict.fromkeys(row.pass_name for row in rows))
     names = list(rows[0].measurements)
     panel_height = 1 + 0.12 * (len(names) + 0.5) * max(map(len, groups.values()))

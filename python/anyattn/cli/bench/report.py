@@ -20,10 +20,10 @@ _UNBOUNDED = 1000
 
 
 def group(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
-    """Rows by dtype and pass."""
+    """Rows by dtype with precision, and by pass."""
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
-        groups.setdefault((row.dtype, row.pass_name), []).append(row)
+        groups.setdefault((row.format_name, row.pass_name), []).append(row)
     return groups
 
 
@@ -61,7 +61,7 @@ def print_results(console: Console, rows: Sequence[Row], microseconds: bool) -> 
     for row in rows:
         for name, measurement in row.measurements.items():
             if measurement.status in ("wrong", "fails"):
-                line = f"! {name}, {row.case.name}, {row.dtype}, {row.pass_name}: {measurement.detail}"
+                line = f"! {name}, {row.case.name}, {row.format_name}, {row.pass_name}: {measurement.detail}"
                 console.print(Text(line, style="bold red" if name == OURS else "yellow"), soft_wrap=True)
 
 
@@ -83,7 +83,10 @@ def _row_json(row: Row) -> dict[str, object]:
         "case": dataclasses.asdict(row.case),
         "dtype": row.dtype,
         "pass": row.pass_name,
+        "allowed_precision": row.allowed,
         "backend": row.backend,
+        "precision": row.precision,
+        "speedup_over_exact": row.speedup_over_exact,
         "best_peer": row.best_peer,
         "speedup": row.speedup,
         "speedups": {peer: row.speedup_over(peer) for peer in row.peers},
@@ -97,18 +100,24 @@ def _width(console: Console, table: Table) -> int:
 
 def _table(title: str, rows: Sequence[Row], microseconds: bool, shapes: bool) -> Table:
     names = list(rows[0].measurements)
-    labels = ["case", _SHAPE_HEADER, "back end"] if shapes else ["case", "back end"]
+    quantised = rows[0].allowed != "exact"
+    beside_exact = any(row.speedup_over_exact for row in rows)
+    labels = ["case", *[_SHAPE_HEADER] * shapes, "back end", *["precision"] * quantised]
     table = Table(*labels, title=title, title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-    for header in (*names, f"vs {names[1]}" if len(names) == 2 else "speed-up", "peak MiB"):
+    lead_header = f"vs {names[1]}" if len(names) == 2 else "speed-up"
+    for header in (*names, lead_header, *["vs exact"] * beside_exact, "peak MiB"):
         table.add_column(header, justify="right")
     for row in rows:
-        label_cells = [row.case.name, _shape(row.case), row.backend] if shapes else [row.case.name, row.backend]
+        label_cells = [row.case.name, *[_shape(row.case)] * shapes, row.backend, *[row.precision] * quantised]
         times = [_time(row.measurements[name], microseconds) for name in names]
-        speedup = row.speedup
-        lead = Text("-") if speedup is None else Text(f"{speedup:.2f}x", style="green" if speedup >= 1 else "red")
+        leads = [_lead(row.speedup), *[_lead(row.speedup_over_exact)] * beside_exact]
         peaks = [row.measurements[name].peak_bytes if name else None for name in (OURS, row.best_peer)]
-        table.add_row(*label_cells, *times, lead, " / ".join(map(_mebibytes, peaks)))
+        table.add_row(*label_cells, *times, *leads, " / ".join(map(_mebibytes, peaks)))
     return table
+
+
+def _lead(speedup: float | None) -> Text:
+    return Text("-") if speedup is None else Text(f"{speedup:.2f}x", style="green" if speedup >= 1 else "red")
 
 
 def _shape(case: Case) -> str:

@@ -1,5 +1,7 @@
 """Checks a layer's forward and backward against float64."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,14 +10,18 @@ import torch
 import anyattn
 from anyattn.cli.bench.cases import make_call, make_inputs
 from anyattn.cli.bench.check import Checker
+from anyattn.cli.bench.precompile import Job
 from anyattn.cli.doctor.families import Layer, checked_case
 from anyattn.cli.doctor.findings import Finding
+
+EIGHT_BITS = ("int8", "int8_fp8")
 
 
 @dataclass(frozen=True)
 class Outcome:
     layer: Layer
-    dtype: str
+    column: str
+    """The dtype, or the 8-bit precision."""
     status: Literal["ok", "wrong", "fails", "no memory"]
     backend: str = "-"
     detail: str = ""
@@ -23,26 +29,49 @@ class Outcome:
 
     @property
     def label(self) -> str:
-        return f"{self.layer.family} {self.layer.kind} {self.layer.case.head_size} {self.dtype}"
+        return f"{self.layer.family} {self.layer.kind} {self.layer.case.head_size} {self.column}"
 
 
-def check(layer: Layer, dtype: str, device: torch.device, seed: int) -> Outcome:
+def quantised_jobs(
+    layer: Layer, dtypes: Sequence[str], device: torch.device, architecture: int = 0
+) -> dict[str, Job | None]:
+    """For each 8-bit precision, a call that forces it, if the planner would pick it for this layer at full size."""
+    dtype = next((dtype for dtype in dtypes if dtype != "float32"), dtypes[0])
+
+    def forced(precision: str) -> Job | None:
+        try:
+            plan = Job(layer.case, dtype, precision=precision).plan(device, architecture)
+        except (RuntimeError, ValueError):  # the exact checks report it
+            return None
+        return Job(layer.case, dtype, True, plan.backend, precision) if plan.precision == precision else None
+
+    return {precision: forced(precision) for precision in EIGHT_BITS}
+
+
+def check_layer(layer: Layer, dtypes: Sequence[str], device: torch.device, seed: int) -> list[Outcome]:
+    """Checks each dtype, and then each 8-bit precision that the layer would run in."""
+    jobs = [*(Job(layer.case, dtype) for dtype in dtypes), *quantised_jobs(layer, dtypes, device).values()]
+    return [_check(layer, job, device, seed) for job in jobs if job is not None]
+
+
+def _check(layer: Layer, job: Job, device: torch.device, seed: int) -> Outcome:
+    column = job.precision or job.dtype
     try:
-        inputs = make_inputs(checked_case(layer.case, device.type), getattr(torch, dtype), device, seed)
+        inputs = make_inputs(checked_case(layer.case, device.type), getattr(torch, job.dtype), device, seed)
         before = anyattn.stats()
-        results = make_call(anyattn.attention, inputs, backward=True)()
+        results = make_call(functools.partial(anyattn.attention, **job.options), inputs, backward=True)()
         backend = "+".join(name for name, _ in anyattn.stats() - before) or "-"
-        verdict = Checker(inputs, seed, most_heads=2)(results)  # gaming cards are very slow in float64
+        verdict = Checker(inputs, seed, most_heads=2)(results, job.precision)  # gaming cards are slow in float64
     except torch.OutOfMemoryError:
-        return Outcome(layer, dtype, "no memory")
+        return Outcome(layer, column, "no memory")
     except (RuntimeError, ValueError) as error:
-        return Outcome(layer, dtype, "fails", detail=str(error))
+        return Outcome(layer, column, "fails", detail=str(error))
     if not verdict.ok:
-        return Outcome(layer, dtype, "wrong", backend, str(verdict))
+        return Outcome(layer, column, "wrong", backend, str(verdict))
     if backend != "sliced":
-        return Outcome(layer, dtype, "ok", backend)
+        return Outcome(layer, column, "ok", backend)
     plan = anyattn.explain(inputs.query.requires_grad_(), inputs.key, inputs.value, inputs.mask)
-    return Outcome(layer, dtype, "ok", backend, "; ".join(plan.reasons))
+    return Outcome(layer, column, "ok", backend, "; ".join(plan.reasons))
 
 
 def judge(device: torch.device, outcomes: list[Outcome], seed: int) -> list[Finding]:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anyattn.cli.doctor.checks import Outcome, check, judge
+from anyattn.cli.doctor.checks import Outcome, check_layer, judge
 from anyattn.cli.doctor.families import LAYERS
 from anyattn.cli.doctor.findings import Finding
 from anyattn.cli.doctor.survey import survey
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         if device.type == "cuda" and machine.can_cache:
             findings += _warm(console, device, dtypes)
         with console.status(f"Checking {device}"):
-            rows = [[check(layer, dtype, device, seed) for dtype in dtypes] for layer in LAYERS]
+            rows = [check_layer(layer, dtypes, device, seed) for layer in LAYERS]
         _print_checks(console, device, rows)
         findings += judge(device, [outcome for row in rows for outcome in row], seed)
 
@@ -78,11 +78,12 @@ def _warm(console: Console, device: torch.device, dtypes: Sequence[str]) -> list
 
 def _print_checks(console: Console, device: torch.device, rows: list[list[Outcome]]) -> None:
     console.print(f"\n{device}: forward and backward against float64, and the back end that ran them", style="bold")
-    dtypes = [outcome.dtype for outcome in rows[0]]
-    table = Table("models", "attention", "head", *dtypes, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    columns = list(dict.fromkeys(outcome.column for row in rows for outcome in row))
+    table = Table("models", "attention", "head", *columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for row in rows:
         layer = row[0].layer
-        table.add_row(layer.family, layer.kind, str(layer.case.head_size), *map(_cell, row))
+        cells = {outcome.column: _cell(outcome) for outcome in row}
+        table.add_row(layer.family, layer.kind, str(layer.case.head_size), *(cells.get(name, "") for name in columns))
     console.print(table)
 
 
