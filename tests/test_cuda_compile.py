@@ -13,7 +13,16 @@ from anyattn.cli.bench.cases import GPU_CASES
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
+def shared_cache(tmp_path_factory, monkeypatch):
+    """Many tests need the same small kernels. Parallel workers have their folders side by side."""
+    base = tmp_path_factory.getbasetemp()
+    monkeypatch.setenv(
+        "ANYATTN_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels")
+    )
+
+
+@pytest.fixture
+def cache(shared_cache, tmp_path, monkeypatch):
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -96,17 +105,43 @@ def test_mma_compiles_for_the_real_card(architecture, head_size, dtype):
 
 
 @pytest.mark.parametrize(("architecture", "backend"), [(75, "mma"), (86, "mma"), (90, "hopper")])
-@pytest.mark.parametrize("features", ["dense", "keys", "scores"])
+@pytest.mark.parametrize("features", ["dense", "keys", "scores", "centred"])
 def test_every_option_compiles(architecture, backend, features):
     tensors = stand_ins(2, 4, 2048, 2048, 64, dtype=torch.float16)
     options = {
         "dense": {"attn_mask": torch.empty(2048, 2048, dtype=torch.bool, device="meta"), "deterministic": True},
         "keys": {"attn_mask": key_mask(2048, torch.float32).requires_grad_()},
         "scores": {"dropout_p": 0.1, "softcap": 30.0, "window": (100, 20)},
+        "centred": {"centre_keys": True, "is_causal": True},
     }[features]
     report = compile_for(architecture, *tensors, backend=backend, **options)
     assert f"anyattn_{backend}_backward" in report
     assert not re.search(r"C75\d\d", report), report
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("precision", ["int8", "int8_fp8"])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_every_8_bit_head_size_fits_the_card(architecture, precision, dtype):
+    for head_size, value_size in [(size, size) for size in range(8, 257, 8)] + [(1, 256), (256, 1)]:
+        tensors = stand_ins(1, 8, 1024, 1024, head_size, value_size, dtype)
+        plan = explain_for(architecture, *tensors, backend="mma", precision=precision)
+        assert plan.precision == (precision if architecture >= 89 else "int8")
+        forward, backward = map(int, re.findall(r"(\d+) bytes of shared memory", str(plan)))
+        assert max(forward, backward) <= SHARED_BYTES[architecture], plan
+
+
+@pytest.mark.parametrize(
+    ("architecture", "backend", "head_size"),
+    [(75, "mma", 128), (86, "mma", 64), (89, "mma", 128), (120, "mma", 72), (90, "hopper", 128), (90, "hopper", 256)],
+)
+def test_8_bit_kernels_compile_for_the_real_card(architecture, backend, head_size):
+    tensors = stand_ins(1, 8, 1024, 1024, head_size, dtype=torch.float16)
+    report = compile_for(architecture, *tensors, backend=backend, precision="int8_fp8")
+    assert f"'anyattn_quantise_rows' for 'sm_{architecture}" in report
+    assert ("anyattn_quantise_values" in report) == (architecture >= 89)
+    assert not re.search(r"C75\d\d", report), report
+    assert spilled_bytes(report) <= 256, report
 
 
 def test_lengths_and_batch_sizes_share_kernels(cache):

@@ -41,13 +41,6 @@ std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
   return std::nullopt;
 }
 
-/// The lengths over which quantising a token pays off: the keys that a query sees, and the reverse.
-int64_t shorter_reach(const Problem& problem) {
-  const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->count, 1) : 1;
-  const int64_t tokens = std::min(problem.queries, problem.keys) / sequences;
-  return std::min(problem.band.left, tokens / 2) + std::min(problem.band.right, tokens - tokens / 2);
-}
-
 std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
   return concat("tiles of ", tiling.tile_queries, " queries x ", tiling.tile_keys, " keys",
                 tiling.slices > 1 ? concat(" in ", tiling.slices, " slices of the head") : "", " on ", geometry.blocks,
@@ -95,19 +88,6 @@ std::optional<std::string> CudaBackend::refusal(const Problem& problem, int arch
 
 bool CudaBackend::has_fp8(const Problem& problem, int architecture) const {
   return find_card(problem.device().index, architecture).architecture >= 89;
-}
-
-std::optional<std::string> CudaBackend::drawback(const Problem& problem, int architecture) const {
-  const BreakEven least = break_even(problem, find_card(problem.device().index, architecture));
-  if (problem.head_size < least.min_head_size || problem.head_size > least.max_head_size) {
-    return concat("that is faster only at head sizes from ", least.min_head_size, " to ", least.max_head_size,
-                  ", and this one is ", problem.head_size);
-  }
-  if (const int64_t tokens = shorter_reach(problem); tokens < least.tokens) {
-    return concat("quantising pays only if each token meets ", least.tokens, " others or more, and here it meets ",
-                  tokens);
-  }
-  return std::nullopt;
 }
 
 std::string CudaBackend::describe(const Problem& problem, int architecture) const {

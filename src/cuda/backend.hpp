@@ -17,7 +17,7 @@ class CudaBackend : public Backend {
 
   std::optional<std::string> refusal(const Problem& problem, int architecture) const final;
   bool has_fp8(const Problem& problem, int architecture) const final;
-  std::optional<std::string> drawback(const Problem& problem, int architecture) const final;
+
   std::string describe(const Problem& problem, int architecture) const final;
   std::string compile(const Problem& problem, int architecture) const final;
   size_t workspace(const Problem& problem, const ForwardTensors& tensors, const Context& context) const final;
@@ -28,12 +28,6 @@ class CudaBackend : public Backend {
  protected:
   explicit CudaBackend(const Limits& limits) : limits_(limits) {}
 
-  /// Where the problem's 8-bit precision is faster than the next higher one.
-  struct BreakEven {
-    int64_t min_head_size, max_head_size, tokens;
-  };
-
-  virtual BreakEven break_even(const Problem& problem, const Card& card) const = 0;
   virtual Tiling tile_forward(const Problem& problem, const Card& card) const = 0;
   virtual Tiling tile_backward(const Problem& problem, const Card& card) const = 0;
 

@@ -35,7 +35,8 @@ template <class T>
 T __shfl_xor_sync(unsigned, T, int);
 int __any_sync(unsigned, bool);
 unsigned __ballot_sync(unsigned, bool);
-int __syncthreads_or(int);
+int __syncthreads_or(int), __syncthreads_count(int), __float_as_int(float);
+unsigned __byte_perm(unsigned, unsigned, unsigned);
 int __popc(unsigned);
 void __syncwarp(), __threadfence();
 unsigned long __cvta_generic_to_shared(const void*);
@@ -43,7 +44,8 @@ void* __cvta_shared_to_generic(unsigned long);
 float __int_as_float(int), __uint_as_float(unsigned);
 unsigned __float_as_uint(float);
 float fabsf(float), sqrtf(float), tanhf(float), logf(float), __logf(float);
-float fmaxf(float, float), __fmul_rn(float, float), __fdividef(float, float);
+float fmaxf(float, float), fminf(float, float), __fadd_rn(float, float), __fmul_rn(float, float),
+    __fdividef(float, float);
 float fmaf(float, float, float), __fmaf_rn(float, float, float);
 bool isnan(float);
 // NOLINTEND(bugprone-reserved-identifier)
@@ -58,6 +60,7 @@ struct Config {
   static constexpr int head_size = 72, value_size = 72, tile_queries = 64, tile_keys = 128;
   static constexpr bool key_mask = true, dense_mask = false, banded = true, packed = false, aligned = true;
   static constexpr bool softcap = false, dropout = false, mask_gradient = true, deterministic = true;
+  static constexpr bool int8 = false, float8 = false, centred = true, backward = false, whole_queries = false;
   static constexpr bool one_key_tile = false, turns = true, lean = true;
   static constexpr bool query_in_registers = true, keys_in_registers = true, values_in_registers = false;
   static constexpr int swizzle = 64, query_stages = 2, job_stages = 1, early_eighths = 4, ordered_parts = 4;
@@ -72,6 +75,7 @@ struct MmaBackwardConfig : Config {
 
 }  // namespace anyattn::kernels
 
+#include "find_centres.cuh"
 #include "find_spans.cuh"
 #include "finish_backward.cuh"
 #include "hopper/backward.cuh"
@@ -79,7 +83,10 @@ struct MmaBackwardConfig : Config {
 #include "map_mask.cuh"
 #include "measure_norms.cuh"
 #include "prepare_backward.cuh"
+#include "quantise_rows.cuh"
+#include "quantise_values.cuh"
 #include "repack.cuh"
+#include "survey_values.cuh"
 
 #define Config MmaForwardConfig
 #include "mma/forward.cuh"

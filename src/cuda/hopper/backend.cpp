@@ -20,6 +20,7 @@ struct ForwardTuning {
   bool query_in_registers;
   bool turns;
   int early_eighths;  // the share of exponentials that run beside the last product with the values
+ int trick = 0;
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -28,7 +29,7 @@ struct ForwardTuning {
     f("swizzle", swizzle);
     f("query_stages", query_stages);
     f("query_in_registers", query_in_registers);
-    f("turns", turns);
+    f("turns", turns); f("trick", trick);
     f("early_eighths", early_eighths);
   }
 };
@@ -39,6 +40,7 @@ struct BackwardTuning {
   int job_stages;
   bool keys_in_registers, values_in_registers;
   bool lean;  // hold one float32 tile of scores at a time, not two
+ int trick = 0;
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -47,7 +49,7 @@ struct BackwardTuning {
     f("job_stages", job_stages);
     f("keys_in_registers", keys_in_registers);
     f("values_in_registers", values_in_registers);
-    f("lean", lean);
+    f("lean", lean); f("trick", trick);
   }
 };
 
@@ -151,8 +153,9 @@ class Hopper final : public cuda::CudaBackend {
                      .last_architecture = 90}) {}
 
  private:
-  BreakEven break_even(const Problem& problem, const cuda::Card& /*card*/) const override {
-    return {96, 128, problem.precision == Precision::int8_fp8 ? 3072 : 4096};
+  /// The exact forward keeps the tensor cores 94% busy. In 8 bits, the work on each score sets the pace instead.
+  std::optional<std::string> drawback(const Problem& /*problem*/, int /*architecture*/) const override {
+    return "on this card its exact kernels are faster";
   }
 
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {

@@ -23,6 +23,18 @@ DEVICE uint4 without_nans(const uint4& run) {
   return {word(run.x), word(run.y), word(run.z), word(run.w)};
 }
 
+/// exp(score - lse) / 2^residual2. Rounding an exponent near -12, as a long row has, would cost float32 three bits.
+template <DType Element>
+DEVICE float weight_of(float score, float lse, float residual2) {
+  if constexpr (Element != DType::float32) return ptx::exp2(fmaf(score - lse, kLog2e, -residual2));
+  constexpr float kRestOfLog2e = 1.925963e-8f;
+  float lost = 0;
+  shift_exactly(score, lost, -lse);
+  const float exponent = __fmul_rn(score, kLog2e);
+  const float rest = fmaf(score, kRestOfLog2e, fmaf(lost, kLog2e, fmaf(score, kLog2e, -exponent) - residual2));
+  return ptx::select(exponent < -200, 0.f, ptx::exp2(exponent) * ptx::exp2(rest));
+}
+
 /// A warp's 16 keys against one tile of queries. `Biased` is as for `dequantise`.
 template <class Config, bool Biased>
 struct BackwardStep {
@@ -38,9 +50,10 @@ struct BackwardStep {
   const float* query_scales = nullptr;  // in 8 bits: those of the statistics' queries, and of the job's keys
   const float* key_scales = nullptr;
 
-  /// Whether `weigh` must be careful, the job's `partial` aside. The whole warp must call it.
-  DEVICE bool needs_care() const {
-    return !Mask<Config>::kQuick || any_lane(statistics.extreme != 0 || job.step_is_partial(step, params));
+  /// Whether `weigh` must be careful, the job's `partial` aside, given the statistics' `extreme`. The whole warp must
+  /// call it.
+  DEVICE bool needs_care(int extreme) const {
+    return !Mask<Config>::kQuick || any_lane(extreme != 0 || job.step_is_partial(step, params));
   }
 
   /// Turns products into the weights for dS. With kTwoWeights these carry the softcap's slope and are negative where
@@ -67,7 +80,7 @@ struct BackwardStep {
     mask.template apply<true>(x, job.first_query(step), job.first_key + row);
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) {
-      x[i] = ptx::exp2(fmaf(x[i] - of_query(statistics.lse, i), kLog2e, -of_query(statistics.residual2, i)));
+      x[i] = weight_of<Config::element>(x[i], of_query(statistics.lse, i), of_query(statistics.residual2, i));
       if constexpr (kTwoWeights) value_weights[i] = x[i];
       if constexpr (Config::softcap) x[i] *= fmaxf(fmaf(-squashed[i], squashed[i], 1.f), 0.f);  // 0 for a hidden NaN
     }

@@ -58,8 +58,7 @@ class KeyCentre {
   }
 };
 
-/// The values need their true mean: a long row's output is so small that the slight bias of rounded weights, times a
-/// sample's error, would outweigh it.
+/// The values' reach takes a whole pass anyway, so their centre is the true mean.
 DEVICE void find_value_centre(const FindCentresParams& params, int row) {
   constexpr int kChannels = round_up(Config::value_size, 8);
   if (threadIdx.x >= kChannels) return;

@@ -98,15 +98,14 @@ DEVICE void store_fragment(const Fragment<Columns>& x, const View& view, const P
     constexpr int kSwapped = Aligned && Element != DType::float32 ? Columns / 16 * 2 : 0;
     if constexpr (kSwapped > 0) {
       const int odd = lane() % 2;
-      auto* start = row + odd * 8 + lane() % 4 / 2 * 4;
+      auto* start = ptx::indivisible(row + odd * 8 + lane() % 4 / 2 * 4);
 #pragma unroll
       for (int block = 0; block < kSwapped; block += 2) {
         const u32 left = pair(block);
         const u32 right = pair(block + 1);
         const u32 other = __shfl_xor_sync(kAllLanes, odd != 0 ? left : right, 1);
-        if (inside && (8 * block + 8 < width || 8 * (block + odd) < width)) {
-          *reinterpret_cast<uint2*>(start + 8 * block) = odd != 0 ? uint2{other, right} : uint2{left, other};
-        }
+        ptx::store_if(inside && (8 * block + 8 < width || 8 * (block + odd) < width), start + 8 * block,
+                      odd != 0 ? uint2{other, right} : uint2{left, other});
       }
     }
 #pragma unroll

@@ -127,7 +127,7 @@ class Mask {
     if constexpr (Config::softcap) {
       const float factor = scoring_.scale / scoring_.softcap;
 #pragma unroll
-      for (float& element : x.x) element = tanhf(element * factor);
+      for (int i = 0; i < Fragment<Columns>::size; ++i) x[i] = tanhf(x[i] * factor);
     }
   }
 
@@ -172,7 +172,7 @@ class Mask {
   template <int Columns>
   DEVICE void scale(Fragment<Columns>& x) const {
 #pragma unroll
-    for (float& element : x.x) element = __fmul_rn(element, multiplier());
+    for (int i = 0; i < Fragment<Columns>::size; ++i) x[i] = __fmul_rn(x[i], multiplier());
   }
 
   /// Calls `drop(i)` for each element of a warp's fragment that dropout removes. Both starts are multiples of 16.

@@ -37,7 +37,7 @@ class ValuePatch {
       const float4 four = *reinterpret_cast<const float4*>(params_.centres.value_reach + offset(i));
       const float reach[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int c = 0; c < 4; ++c) x[i][c] *= __fdividef(kLargestFloat8, fmaxf(reach[c], 1e-30f));
+      for (int c = 0; c < 4; ++c) x[i][c] *= __fdividef(kLargestFloat8, fmaxf(reach[c], 1e-30f)) * dither(i);
     }
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
@@ -48,6 +48,10 @@ class ValuePatch {
   }
 
  private:
+  /// bfloat16 has so few values that their rounding errors would not average out over a long row. These factors, all
+  /// within its own rounding of 1, blur them.
+  DEVICE static constexpr float dither(int i) { return 1 + (float(i) - 7.5f) / 2048; }
+
   DEVICE int key(int i) const { return min(first_key_ + i, scoring_.sizes.keys - 1); }
 
   DEVICE i64 offset(int i) const {

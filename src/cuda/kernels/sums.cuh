@@ -23,8 +23,9 @@ struct SumBlock {
   }
 
   DEVICE float4 read() const {
+    if constexpr (kArchitecture >= 90) return x[lane()];
     const float* own = &x[0].x + lane();
-    return kArchitecture >= 90 ? x[lane()] : float4{own[0], own[32], own[64], own[96]};
+    return {own[0], own[32], own[64], own[96]};
   }
 };
 

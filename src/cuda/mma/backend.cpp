@@ -4,6 +4,7 @@
 #include <limits>
 #include <span>
 
+#include "core/error.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/kernels/mma/sizes.hpp"
 #include "cuda/tuning.hpp"
@@ -19,7 +20,8 @@ struct Tuning {
   int queries, keys;  // of a tile; the warps share out the queries in the forward and the keys in the backward
   int slice;          // the most channels that a block makes
   int stages;
-  int blocks;  // that a multiprocessor has registers for
+  int blocks;                  // that a multiprocessor has registers for
+  bool whole_queries = false;  // whether a sliced forward holds all slices of its queries
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -29,6 +31,7 @@ struct Tuning {
     f("slice", slice);
     f("stages", stages);
     f("blocks", blocks);
+    f("whole_queries", whole_queries);
   }
 };
 
@@ -41,7 +44,7 @@ struct Rule {
 
 // clang-format off
 constexpr Rule kHalfForward[] = {
-    // width  warps  queries  keys  slice  stages  blocks
+    // width  warps  queries  keys  slice  stages  blocks   whole queries
     {48,     {4,     128,     64,   128,   2,      3}},
     {72,     {4,     128,     48,   128,   2,      3}},
     {128,    {4,     128,     64,   128,   2,      2}},
@@ -49,6 +52,7 @@ constexpr Rule kHalfForward[] = {
     {128,    {8,     128,     48,   128,   2,      1}},
     {160,    {4,     64,      64,   256,   2,      2}},
     {256,    {8,     128,     64,   256,   2,      1}},
+    {512,    {8,     128,     48,   256,   2,      1,       true}},
     {512,    {8,     128,     32,   256,   2,      1}},
     {512,    {8,     128,     32,   256,   1,      1}},
     {512,    {8,     128,     48,   128,   1,      1}},
@@ -110,7 +114,8 @@ class Tiles {
       return tuning_.queries * byte_row() + tuning_.stages * (tuning_.keys * (byte_row() + kScaleBytes) + values);
     }
     const int value_stages = slices_ > 1 ? 1 : tuning_.stages;
-    return (resident_stages() * tuning_.queries + tuning_.stages * tuning_.keys) * key_row_ +
+    const int query_tiles = tuning_.whole_queries ? slices_ : resident_stages();
+    return (query_tiles * tuning_.queries + tuning_.stages * tuning_.keys) * key_row_ +
            value_stages * tuning_.keys * value_row_;
   }
 
@@ -175,6 +180,23 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   return tiles(tuning).tiling(direction.file, bytes(tuning), card);
 }
 
+/// The lengths over which quantising a token pays off: the keys that a query sees, and the reverse.
+int64_t shorter_reach(const Problem& problem) {
+  const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->count, 1) : 1;
+  const int64_t tokens = std::min(problem.queries, problem.keys) / sequences;
+  return std::min(problem.band.left, tokens / 2) + std::min(problem.band.right, tokens - tokens / 2);
+}
+
+/// Where 8 bits start to pay. That is sooner on cards with slow tensor cores, which spend more of their time in them.
+struct BreakEven {
+  int64_t head_size, tokens;
+};
+
+BreakEven break_even(int architecture) {
+  if (architecture == 80) return {64, 2048};
+  return architecture >= 90 && architecture < 120 ? BreakEven{96, 4096} : BreakEven{32, 1024};
+}
+
 class Mma final : public cuda::CudaBackend {
  public:
   Mma()
@@ -185,9 +207,20 @@ class Mma final : public cuda::CudaBackend {
                      .last_architecture = std::numeric_limits<int>::max()}) {}
 
  private:
-  BreakEven break_even(const Problem& /*problem*/, const cuda::Card& /*card*/) const override {
-    return {64, 128, 2048};
+  std::optional<std::string> drawback(const Problem& problem, int architecture) const override {
+    constexpr int64_t kWidestUnsliced = 128;
+    const BreakEven least = break_even(cuda::find_card(problem.device().index, architecture).architecture);
+    if (problem.head_size < least.head_size || problem.head_size > kWidestUnsliced) {
+      return concat("8-bit products pay only at head sizes from ", least.head_size, " to ", kWidestUnsliced, ", not ",
+                    problem.head_size);
+    }
+    if (const int64_t tokens = shorter_reach(problem); tokens < least.tokens) {
+      return concat("8-bit products pay only if each token meets ", least.tokens, " others, and here it meets ",
+                    tokens);
+    }
+    return std::nullopt;
   }
+
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
     if (cuda::uses_int8(problem))
       return tile({kForward, kInt8Forward, kInt8Forward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);

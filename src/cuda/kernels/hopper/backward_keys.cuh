@@ -88,6 +88,7 @@ class KeyWorker {
 
     Scores scores, grad_weights;
     Packed weights, grad_scores;
+    int extreme;
 
     const auto start_grad_weights = [&] {
       values.start_product(grad_weights, shared_.grad_output[query_at_.stage()]);
@@ -96,12 +97,13 @@ class KeyWorker {
     const auto start_scores = [&] {
       shared_.statistics_ring().wait_full(statistics_at());
       if constexpr (Config::int8 && kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
+      extreme = step_at(0).statistics.extreme;  // before the products fill the queue to shared memory
       ptx::wgmma_fence();
       keys.start_product(scores, shared_.query_factor(statistics_at().stage()));
       ptx::wgmma_commit();
       if constexpr (kEarlyGradWeights) start_grad_weights();
     };
-    const auto needs_care = [&](int step) { return step_at(step).needs_care() || partial; };
+    const auto needs_care = [&](int step) { return step_at(step).needs_care(extreme) || partial; };
     const auto weigh_scores = [&](int step, bool careful) {
       Scores value_weights;
       pin(scores);

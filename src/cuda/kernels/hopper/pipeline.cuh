@@ -30,7 +30,7 @@ struct Ring {
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
       full[stage].init(writers);
-      empty[stage].init(readers);
+      empty[stage].init(Config::trick ? readers : 32 * readers);
     }
   }
 
@@ -51,8 +51,8 @@ struct Ring {
   }
 
   DEVICE void release(const Position& at) {
-    __syncwarp();
-    if (lane() == 0) empty[at.stage()].arrive();
+    if (Config::trick) __syncwarp();
+    if (!Config::trick || lane() == 0) empty[at.stage()].arrive();
   }
 };
 

@@ -228,7 +228,7 @@ class Backward {
         for (int m = 0; m < kCount; ++m) step_of(m).weigh(scores[m], value_weights[m], careful);
       };
       // Making V dO^T in both branches lets the assembler mix it with the exponentials.
-      if (step_of(0).needs_care() || job_.partial != 0) {
+      if (step_of(0).needs_care(shared_.statistics[stage].extreme) || job_.partial != 0) {
         weigh(true);
         if constexpr (!kSliced) add_grad_weights();
       } else {

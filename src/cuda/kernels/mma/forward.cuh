@@ -1,7 +1,7 @@
 // The forward by mma.sync. One block for each job and slice; each warp owns some rows of 16 queries.
 //
 // A block makes one slice of the output's channels. It still needs the whole Q K^T, so with several slices it streams
-// the queries too, one slice after another. Config is a cuda::ForwardConfig of an mma::Tuning.
+// the keys slice by slice, and the queries too unless they all fit. Config is a cuda::ForwardConfig of an mma::Tuning.
 #pragma once
 
 #include "deposit.cuh"
@@ -16,6 +16,7 @@ struct Forward {
   static constexpr int kCount = Config::tile_queries / 16 / Config::warps;
   static constexpr int kSlices = Config::slices;
   static constexpr bool kSliced = kSlices > 1;
+  static constexpr bool kStreamsQueries = kSliced && !Config::whole_queries;
   static constexpr bool kQuick = Mask<Config>::kQuick && !kSliced;  // it needs the operands for a second try
 
   using Job = ForwardJob<Config>;
@@ -33,7 +34,7 @@ struct Forward {
     alignas(16) float key_scales[Config::stages][Config::tile_keys];
   };
   struct Shared : Either<Config::int8, Scales, Nothing> {
-    QueryTile query[kSliced ? Config::stages : 1];
+    QueryTile query[kStreamsQueries ? Config::stages : kSlices];
     KeyTile key[Config::stages];
     ValueTile value[kSliced ? 1 : Config::stages];  // comes with a tile's last slice
 
@@ -62,12 +63,13 @@ struct Forward {
       shared.query[stage].template load<kThreads>(params.query,
                                                   {job.batch, job.head, {job.first_query, sizes.queries}, summed});
     };
-    if (!kSliced && walk.first < walk.end) load_queries(0, {0, Types::key_columns});
+    for (int slice = 0; !kStreamsQueries && walk.first < walk.end && slice < kSlices; ++slice)
+      load_queries(slice, slice_channels<Types::key_columns, kSlices>(slice));
     const auto load = [&](u32 item, int stage, bool wanted) {
       const int tile = walk[walk.first + int(item / kSlices)].tile;
       const Span keys{tile * Config::tile_keys, wanted ? sizes.keys : 0};
       const Span summed = slice_channels<Types::key_columns, kSlices>(int(item % kSlices));
-      if constexpr (kSliced) load_queries(stage, summed);
+      if constexpr (kStreamsQueries) load_queries(stage, summed);
       shared.key[stage].template load<kThreads>(params.key, {job.batch, key_head, keys, summed});
       if constexpr (Config::int8) start_copying<kThreads>(shared.key_scales[stage], job.key_scales(tile, params));
       const Place values =
@@ -98,7 +100,7 @@ struct Forward {
       for (int slice = 0; slice < kSlices; ++slice) {
         if (slice > 0) pipeline.end();
         pipeline.begin();
-        add_row_products<kCount>(scores, shared.query[kSliced ? pipeline.stage() : 0], first_row,
+        add_row_products<kCount>(scores, shared.query[kStreamsQueries ? pipeline.stage() : slice], first_row,
                                  shared.key[pipeline.stage()]);
         pipeline.load_next();
       }

@@ -23,11 +23,24 @@ DEVICE u32 indivisible(u32 x) {
   return x;
 }
 
+template <class T>
+DEVICE T* indivisible(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 /// `condition ? a : b`, which the compiler cannot turn into predicated copies of the work that makes `b`.
 DEVICE float select(bool condition, float a, float b) {
   float y;
   asm("{.reg .pred p; setp.ne.b32 p, %1, 0; selp.f32 %0, %2, %3, p;}" : "=f"(y) : "r"(int(condition)), "f"(a), "f"(b));
   return y;
+}
+
+/// The compiler would put a plain store behind a branch, and work out its address again there.
+
+DEVICE void store_if(bool condition, void* address, const uint2& x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(int(condition)),
+               "l"(address), "r"(x.x), "r"(x.y));
 }
 
 /// Rounds two floats to 16 bits each.
