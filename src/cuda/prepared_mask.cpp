@@ -7,6 +7,7 @@ namespace {
 
 constexpr KernelFile kMapMask{"map_mask.cuh", "anyattn_map_mask"};
 constexpr KernelFile kMeasureNorms{"measure_norms.cuh", "anyattn_measure_norms"};
+constexpr KernelFile kFindRowTops{"find_row_tops.cuh", "anyattn_find_row_tops"};
 constexpr KernelFile kFindSpans{"find_spans.cuh", "anyattn_find_spans"};
 
 constexpr int kNormBlocks = 256;
@@ -17,11 +18,17 @@ bool has_map(const Problem& problem) {
 }
 
 /// Whether to find the keys that an additive mask hides with a finite bias. That takes a pass over the queries and
-/// keys, which skipping a few short tiles would not repay.
+/// keys, which skipping a few short tiles would not repay. Under a band, no one key of a key mask is visible to all
+/// queries.
 bool finds_negligible_keys(const Problem& problem) {
-  constexpr int64_t kMinTokens = 2048;
-  return problem.has_key_mask() && problem.mask.dtype != DType::boolean && problem.band.open() &&
-         problem.softcap == 0 && std::min(problem.queries, problem.keys) >= kMinTokens;
+  if (!has_map(problem) || problem.mask.dtype == DType::boolean) return false;
+  const int64_t tokens = std::min(problem.queries, problem.keys);
+  return problem.has_key_mask() ? problem.band.open() && tokens >= 2048 : tokens >= 1024;
+}
+
+Kernel row_tops_kernel(const Problem& problem) {
+  Kernel kernel(kFindRowTops);
+  return define_raw_mask(kernel.define("element", problem.dtype()), problem);
 }
 
 Kernel map_kernel(const Problem& problem) {
@@ -64,6 +71,7 @@ PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pa
   if (finds_negligible_keys(problem)) {
     map_.norms = norms_ = workspace.take<kernels::Norms>(kNormBlocks);
     map_.norm_count = kNormBlocks;
+    if (problem.has_dense_mask()) map_.row_tops = workspace.take<float>(map_lines_ / map_.lines * problem.queries);
   }
 }
 
@@ -92,6 +100,7 @@ std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem) {
   std::vector<Kernel> list;
   if (problem.packing) list.emplace_back(kFindSpans);
   if (finds_negligible_keys(problem)) list.push_back(norms_kernel(problem));
+  if (finds_negligible_keys(problem) && problem.has_dense_mask()) list.push_back(row_tops_kernel(problem));
   if (has_map(problem)) list.push_back(map_kernel(problem));
   return list;
 }
@@ -106,6 +115,8 @@ void PreparedMask::fill(Launcher& launcher, const AlignedInput& query, const Ali
     launcher.launch(norms_kernel(problem_), {kNormBlocks, 1024},
                     kernels::MeasureNormsParams{query.view(), key.view(), scoring().sizes, norms_});
   }
+  if (map_.row_tops != nullptr)
+    launcher.launch(row_tops_kernel(problem_), {map_lines_ / map_.lines * ceil_div(problem_.queries, 8), 256}, map_);
   if (map_lines_ > 0) launcher.launch(map_kernel(problem_), {map_lines_, 32 * std::min(scoring().map.tiles, 32)}, map_);
 }
 

@@ -76,6 +76,7 @@ struct MmaBackwardConfig : Config {
 }  // namespace anyattn::kernels
 
 #include "find_centres.cuh"
+#include "find_row_tops.cuh"
 #include "find_spans.cuh"
 #include "finish_backward.cuh"
 #include "hopper/backward.cuh"

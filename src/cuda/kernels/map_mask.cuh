@@ -18,8 +18,9 @@ class MaskMapper {
         counts_(params.scoring.map.lines + i64(blockIdx.x) * (2 * tiles_ + 1)) {}
 
   DEVICE void run() {
-    const float cutoff = params_.norms != nullptr ? negligible_bias() : -infinity();
-    for (int tile = int(threadIdx.x / 32); tile < tiles_; tile += int(blockDim.x / 32)) classify(tile, cutoff);
+    const float gap = params_.norms != nullptr ? fatal_gap() : 0.f;
+    const float top = Config::key_mask && params_.norms != nullptr ? top_of_keys() : -infinity();
+    for (int tile = int(threadIdx.x / 32); tile < tiles_; tile += int(blockDim.x / 32)) classify(tile, top, gap);
     __syncthreads();
     if (threadIdx.x < 32) compact();
   }
@@ -32,31 +33,43 @@ class MaskMapper {
     return bias_of<Config::mask_element>(elements_[query * mask_.token_stride + key * mask_.channel_stride]);
   }
 
-  /// A key with no more bias than this has a weight of exactly 0, whatever the query: scores differ by at most twice
-  /// |scale| |q| |k|, and exp(-128) is 0 in float32. So masks of 0 and -10000 can skip tiles. Each warp works it out.
-  DEVICE float negligible_bias() const {
-    float top = -infinity();
+  /// A key whose bias lies this far below that of a visible one has a weight of exactly 0, whatever the query: scores
+  /// differ by at most twice |scale| |q| |k|, and exp(-128) is 0 in float32. So masks of 0 and -10000 can skip tiles.
+  /// Each warp works these three out for itself.
+  DEVICE float fatal_gap() const {
     float query = 0;
     float key = 0;
-#pragma unroll 8
-    for (int i = lane(); i < params_.scoring.sizes.keys; i += 32) top = fmaxf(top, bias_at(0, i));
     for (int i = lane(); i < params_.norm_count; i += 32) {
       query = fmaxf(query, params_.norms[i].query);
       key = fmaxf(key, params_.norms[i].key);
     }
-    top = warp_max(top);
     const float bound = fabsf(params_.scoring.scale) * sqrtf(warp_max(query)) * sqrtf(warp_max(key));
-    const float cutoff = top - fabsf(top) * 1e-3f - 2.01f * bound - 128.f;  // with room for rounding
-    return isnan(cutoff) ? -infinity() : cutoff;
+    return 2.01f * bound + 128.f;
+  }
+
+  DEVICE float top_of_keys() const {
+    float top = -infinity();
+#pragma unroll 8
+    for (int i = lane(); i < params_.scoring.sizes.keys; i += 32) top = fmaxf(top, bias_at(0, i));
+    return warp_max(top);
+  }
+
+  DEVICE float lowest_row_top(int first_query, int query_end) const {
+    const float* tops = params_.row_tops + i64(blockIdx.x / params_.lines) * params_.scoring.sizes.queries;
+    float negated = -infinity();
+    for (int query = first_query + lane(); query < query_end; query += 32) negated = fmaxf(negated, -tops[query]);
+    return -warp_max(negated);
   }
 
   /// Leaves the tile's entry, or kHidden, where its count will go.
-  DEVICE void classify(int tile, float cutoff) {
+  DEVICE void classify(int tile, float top, float gap) {
     const Sizes& sizes = params_.scoring.sizes;
     const int line = int(blockIdx.x) % params_.lines;
     const int first_query = Config::key_mask ? 0 : (params_.along_queries ? tile : line) * params_.tile_queries;
     const int first_key = (params_.along_queries ? line : tile) * params_.tile_keys;
     const int query_end = Config::key_mask ? 1 : min(first_query + params_.tile_queries, sizes.queries);
+    if (params_.row_tops != nullptr) top = lowest_row_top(first_query, query_end);
+    const float cutoff = fmaxf(top - fabsf(top) * 1e-3f - gap, -infinity());  // with room for rounding, and never NaN
     bool visible = false;
     bool partial = false;
     for (int key = first_key + lane(); key < first_key + params_.tile_keys; key += 32) {

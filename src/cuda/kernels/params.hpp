@@ -81,6 +81,7 @@ struct MapMaskParams {
   bool along_queries;
   const Norms* norms;  // if not null, a key whose bias leaves it no weight counts as hidden
   int norm_count;
+  float* row_tops;  // with norms and a dense mask: [batch][heads][queries]
 };
 
 struct FindSpansParams {
