@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, register_random, settings
 
 import anyattn
 from anyattn._explain import cpu_targets
-from rigs import FUSED_GPUS, USUAL
+from rigs import FUSED_GPUS, QUANTISED_GPUS, USUAL, cpu_has_int8
 
 settings.register_profile(
     "anyattn", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -52,7 +52,10 @@ def pytest_generate_tests(metafunc):
         return
     marker = metafunc.definition.get_closest_marker("rigs")
     rigs = (*marker.args, *marker.kwargs["in_turn"]) if marker else USUAL
-    rigs = dict.fromkeys((*rigs, *FUSED_GPUS) if metafunc.config.getoption("every_rig") else rigs)
+    if metafunc.config.getoption("every_rig"):
+        precisions = {rig.precision for rig in rigs}
+        rigs = (*rigs, *(rig for rig in (*FUSED_GPUS, *QUANTISED_GPUS) if rig.precision in precisions))
+    rigs = dict.fromkeys(rigs)
     cases = [pytest.param(rig, id=str(rig), marks=[pytest.mark.gpu] if rig.device == "cuda" else []) for rig in rigs]
     metafunc.parametrize("rig", cases, indirect=True)
 
@@ -77,7 +80,8 @@ def pytest_collection_modifyitems(config, items):
         return rig == marker.kwargs["in_turn"][case % len(marker.kwargs["in_turn"])]
 
     def place(item):
-        return FUSED_GPUS.index(rig_of(item)) if rig_of(item) in FUSED_GPUS else -1
+        gpus = (*FUSED_GPUS, *QUANTISED_GPUS)
+        return gpus.index(rig_of(item)) if rig_of(item) in gpus else -1
 
     items[:] = sorted(filter(has_turn, items), key=place)
 
@@ -96,6 +100,8 @@ def rig(request, monkeypatch):
         monkeypatch.setenv("ANYATTN_CPU_TARGET", target)
     if architecture is not None:
         monkeypatch.setenv("ANYATTN_EMULATE_ARCH", str(architecture))
+    if request.param.precision and request.param.device == "cpu" and not cpu_has_int8():
+        pytest.skip("this instruction set has no VNNI here")
     return request.param
 
 

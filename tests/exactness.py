@@ -40,18 +40,25 @@ def plain_attention(query, key, value, attn_mask=None, *, dropout_factors=None, 
     return output, lse.expand(output.shape[:-1])
 
 
+def reference_results(inputs, grad_output=None, grad_lse=None, **options):
+    """The output, the lse and any gradients in float64, by name."""
+    return _run_plain((*inputs, None)[:4], torch.float64, grad_output, grad_lse, options)
+
+
 def check_exact(
-    query, key, value, attn_mask=None, *, backend, grad_output=None, lse_gradient=False, attend=None, **options
-):
+    query, key, value, attn_mask=None, *, backend, grad_output=None, lse_gradient=False, attend=None, judge=None,
+    **options,
+):  # fmt: skip
     """Runs anyattn forward and backward on poisoned memory, and asserts that every result is exact.
 
-    The mask's gradient is checked if it requires one. `attend` may stand in for `anyattn.attention`. Gives the results
-    by name.
+    The mask's gradient is checked if it requires one. `attend` may stand in for `anyattn.attention`, and `judge` for
+    `assert_exact`. Gives the results by name.
     """
     inputs = (query, key, value, attn_mask)
     copies = [tensor if tensor is None else tensor.detach().clone() for tensor in inputs]
     leaves = _leaves(inputs)
     given = {"backend": backend, "return_lse": True, "deterministic": options.pop("deterministic", False), **options}
+    options = {name: option for name, option in options.items() if name not in ("precision", "centre_keys")}
     if dropout_p := options.pop("dropout_p", 0):
         options["dropout_factors"] = next_dropout_factors((*query.shape[:3], key.shape[2]), dropout_p, query.device)
     with poisoned():
@@ -62,7 +69,7 @@ def check_exact(
         results = _differentiate(leaves, output, lse, grad_output, grad_lse)
     for name, tensor, copy in zip(INPUTS, inputs, copies, strict=True):
         assert tensor is None or torch.allclose(tensor, copy, 0, 0, equal_nan=True), f"{name} was written to"
-    assert_exact(results, inputs, grad_output, grad_lse, **options)
+    (judge or assert_exact)(results, inputs, grad_output, grad_lse, **options)
     return results
 
 

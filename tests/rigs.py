@@ -1,16 +1,18 @@
-"""A rig is a back end with a device and a dtype. A test that takes the `rig` fixture runs on several of them.
+"""A rig is a back end with a device, a dtype and a precision. A test that takes the `rig` fixture runs on several.
 
 The GPU compiles kernels for each architecture, dtype, pair of head sizes and set of features, which takes seconds. So
 most tests keep to head size 64 and the usual rigs, and the marks below share out the others.
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 import anyattn
 from anyattn._explain import cpu_targets
+from eight_bits import assert_within
 from exactness import check_exact, check_packed
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,10 +26,16 @@ class Rig:
     dtype: torch.dtype
     cpu_target: str | None = None
     architecture: int | None = None  # the card to emulate
+    precision: str | None = None  # of 8 bits
 
     def __str__(self):
         place = self.device if self.backend == "sliced" else self.architecture and f"sm{self.architecture}"
-        return "-".join(filter(None, (self.backend, self.cpu_target, place, str(self.dtype).removeprefix("torch."))))
+        dtype = str(self.dtype).removeprefix("torch.")
+        return "-".join(filter(None, (self.backend, self.cpu_target, place, dtype, self.precision)))
+
+    @property
+    def options(self):
+        return {"backend": self.backend, "precision": self.precision}
 
     def size(self, *, gpu, cpu):
         """For inputs whose float64 reference a CPU cannot afford at full size."""
@@ -53,13 +61,20 @@ class Rig:
         return [self.randn(batch, *shape).transpose(1, 2) for shape in shapes]
 
     def check(self, *inputs, **options):
-        return check_exact(*inputs, backend=self.backend, **options)
+        return check_exact(*inputs, **self._judged(**options))
 
     def check_packed(self, *inputs, **options):
-        return check_packed(*inputs, backend=self.backend, **options)
+        return check_packed(*inputs, **self._judged(**options))
+
+    def _judged(self, kind="normal", floor=0, **options):
+        """In 8 bits, results are held to the limits for inputs of that `kind`."""
+        if self.precision is None:
+            return {"backend": self.backend, **options}
+        judge = functools.partial(assert_within, precision=self.precision, kind=kind, floor=floor)
+        return {**self.options, "judge": judge, **options}
 
 
-def _cpu_has_int8():
+def cpu_has_int8():
     try:
         anyattn.explain(*torch.empty(3, 1, 1, 8, 8), precision="int8", backend="cpu")
     except NotImplementedError:
@@ -67,8 +82,7 @@ def _cpu_has_int8():
     return True
 
 
-CPU_HAS_INT8 = _cpu_has_int8()
-needs_vnni = pytest.mark.skipif(not CPU_HAS_INT8, reason="this processor has no VNNI")
+needs_vnni = pytest.mark.skipif(not cpu_has_int8(), reason="this processor has no VNNI")
 
 
 def mma(dtype, architecture=None):
@@ -90,6 +104,19 @@ LATER_CARDS = mma(torch.float16, 80), mma(torch.bfloat16, 86), mma(torch.float32
 OTHER_DTYPES = HOPPER_FLOAT16, MMA_FLOAT16, MMA_FLOAT32
 OTHER_GPUS = *OTHER_DTYPES, T4, T4_BFLOAT16, T4_FLOAT32, *LATER_CARDS
 FUSED_GPUS = HOPPER, MMA, *OTHER_GPUS
+
+CPU_INT8 = Rig("cpu", "cpu", torch.bfloat16, precision="int8")
+QUANTISED_CPUS = CPU_INT8, replace(CPU_INT8, dtype=torch.float16, cpu_target="avx2")
+QUANTISED_ON_SM90 = HOPPER_INT8, HOPPER_FP8, MMA_INT8, MMA_FP8 = tuple(
+    replace(rig, precision=precision) for rig in (HOPPER, MMA) for precision in ("int8", "int8_fp8")
+)
+T4_BFLOAT16_INT8 = replace(T4_BFLOAT16, precision="int8")
+QUANTISED_CARDS = (
+    *(replace(rig, precision="int8") for rig in (T4, mma(torch.bfloat16, 86))),
+    *(replace(rig, precision="int8_fp8") for rig in (mma(torch.bfloat16, 89), mma(torch.float16, 120))),
+)
+QUANTISED_GPUS = *QUANTISED_ON_SM90, *QUANTISED_CARDS
+QUANTISED = *QUANTISED_CPUS, *QUANTISED_GPUS
 
 USUAL = *ALL_CPUS, HOPPER, MMA, SLICED_GPU
 EACH_BACKEND = CPU, SLICED, HOPPER, MMA, SLICED_GPU

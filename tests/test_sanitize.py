@@ -21,7 +21,7 @@ def test_its_calls_are_valid_and_their_back_end_takes_them(name):
     for call in group.calls:
         options = {"backend": group.backend, "enable_gqa": True, **call.options}
         plan = explain_for(group.architecture or 90, *TOOL["make_arguments"](call, "cpu"), **options)
-        assert plan.backend == group.backend
+        assert (plan.backend, plan.precision) == (group.backend, call.options.get("precision", "exact"))
         TOOL["run_call"](replace(call, options={**call.options, "precision": None}), "cpu", "cpu")
     assert anyattn.stats()["cpu", "exact"] >= len(group.calls)
 

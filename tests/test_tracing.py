@@ -51,8 +51,8 @@ def check_dynamic_lengths(rig, compiler):
     assert anyattn.stats() == {(rig.backend, "exact"): 2}
 
 
-@on(CPU, HOPPER, HOPPER_FLOAT16)
-@pytest.mark.parametrize("head_size", [17, 128])
+@on(CPU, HOPPER, HOPPER_FLOAT16, MMA)
+@pytest.mark.parametrize("head_size", [17, 32, 64, 96, 128])
 def test_compiled_equals_eager(rig, head_size):
     def attend(*inputs):
         return anyattn.attention(*inputs, backend=rig.backend)

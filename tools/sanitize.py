@@ -57,6 +57,12 @@ _OPTIONS = (
 _EIGHT_BITS = (
     Call(128, 128, mask="keys", options={"precision": "int8_fp8"}),
     Call(72, 40, heads=(2, 1), mask="packed", options={"precision": "int8"}),
+    Call(21, 7, heads=(2, 1), mask="packed", options={"precision": "int8_fp8"}),
+)
+_CENTRED = (
+    Call(72, 72, heads=(2, 1), mask="packed", options={"centre_keys": True}),
+    Call(128, 128, mask="keys", options={"centre_keys": True, "deterministic": True}),
+    Call(64, 64, mask="dense", options={"precision": "int8", "is_causal": True}),
 )
 GROUPS = {
     "hopper": Group("hopper", _PLAIN),
@@ -70,6 +76,7 @@ GROUPS = {
         ),
     ),
     "hopper-8bit": Group("hopper", _EIGHT_BITS),
+    "hopper-centred": Group("hopper", _CENTRED),
     "mma": Group("mma", _PLAIN),
     "mma-options": Group("mma", _OPTIONS),
     "mma-wide": Group(
@@ -81,6 +88,15 @@ GROUPS = {
         ),
     ),
     "mma-8bit": Group("mma", _EIGHT_BITS),
+    "mma-centred": Group("mma", _CENTRED),
+    "sm75-8bit": Group(
+        "mma",
+        (
+            Call(128, 128, "float16", mask="keys", options={"precision": "int8"}),
+            Call(64, 64, options={"centre_keys": True}),
+        ),
+        architecture=75,
+    ),
     "sm75": Group(
         "mma",
         (
