@@ -68,11 +68,8 @@ def test_checkpointing(rig, use_reentrant):
 
 @pytest.mark.parametrize("backend", ["cpu", "sliced"])
 def test_recomputation_through_torch_is_an_error_not_a_wrong_gradient(backend):
-    def attend(*inputs):
-        return torch.nn.functional.scaled_dot_product_attention(*inputs)
-
-    with anyattn.enable(backend=backend):
-        output = checkpoint(attend, *leaves(1, 2, 9, 8), use_reentrant=False)
+    turns = [functools.partial(anyattn.attention, backend=backend), torch.nn.functional.scaled_dot_product_attention]
+    output = checkpoint(lambda *inputs: turns.pop(0)(*inputs), *leaves(1, 2, 9, 8), use_reentrant=False)
     with pytest.raises(CheckpointError):
         output.sum().backward()
 
