@@ -1,0 +1,352 @@
+"""The stand-ins against float64 attention under masks written out from each package's documented rule."""
+
+import importlib
+import importlib.metadata
+import itertools
+import math
+import sys
+import types
+
+import pytest
+import torch
+
+import anyattn
+from anyattn import _native
+from anyattn.compat import PACKAGES, flash_attn, provide, sageattention
+from anyattn.compat.flash_attn import bert_padding, flash_attn_interface
+from anyattn.compat.xformers import ops
+from anyattn.compat.xformers.ops.fmha import attn_bias as biases
+from exactness import assert_exact, plain_attention, poisoned, run_both_ways
+from rigs import CPU, HOPPER, MMA, SLICED, on
+
+everywhere = on(CPU, SLICED, HOPPER, MMA)
+QUERIES, KEYS = (30, 0, 50, 1, 9), (45, 4, 20, 7, 0)
+
+
+def band(queries, keys, left=math.inf, right=math.inf, *, from_end=True):
+    distance = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries if from_end else 0)
+    return (-left <= distance) & (distance <= right)
+
+
+def blocks(queries, keys, *window, **options):
+    return torch.block_diag(*(band(*sizes, *window, **options) for sizes in zip(queries, keys, strict=True)))
+
+
+def starts(rig, lengths):
+    return rig.starts(0, *itertools.accumulate(lengths))
+
+
+def check(rig, attend, inputs, mask=None, **options):
+    """`attend` takes and gives (B, L, H, D). `mask` and `options` tell the reference what it should compute."""
+
+    def in_our_layout(query, key, value, mask):
+        masks = [mask] if getattr(mask, "requires_grad", False) else []
+        output = attend(*(tensor.transpose(1, 2) for tensor in (query, key, value)), *masks)
+        return output.transpose(1, 2)
+
+    mask = None if mask is None else mask.to(rig.device)
+    grad_output = rig.randn(*inputs[0].shape)
+    with anyattn.enable("exact", backend=rig.backend), poisoned():
+        results = run_both_ways(*inputs, grad_output, mask, attend=in_our_layout)
+    assert anyattn.stats(reset=True) == {(rig.backend, "exact"): 1}
+    assert_exact(results, (*inputs, mask), grad_output, enable_gqa=True, **options)
+
+
+# flash-attn
+
+
+@everywhere
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (40, 90), (90, 40), (1, 50)])
+@pytest.mark.parametrize(
+    ("options", "window"),
+    [
+        ({}, ()),
+        ({"causal": True}, (math.inf, 0)),
+        ({"window_size": (9, 3)}, (9, 3)),
+        ({"causal": True, "window_size": (9, 3)}, (9, 0)),
+    ],
+)
+def test_flash_attn_lines_up_the_last_query_and_key(rig, queries, keys, options, window):
+    def attend(*inputs):
+        return flash_attn.flash_attn_func(*inputs, softmax_scale=0.2, **options)
+
+    check(rig, attend, rig.inputs(2, 4, queries, keys, kv_heads=2), band(queries, keys, *window), scale=0.2)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("options", "window"), [({}, ()), ({"causal": True}, (math.inf, 0)), ({"window_size": (9, 3)}, (9, 3))]
+)
+def test_flash_attn_varlen(rig, options, window):
+    def attend(*inputs):
+        offsets = starts(rig, QUERIES), starts(rig, KEYS)
+        return flash_attn.flash_attn_varlen_func(*(x[0] for x in inputs), *offsets, 50, 45, **options)[None]
+
+    check(rig, attend, rig.inputs(1, 2, sum(QUERIES), sum(KEYS)), blocks(QUERIES, KEYS, *window))
+
+
+@pytest.mark.parametrize("name", ["qkvpacked", "kvpacked", "varlen_qkvpacked", "varlen_kvpacked"])
+def test_flash_attn_packed_arguments_by_position(name):
+    def attend(q, k, v):
+        inputs = [torch.stack((q, k, v), 2)] if "qkv" in name else [q, torch.stack((k, v), 2)]
+        if "varlen" in name:
+            inputs = [x[0] for x in inputs] + [starts(CPU, [20])] * len(inputs) + [20] * len(inputs)
+        return getattr(flash_attn, f"flash_attn_{name}_func")(*inputs, 0.0, 0.3, True, (5, -1), 2.0).view_as(q)
+
+    check(CPU, attend, CPU.inputs(1, 2, 20, 20), band(20, 20, 5, 0), scale=0.3, softcap=2.0)
+
+
+def test_flash_attn_lse_is_plus_infinity_in_empty_rows():
+    inputs = CPU.inputs(2, 2, 9, 5)
+    _, lse, _ = flash_attn.flash_attn_func(*(x.transpose(1, 2) for x in inputs), causal=True, return_attn_probs=True)
+    assert (lse[..., :4] == math.inf).all()
+    assert_exact({"lse": lse.where(lse.isfinite(), -math.inf)}, (*inputs, band(9, 5, right=0)))
+
+
+@on(CPU, SLICED)
+def test_flash_attn_private_functions_make_ring_attention(rig):
+    inputs, grad_output = rig.inputs(2, 2, 30, 40), rig.randn(2, 2, 30, 64)
+    q, k, v, dout = (tensor.transpose(1, 2) for tensor in (*inputs, grad_output))
+    options, parts = (0.0, 0.125, False, -1, -1, 0.0, None, False), (slice(0, 15), slice(15, 40))
+    dq, dk, dv = torch.full((2, *q.shape), math.nan), torch.full_like(k, math.nan), torch.full_like(v, math.nan)
+    with anyattn.enable(backend=rig.backend), torch.no_grad():
+        results = [flash_attn_interface._wrapped_flash_attn_forward(q, k[:, n], v[:, n], *options) for n in parts]
+        output, lse = anyattn.merge([part[0].transpose(1, 2) for part in results], [part[1] for part in results])
+        for dq_part, n in zip(dq, parts, strict=True):
+            given = dout, q, k[:, n], v[:, n], output.transpose(1, 2), lse
+            flash_attn_interface._wrapped_flash_attn_backward(*given, dq_part, dk[:, n], dv[:, n], *options)
+    gradients = {"grad_query": dq.sum(0), "grad_key": dk, "grad_value": dv}
+    assert_exact({"output": output} | {n: x.transpose(1, 2) for n, x in gradients.items()}, inputs, grad_output)
+
+
+def test_unpad_attend_and_pad():
+    kept = CPU.keep(3, 20)
+
+    def attend(*inputs):
+        (q, indices, offsets, longest, lengths), (k, *_), (v, *_) = (bert_padding.unpad_input(x, kept) for x in inputs)
+        assert lengths.tolist() == kept.sum(1).tolist()
+        assert longest == max(lengths)
+        output = flash_attn.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest)
+        return bert_padding.pad_input(output, indices, 3, 20)
+
+    check(CPU, attend, CPU.inputs(3, 2, 20, 20), kept[:, None, :, None] & kept[:, None, None, :])
+
+
+# xformers
+
+
+def packed(device):
+    return biases.BlockDiagonalMask.from_seqlens(QUERIES, KEYS, device=device)
+
+
+SIZES = sum(QUERIES), sum(KEYS)
+BIASES = {
+    "causal": (lambda _: ops.LowerTriangularMask(), band(*SIZES, right=0, from_end=False)),
+    "from_end": (lambda _: biases.LowerTriangularFromBottomRightMask(), band(*SIZES, right=0)),
+    "last_keys": (lambda _: biases.LowerTriangularFromBottomRightMask().make_local_attention(6), band(*SIZES, 5, 0)),
+    "local": (lambda _: biases.LocalAttentionFromBottomRightMask(6, 2), band(*SIZES, 6, 2)),
+    "blocks": (packed, blocks(QUERIES, KEYS)),
+    "blocks_from_the_cpu": (lambda _: packed("cpu"), blocks(QUERIES, KEYS)),
+    "causal_blocks": (lambda at: packed(at).make_causal(), blocks(QUERIES, KEYS, right=0, from_end=False)),
+    "blocks_from_end": (lambda at: packed(at).make_causal_from_bottomright(), blocks(QUERIES, KEYS, right=0)),
+    "local_blocks": (lambda at: packed(at).make_local_attention(6), blocks(QUERIES, KEYS, 5, 0, from_end=False)),
+    "local_blocks_from_end": (
+        lambda at: packed("cpu").make_local_attention_from_bottomright(6).to(at),
+        blocks(QUERIES, KEYS, 5, 0),
+    ),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("name", BIASES)
+def test_xformers_bias_classes(rig, name):
+    make, mask = BIASES[name]
+    bias = make(rig.device)
+    assert torch.equal(bias.materialize((2, *SIZES)), mask.float().log().expand(2, -1, -1))
+    check(rig, lambda *inputs: ops.memory_efficient_attention(*inputs, bias), rig.inputs(1, 2, *SIZES), mask)
+
+
+@everywhere
+@pytest.mark.parametrize("rank", [3, 4])
+def test_xformers_ranks_with_a_tensor_bias(rig, rank):
+    def attend(q, k, v, bias):
+        if rank == 3:
+            q, k, v, bias = *(x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)), bias.flatten(0, 1)
+        output = ops.memory_efficient_attention(q, k, v, bias, 0.0, 0.2, op=ops.MemoryEfficientAttentionCutlassOp)
+        assert output.is_contiguous()
+        return output.unflatten(0, (2, 3)).transpose(1, 2) if rank == 3 else output
+
+    check(rig, attend, rig.inputs(2, 3, 70, 90), rig.randn(2, 3, 70, 90).requires_grad_(), scale=0.2)
+
+
+def test_xformers_groups_with_a_causal_tensor_bias():
+    def attend(q, k, v, bias):
+        k, v = (x.unsqueeze(3).expand(-1, -1, -1, 3, -1) for x in (k, v))
+        bias = ops.LowerTriangularMask().add_bias(bias.unflatten(1, (2, 3)))
+        return ops.memory_efficient_attention(q.unflatten(2, (2, 3)), k, v, bias).flatten(2, 3)
+
+    inputs, bias = CPU.inputs(2, 6, 9, 11, kv_heads=2), CPU.randn(2, 6, 9, 11)
+    check(CPU, attend, inputs, bias.clone().requires_grad_(), is_causal=True)
+    output = attend(*(tensor.transpose(1, 2) for tensor in inputs), bias)  # without gradients, keys are not copied
+    assert_exact({"output": output.transpose(1, 2)}, (*inputs, bias), is_causal=True, enable_gqa=True)
+
+
+def test_xformers_packs_and_splits_tensors():
+    parts = [torch.randn(2, 5, 2, 8), torch.randn(1, 0, 2, 8), torch.randn(3, 4, 2, 8)]
+    bias, tokens = ops.fmha.BlockDiagonalMask.from_tensor_list(parts)
+    outputs = bias.split(ops.memory_efficient_attention(tokens, tokens, tokens, bias))
+    for output, part in zip(outputs, parts, strict=True):
+        assert_exact({"output": output.transpose(1, 2)}, [part.transpose(1, 2)] * 3)
+
+
+def test_xformers_keeps_float32_under_autocast_and_widens_on_request():
+    inputs = [tensor.bfloat16().float() for tensor in CPU.inputs(1, 2, 9, 11)]
+    with torch.autocast("cpu"):
+        kept = ops.memory_efficient_attention(*(x.transpose(1, 2) for x in inputs))
+    widened = ops.memory_efficient_attention(*(x.transpose(1, 2).bfloat16() for x in inputs), output_dtype=torch.float)
+    for output in kept, widened:
+        assert_exact({"output": output.transpose(1, 2)}, inputs)
+
+
+# SageAttention
+
+
+@everywhere
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+def test_sageattn_honours_a_mask_and_has_a_backward(rig, layout):
+    mask = rig.keep(2, 1, 1, 90)
+    turn = (lambda x: x) if layout == "NHD" else (lambda x: x.transpose(1, 2))
+
+    def attend(*inputs):
+        return turn(sageattention.sageattn(*map(turn, inputs), layout, attn_mask=mask, scale=0.2, smooth_k=False))
+
+    check(rig, attend, rig.inputs(2, 4, 70, 90, kv_heads=2), mask, scale=0.2)
+
+
+@everywhere
+def test_sageattn_varlen(rig):
+    def attend(*inputs):
+        offsets = starts(rig, QUERIES), starts(rig, KEYS)
+        return sageattention.sageattn_varlen(*(x[0] for x in inputs), *offsets, 50, 45, False, 0.2)[None]
+
+    check(rig, attend, rig.inputs(1, 2, *SIZES), blocks(QUERIES, KEYS), scale=0.2)
+
+
+@pytest.mark.parametrize("name", [name for name in sageattention.__all__ if "varlen" not in name])
+def test_sageattn_allows_8_bits(name, monkeypatch):
+    plans, inputs = [], CPU.inputs(1, 2, 20, 20)
+    monkeypatch.setattr(_native, "plan", lambda call, plan=_native.plan: plans.append(call.options) or plan(call))
+    options = {"tensor_layout": "NHD", "is_causal": True, "sm_scale": 0.1, "pv_accum_dtype": "fp32"}
+    output, lse = getattr(sageattention, name)(*(x.transpose(1, 2) for x in inputs), return_lse=True, **options)
+    assert plans[0].precision == _native.PRECISIONS["int8_fp8" if "fp8" in name else "int8"]
+    wanted = plain_attention(*inputs, is_causal=True, scale=0.1)
+    torch.testing.assert_close((output.transpose(1, 2), lse), wanted, rtol=0, atol=0.1)
+
+
+# All three
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda *inputs: flash_attn.flash_attn_func(*inputs, 0.5),
+        lambda *inputs: ops.memory_efficient_attention(*inputs, p=0.5),
+        lambda *inputs: sageattention.sageattn(*inputs, "NHD", dropout_p=0.5),
+    ],
+)
+def test_dropout_arrives(attend):
+    inputs = CPU.inputs(1, 2, 20, 20)
+    torch.manual_seed(1)
+    wanted = anyattn.attention(*inputs, dropout_p=0.5)
+    torch.manual_seed(1)
+    with anyattn.enable("exact"):
+        assert torch.equal(attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2), wanted)
+
+
+def test_each_compiles_into_one_graph():
+    def attend(q, k, v):
+        q = flash_attn.flash_attn_func(q, k, v, causal=True)
+        q = ops.memory_efficient_attention(q, k, v, ops.LowerTriangularMask())
+        return sageattention.sageattn(q, k, v, "NHD")
+
+    inputs = [tensor.transpose(1, 2) for tensor in CPU.inputs(1, 2, 9, 11)]
+    assert torch.equal(torch.compile(attend, backend="eager", fullgraph=True)(*inputs), attend(*inputs))
+
+
+X, OFFSETS = torch.zeros(2, 6, 2, 8), torch.tensor([0, 6], dtype=torch.int32)
+SIX = biases.BlockDiagonalMask.from_seqlens([2, 4], device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: flash_attn.flash_attn_func(X, X, X, alibi_slopes=X), NotImplementedError, "alibi_slopes"),
+        (lambda: flash_attn.flash_attn_func(X, X, X, 0.1, return_attn_probs=True), NotImplementedError, "dropout_p"),
+        (lambda: flash_attn.flash_attn_func(X[0], X, X), ValueError, r"q has shape \(6, 2, 8\)"),
+        (lambda: flash_attn.flash_attn_qkvpacked_func(X), ValueError, "qkv has shape"),
+        (lambda: flash_attn.flash_attn_with_kvcache(X, X, X), NotImplementedError, "kvcache"),
+        (
+            lambda: flash_attn.flash_attn_varlen_func(*[X[0]] * 3, OFFSETS, OFFSETS, 6, 6, block_table=X),
+            NotImplementedError,
+            "block_table",
+        ),
+        (lambda: ops.memory_efficient_attention(X, X, X, torch.ones(2, 2, 6, 6).bool()), ValueError, "torch.bool"),
+        (lambda: ops.memory_efficient_attention(X, X, X, torch.ones(2, 6, 6)), ValueError, "as many axes"),
+        (lambda: ops.memory_efficient_attention(X, X, X, "causal"), TypeError, "attn_bias is a str"),
+        (lambda: ops.memory_efficient_attention(X, X, X, biases.AttentionBias()), NotImplementedError, "materialize"),
+        (lambda: ops.memory_efficient_attention(X, X, X, SIX), ValueError, "batch size 2"),
+        (lambda: ops.memory_efficient_attention(*[X[:1, :5]] * 3, SIX), ValueError, "5 tokens"),
+        (lambda: ops.memory_efficient_attention(*[X[:1]] * 3, SIX.make_local_attention(0)), ValueError, "window_size"),
+        (lambda: ops.memory_efficient_attention(X, X, X, op="mine"), ValueError, "op is 'mine'"),
+        (lambda: ops.memory_efficient_attention(X, X[0], X), ValueError, "key has shape"),
+        (lambda: sageattention.sageattn(X, X, X, X), ValueError, "attn_mask by keyword"),
+        (lambda: sageattention.sageattn(X, X, X, causal=True), TypeError, "causal is an argument of neither"),
+        (lambda: sageattention.sageattn(X, X, X, sm_scale=0.1, scale=0.2), ValueError, "sm_scale is 0.1"),
+        (
+            lambda: sageattention.sageattn_varlen(*[X[0]] * 3, OFFSETS, OFFSETS, 6, 6, attn_mask=X),
+            NotImplementedError,
+            "attn_mask",
+        ),
+        (lambda: provide("triton"), ValueError, "no stand-in for 'triton'"),
+    ],
+)
+def test_what_cannot_be_honoured_raises(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.fixture
+def installed_xformers(tmp_path, monkeypatch):
+    """A package of that name on the path, and no trace of any other."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in (*PACKAGES, "diffusers")]:
+        monkeypatch.delitem(sys.modules, name)
+    (tmp_path / "xformers.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield str(tmp_path / "xformers.py")
+    sys.modules.pop("xformers", None)
+
+
+def test_provide_shadows_only_what_is_named(installed_xformers):
+    with provide("flash_attn", "sageattention"):
+        assert importlib.util.find_spec("xformers").origin == installed_xformers
+        assert importlib.import_module("flash_attn.bert_padding") is bert_padding
+        assert importlib.import_module("sageattention") is sageattention
+        assert importlib.metadata.version("flash-attn") == flash_attn.__version__
+        with provide("xformers", "flash_attn"):
+            assert importlib.import_module("xformers.ops.fmha.attn_bias") is biases
+            with pytest.raises(ModuleNotFoundError, match=r"xformers\.components"):
+                importlib.import_module("xformers.components")
+        assert sys.modules["flash_attn"] is flash_attn
+    assert "flash_attn" not in sys.modules
+    assert importlib.import_module("xformers").__file__ == installed_xformers
+    with pytest.raises(RuntimeError, match="xformers is already imported"):
+        provide("xformers")
+
+
+def test_provide_warns_that_diffusers_has_already_looked(installed_xformers):
+    sys.modules["diffusers"] = types.ModuleType("diffusers")
+    try:
+        with pytest.warns(RuntimeWarning, match="before importing it"), provide("xformers"):
+            assert importlib.import_module("xformers.ops") is ops
+    finally:
+        del sys.modules["diffusers"]
