@@ -8,6 +8,7 @@ BACKEND_NAMES = {number: name for name, number in _native.BACKENDS.items()}
 PRECISION_NAMES = {number: name for name, number in _native.PRECISIONS.items()}
 
 _calls: defaultdict[tuple[str, str], int] = defaultdict(int)
+_before_reset: Counter[tuple[str, str]] = Counter()
 
 
 def count(backend: str, precision: str) -> None:
@@ -22,4 +23,10 @@ def stats(*, reset: bool = False) -> Counter[tuple[str, str]]:
     calls = Counter(_calls)
     if reset:
         _calls.clear()
+        _before_reset.update(calls)
     return calls
+
+
+def totals() -> Counter[tuple[str, str]]:
+    """Every call of this process, whatever `stats` has reset."""
+    return _before_reset + stats()
