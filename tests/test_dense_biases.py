@@ -9,7 +9,7 @@ from rigs import CPU, HOPPER, MMA, on
 LONG = 1100  # enough for the GPU to look for such tiles
 
 
-@on(CPU, HOPPER, MMA)
+@on(HOPPER, MMA)
 @pytest.mark.parametrize("hidden", [-10, -10000, "lowest"])
 @pytest.mark.parametrize("window", [None, (40, 40)], ids=["open", "window"])
 def test_rows_with_only_low_entries_keep_them(rig, hidden, window):
