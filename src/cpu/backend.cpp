@@ -77,7 +77,7 @@ class CpuBackend final : public Backend {
     const InstructionSet& set = instruction_set();
     const Kernels& kernels = set.kernels(problem.dtype());
     const std::string scores =
-        problem.precision == Precision::exact ? "" : concat("8-bit scores by ", set.bytes->name, ", and otherwise ");
+        problem.precision == Precision::exact ? "" : concat("8-bit products by ", set.bytes->name, ", and otherwise ");
     return concat("cpu: instruction set ", set.name, ", ", scores, kernels.arithmetic, "\ntiles of up to ",
                   kernels.query_tile, " queries by ", kernels.key_tile, " keys");
   }

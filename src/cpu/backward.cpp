@@ -10,9 +10,9 @@
 
 #include "cpu/centres.hpp"
 #include "cpu/passes.hpp"
+#include "cpu/products.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/score_product.hpp"
 #include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
@@ -41,10 +41,10 @@ struct Scratch {
     const auto take = [&](OperandForm form, int tokens, int channels) {
       return tiling.operand(form, tokens, channels).take(workspace);
     };
-    key_over_channels = ScoreProduct(tiling).key_shape().take(workspace);
+    key_over_channels = Product::of_scores(tiling).key_shape().take(workspace);
     key_over_tokens = take(kLeftOverTokens, keys, tiling.head_size);
-    value_over_channels = take(kLeftOverChannels, keys, tiling.value_size);
-    const Matrix output = Rows::gradient_shape(tiling).take(workspace);
+    value_over_channels = Product::of_gradients(tiling).key_shape().take(workspace);
+    const Matrix rows_spare = Rows::spare_shape(tiling).take(workspace);
     scores = tiling.scores().take(workspace);
     gradients = tiling.scores().take(workspace);
     dropout = tiling.dropout().take(workspace);
@@ -53,7 +53,7 @@ struct Scratch {
     grad_query = workspace.take<float>(slots * query_sums(tiling).words());
     for (int i = 0; i < slots; ++i) {
       queries[i] = {take(kRightOverTokens, lanes, tiling.head_size), take(kRightOverTokens, lanes, tiling.value_size),
-                    Rows(tiling, output, workspace)};
+                    Rows(tiling, rows_spare, workspace)};
     }
   }
 
@@ -129,7 +129,8 @@ class Backward {
     float* own_keys;
     const Tiling& tiling = pass.tiling_;
     const Kernels& kernels = pass.kernels_;
-    ScoreProduct product{tiling};
+    Product of_scores = Product::of_scores(tiling);
+    Product of_gradients = Product::of_gradients(tiling);
 
     float* query_sums_of(int slot, const Tile& queries) const {
       if (pass.queries_.copies > 0) return pass.queries_.at(unit, queries.index, query_copy);
@@ -156,11 +157,11 @@ class Backward {
     }
 
     void pack(const Tile& keys) const {
-      product.pack_keys(keys, scratch.key_over_channels);
+      of_scores.pack_keys(keys, scratch.key_over_channels);
       OperandForm centred = kFiniteLeftOverTokens;
-      centred.centre = tiling.centre(keys.unit);
+      centred.centre = centre_of(tiling.key_centres, keys);
       kernels.pack(block_of(tiling.problem.key, keys), centred, scratch.key_over_tokens);
-      kernels.pack(block_of(tiling.problem.value, keys), kLeftOverChannels, scratch.value_over_channels);
+      of_gradients.pack_keys(keys, scratch.value_over_channels);
     }
 
     void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
@@ -170,9 +171,10 @@ class Backward {
       const int head_size = tiling.head_size;
       const int value_size = tiling.value_size;
       const auto multiply = [&](auto... arguments) { kernels.multiply(arguments..., lookahead); };
-      product.multiply(scratch.scores, scratch.key_over_channels, packed.rows.query, rows, lanes, lookahead);
+      of_scores.multiply(scratch.scores, scratch.key_over_channels, packed.rows.query, rows, lanes, lookahead);
       Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes, scratch.dropout);
-      multiply(scratch.gradients, scratch.value_over_channels, packed.rows.gradient, rows, lanes, value_size, false);
+      of_gradients.multiply(scratch.gradients, scratch.value_over_channels, packed.rows.gradient, rows, lanes,
+                            lookahead);
       packed.rows.meet(tiling, pass.tensors_, queries, scores, scratch.gradients);
       const Matrix as_right =
           kernels.softmax_gradient(scores, scratch.gradients, packed.rows.terms, scratch.slopes, scratch.spare);
@@ -220,7 +222,7 @@ class Backward {
   Matrix grad_value(float* sums) const { return {sums + key_sums(tiling_).words(), value_sums(tiling_).stride}; }
 
   void add_centre(const Tile& queries, Matrix sums) const {
-    const float* centre = tiling_.centre(queries.unit);
+    const float* centre = centre_of(tiling_.key_centres, queries);
     if (centre == nullptr || tensors_.grad_lse == nullptr) return;
     const int64_t first_row = tiling_.first_row(queries);
     std::array<float, kMaxTile> weights{};
@@ -270,9 +272,12 @@ class Backward {
 
 size_t run_pass(Tiling tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
-  if (tiling.bytes() != nullptr || tiling.problem.centre_keys) {
-    tiling.centres = find_centres(tiling, executor, workspace, measure_only);
-  }
+  const Problem& problem = tiling.problem;
+  const auto centres = [&](const Tensor& tensor) {
+    return find_centres(tiling, tensor, executor, workspace, measure_only);
+  };
+  if (Product::of_scores(tiling).in_8_bits() || problem.centre_keys) tiling.key_centres = centres(problem.key);
+  if (Product::of_gradients(tiling).in_8_bits()) tiling.value_centres = centres(problem.value);
   const BackwardSchedule schedule = schedule_backward(tiling);
   size_t bytes = 0;
   for (const BackwardSplit& split : {schedule.whole, schedule.rest}) {
@@ -281,7 +286,7 @@ size_t run_pass(Tiling tiling, const BackwardTensors& tensors, const Executor& e
     if (!measure_only) backward.run(executor);
     bytes = std::max(bytes, reused.bytes());
   }
-  if (!tiling.problem.mask_gradient) return bytes;
+  if (!problem.mask_gradient) return bytes;
   return std::max(bytes, run_mask_gradient(tiling, tensors, executor, workspace, measure_only));
 }
 

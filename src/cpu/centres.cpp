@@ -43,7 +43,7 @@ bool is_seen(const Tiling& tiling, const Tile& key) {
 
 /// Takes the first visible key of each of kSamples stretches. Elements that are not finite are left out, so that they
 /// spoil only the rows that see them.
-void find_centre(const Tiling& tiling, int64_t unit, float* centre) {
+void find_centre(const Tiling& tiling, const Tensor& tensor, int64_t unit, float* centre) {
   const FloatMode mode;
   constexpr float kWeight = 1.0F / kSamples;  // keeps the sums finite
   alignas(64) std::array<float, kMaxHeadSize> sums{};
@@ -58,20 +58,22 @@ void find_centre(const Tiling& tiling, int64_t unit, float* centre) {
     key.first = first;
     while (key.first < stop && !is_seen(tiling, key)) ++key.first;
     if (key.first == stop) continue;
-    tiling.kernels.add_finite(block_of(tiling.problem.key, key), kWeight, sums.data(), weights.data());
+    tiling.kernels.add_finite(block_of(tensor, key), kWeight, sums.data(), weights.data());
   }
-  for (int channel = 0; channel < round_up(tiling.head_size, kPadding); ++channel) {
+  for (int channel = 0; channel < round_up(tensor.shape[3], kPadding); ++channel) {
     centre[channel] = sums[channel] / std::max(weights[channel], kWeight);
   }
 }
 
 }  // namespace
 
-Matrix find_centres(const Tiling& tiling, const Executor& executor, Workspace& workspace, bool measure_only) {
-  const Matrix centres = Shape{tiling.units, round_up(tiling.head_size, kPadding)}.take(workspace);
+Matrix find_centres(const Tiling& tiling, const Tensor& tensor, const Executor& executor, Workspace& workspace,
+                    bool measure_only) {
+  const Matrix centres = Shape{tiling.units, round_up(tensor.shape[3], kPadding)}.take(workspace);
   if (measure_only) return centres;
-  executor.for_each(tiling.units,
-                    [&](int64_t unit, int) { find_centre(tiling, unit, centres.data + unit * centres.stride); });
+  executor.for_each(tiling.units, [&](int64_t unit, int) {
+    find_centre(tiling, tensor, unit, centres.data + unit * centres.stride);
+  });
   return centres;
 }
 

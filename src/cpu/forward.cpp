@@ -6,8 +6,8 @@
 
 #include "cpu/centres.hpp"
 #include "cpu/passes.hpp"
+#include "cpu/products.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/score_product.hpp"
 #include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
@@ -27,12 +27,12 @@ float* shifts_of(const Tiling& tiling, const SoftmaxState& state) { return state
 
 struct Scratch {
   Scratch(const Tiling& tiling, int slots, Workspace& workspace)
-      : keys(ScoreProduct(tiling).key_shape().take(workspace)),
+      : keys(Product::of_scores(tiling).key_shape().take(workspace)),
         values(tiling.operand(kLeftOverTokens, tiling.tile_keys, tiling.value_size).take(workspace)),
         scores(tiling.scores().take(workspace)),
         dropout(tiling.dropout().take(workspace)),
         states(workspace.take<float>(slots * state_words(tiling))) {
-    for (int i = 0; i < slots; ++i) queries[i] = ScoreProduct(tiling).query_shape().take(workspace);
+    for (int i = 0; i < slots; ++i) queries[i] = Product::of_scores(tiling).query_shape().take(workspace);
   }
 
   Matrix keys, values, scores, dropout;
@@ -71,7 +71,7 @@ class Forward {
     int64_t unit, part;
     const Tiling& tiling = pass.tiling_;
     const Kernels& kernels = pass.kernels_;
-    ScoreProduct product{tiling};
+    Product product = Product::of_scores(tiling);
 
     SoftmaxState state_of(int slot, const Tile& queries) const {
       if (pass.partial_states_ == nullptr) return state_at(tiling, scratch.states, slot);
@@ -85,7 +85,7 @@ class Forward {
       const SoftmaxState state = state_of(slot, queries);
       std::fill_n(state.output.data, state_words(tiling), 0.0F);
       std::fill_n(state.maximum, tiling.tile_queries, std::numeric_limits<float>::lowest());
-      product.pack_queries(queries, scratch.queries[slot], shifts_of(tiling, state));
+      product.pack_queries(tiling.problem.query, queries, scratch.queries[slot], shifts_of(tiling, state));
     }
 
     void open(const Tile& /*keys*/) const {}
@@ -151,12 +151,13 @@ class Forward {
     kernels_.divide_columns(state.output, state.channels, queries.count, state.sum);
     kernels_.store(state.output, true, 1, block_of(tensors_.output, queries));
     if (tensors_.lse == nullptr && tensors_.lse_residual == nullptr) return;
+    const bool shifted = Product::of_scores(tiling_).in_8_bits();
     const int64_t first_row = tiling_.first_row(queries);
     for (int lane = 0; lane < queries.count; ++lane) {
       SplitLse lse{-std::numeric_limits<float>::infinity(), 0};
       if (state.sum[lane] != 0) {
         lse = SplitLse::of_sum(state.maximum[lane], std::log(double{state.sum[lane]}));
-        if (tiling_.bytes() != nullptr) lse = lse.shifted(shifts_of(tiling_, state)[lane]);
+        if (shifted) lse = lse.shifted(problem_.scale * shifts_of(tiling_, state)[lane]);
       }
       if (tensors_.lse != nullptr) tensors_.lse[first_row + lane] = lse.value;
       if (tensors_.lse_residual != nullptr) tensors_.lse_residual[first_row + lane] = lse.residual;
@@ -177,7 +178,9 @@ class Forward {
 
 size_t run_pass(Tiling tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
-  if (tiling.bytes() != nullptr) tiling.centres = find_centres(tiling, executor, workspace, measure_only);
+  if (Product::of_scores(tiling).in_8_bits()) {
+    tiling.key_centres = find_centres(tiling, tiling.problem.key, executor, workspace, measure_only);
+  }
   const Forward forward(tiling, tensors, workspace);
   if (!measure_only) forward.run(executor);
   return workspace.bytes();

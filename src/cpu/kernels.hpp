@@ -146,15 +146,17 @@ constexpr int kBytesPerWord = 4;
 constexpr int kMaxByteChannels = 256;
 constexpr int kRowsAfterBytes = 2;
 
-/// Scores in 8 bits, which serve beside any Kernels of the same vector width:
+/// A product in 8 bits, which serves beside any Kernels of the same vector width. V dO^T takes the same form as K Q^T:
 ///   query . (key - centre) = query's scale * key's scale * (query's bytes . key's bytes)
 /// Both operands have a column for each token: its words of bytes, its scale and, for a key, where its sums start.
 struct ByteKernels {
   const char* name;  // for `explain`
 
-  /// Also gives each query's dot product with the centre.
+  /// `centre_dots`, if not null, receives each query's dot product with the centre.
   void (*quantise_queries)(const Block& from, int lanes, const float* centre, Matrix to, float* centre_dots);
   void (*quantise_keys)(const Block& from, const float* centre, Matrix to);
+  /// The dot product of each token, centred but not rounded, with the quantised query in its column.
+  void (*dots_with_queries)(float* result, const Block& from, const float* centre, Matrix queries);
   /// The result is floats, with a row for each key.
   void (*multiply)(Matrix result, Matrix keys, Matrix queries, int rows, int columns, int depth, Lookahead& lookahead);
 };

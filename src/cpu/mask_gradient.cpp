@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "cpu/passes.hpp"
+#include "cpu/products.hpp"
 #include "cpu/rows.hpp"
-#include "cpu/score_product.hpp"
 #include "cpu/sweep.hpp"
 
 namespace anyattn::cpu {
@@ -16,12 +16,12 @@ constexpr int kSlots = 4;
 
 struct Scratch {
   Scratch(const Tiling& tiling, int slots, Workspace& workspace)
-      : keys(ScoreProduct(tiling).key_shape().take(workspace)),
-        values(tiling.operand(kLeftOverChannels, tiling.tile_keys, tiling.value_size).take(workspace)),
+      : keys(Product::of_scores(tiling).key_shape().take(workspace)),
+        values(Product::of_gradients(tiling).key_shape().take(workspace)),
         scores(tiling.scores().take(workspace)),
         gradients(tiling.scores().take(workspace)),
         dropout(tiling.dropout().take(workspace)) {
-    const Matrix spare = Rows::gradient_shape(tiling).take(workspace);
+    const Matrix spare = Rows::spare_shape(tiling).take(workspace);
     for (int i = 0; i < slots; ++i) rows[i] = Rows(tiling, spare, workspace);
   }
 
@@ -67,7 +67,8 @@ struct Steps {
   const Scratch& scratch;
   const Tensor& result;
   const Kernels& kernels = tiling.kernels;
-  ScoreProduct product{tiling};
+  Product of_scores = Product::of_scores(tiling);
+  Product of_gradients = Product::of_gradients(tiling);
 
   auto query_inputs() const { return Rows::inputs(tiling, tensors); }
   static const Tensor* query_result() { return nullptr; }
@@ -78,16 +79,16 @@ struct Steps {
   void close(const Tile& /*keys*/) const {}
 
   void pack(const Tile& keys) const {
-    product.pack_keys(keys, scratch.keys);
-    kernels.pack(block_of(tiling.problem.value, keys), kLeftOverChannels, scratch.values);
+    of_scores.pack_keys(keys, scratch.keys);
+    of_gradients.pack_keys(keys, scratch.values);
   }
 
   void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
     const int lanes = tiling.lanes(queries);
-    product.multiply(scratch.scores, scratch.keys, scratch.rows[slot].query, visibility.keys, lanes, lookahead);
+    of_scores.multiply(scratch.scores, scratch.keys, scratch.rows[slot].query, visibility.keys, lanes, lookahead);
     Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout);
-    kernels.multiply(scratch.gradients, scratch.values, scratch.rows[slot].gradient, visibility.keys, lanes,
-                     tiling.value_size, false, lookahead);
+    of_gradients.multiply(scratch.gradients, scratch.values, scratch.rows[slot].gradient, visibility.keys, lanes,
+                          lookahead);
     scratch.rows[slot].meet(tiling, tensors, queries, scores, scratch.gradients);
     kernels.mask_gradient(scores, scratch.gradients, scratch.rows[slot].terms);
     add_transposed(scratch.gradients, mask_block(result, queries, keys.first, visibility.keys));

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/score_product.hpp"
+#include "cpu/products.hpp"
 #include "cpu/visibility.hpp"
 
 namespace anyattn::cpu {
@@ -17,8 +17,8 @@ float correction_for(float residual) { return std::abs(residual) < 1e-4F ? 1 - r
 }  // namespace
 
 Rows::Rows(const Tiling& tiling, Matrix spare, Workspace& workspace)
-    : query(ScoreProduct(tiling).query_shape().take(workspace)),
-      gradient(gradient_shape(tiling).take(workspace)),
+    : query(Product::of_scores(tiling).query_shape().take(workspace)),
+      gradient(Product::of_gradients(tiling).query_shape().take(workspace)),
       spare_(spare) {
   for (float** array : {&terms.lse, &terms.correction, &terms.delta, &terms.mean, &totals_, &shifts_}) {
     *array = workspace.take<float>(tiling.tile_queries);
@@ -27,8 +27,9 @@ Rows::Rows(const Tiling& tiling, Matrix spare, Workspace& workspace)
 }
 
 void Rows::begin(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
-  ScoreProduct(tiling).pack_queries(queries, query, shifts_);
-  tiling.kernels.pack(block_of(tensors.grad_output, queries), kRightOverChannels, gradient);
+  const Product scores = Product::of_scores(tiling);
+  scores.pack_queries(tiling.problem.query, queries, query, shifts_);
+  Product::of_gradients(tiling).pack_queries(tensors.grad_output, queries, gradient, nullptr);
   const int64_t first_row = tiling.first_row(queries);
   const int lanes = tiling.lanes(queries);
   for (int lane = 0; lane < lanes; ++lane) {
@@ -38,7 +39,7 @@ void Rows::begin(const Tiling& tiling, const BackwardTensors& tensors, const Til
       terms.correction[lane] = 0;
     } else {
       SplitLse lse{tensors.lse[row], tensors.lse_residual != nullptr ? tensors.lse_residual[row] : 0};
-      if (tiling.bytes() != nullptr) lse = lse.shifted(-shifts_[lane]);
+      if (scores.in_8_bits()) lse = lse.shifted(-tiling.problem.scale * shifts_[lane]);
       terms.lse[lane] = lse.value;
       terms.correction[lane] = correction_for(lse.residual);
     }
@@ -63,8 +64,7 @@ void Rows::meet(const Tiling& tiling, const BackwardTensors& tensors, const Tile
 }
 
 void Rows::delta_from_output(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
-  tiling.kernels.pack(block_of(tensors.output, queries), kRightOverChannels, spare_);
-  tiling.kernels.column_dots(terms.delta, spare_, gradient, tiling.lanes(queries), tiling.value_size);
+  Product::of_gradients(tiling).dots(terms.delta, tensors.output, queries, gradient, spare_);
   finish_delta(tiling, tensors, queries);
 }
 

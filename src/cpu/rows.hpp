@@ -14,10 +14,10 @@ namespace anyattn::cpu {
 class Rows {
  public:
   Rows() = default;
-  /// `spare` is shaped like `gradient`, and may be shared.
+  /// `spare` has `spare_shape`, and may be shared.
   Rows(const Tiling& tiling, Matrix spare, Workspace& workspace);
 
-  static Shape gradient_shape(const Tiling& tiling) {
+  static Shape spare_shape(const Tiling& tiling) {
     return tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.value_size);
   }
   /// The tensors that are worth fetching ahead of a query tile, or null.
@@ -30,8 +30,7 @@ class Rows {
   void meet(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Scores& scores,
             Matrix gradients) const;
 
-  Matrix query{};     // for a ScoreProduct
-  Matrix gradient{};  // of the output, as a right operand over its channels
+  Matrix query{}, gradient{};  // the operands of the two Products
   RowTerms terms{};
 
  private:
@@ -40,7 +39,7 @@ class Rows {
 
   Matrix spare_{};
   float* totals_ = nullptr;  // of each query's probabilities
-  float* shifts_ = nullptr;  // see score_product.hpp
+  float* shifts_ = nullptr;  // of the scores
   bool* one_key_tile_ = nullptr;
 };
 

@@ -28,6 +28,11 @@ inline Block block_of(const Tensor& tensor, const Tile& tile) {
           int(tensor.shape[3])};
 }
 
+/// Null without centres.
+inline const float* centre_of(Matrix centres, const Tile& tile) {
+  return centres.data == nullptr ? nullptr : centres.data + tile.unit * centres.stride;
+}
+
 /// Of a mask or its gradient.
 inline Block mask_block(const Tensor& mask, const Tile& queries, int64_t first_key, int keys) {
   std::byte* corner =
@@ -61,7 +66,7 @@ struct Tiling {
   /// If not null, for each unit and query tile: whether its low mask entries hide their keys. See low_entries.hpp.
   const bool* low_entries_hide = nullptr;
   /// If not null, a row for each unit, which zeros pad. See centres.hpp.
-  Matrix centres{};
+  Matrix key_centres{}, value_centres{};
 
   const Kernels& kernels = set.kernels(problem.dtype());
   int head_size = int(problem.head_size);
@@ -77,11 +82,6 @@ struct Tiling {
   int64_t query_tiles = tiles_per_head * problem.group();
   int64_t key_tiles = ceil_div(region.keys, tile_keys);
 
-  /// Null unless the scores are in 8 bits.
-  const ByteKernels* bytes() const { return problem.precision == Precision::exact ? nullptr : set.bytes; }
-  const float* centre(int64_t unit) const {
-    return centres.data == nullptr ? nullptr : centres.data + unit * centres.stride;
-  }
   int64_t query_rows() const { return region.units * problem.group() * region.queries; }
   static int fitted(int largest, int64_t tokens) {
     constexpr int kStep = 2 * kPadding;

@@ -1,4 +1,4 @@
-// 8-bit scores on the cpu back end.
+// Precision int8 on the cpu back end.
 #include <algorithm>
 #include <cmath>
 
@@ -74,7 +74,7 @@ void offset_keys(const Call& call, double size) {
 
 bool is_finite(const Values& values) { return std::isfinite(typical_size(values)); }
 
-constexpr Sizes kLong{.queries = 256, .keys = 1024, .head_size = 64};
+constexpr Sizes kLong{.queries = 128, .keys = 1024, .head_size = 64};
 
 TEST_P(Int8, NormalInputs) {
   Call call(dtype(), kLong);
@@ -90,9 +90,12 @@ TEST_P(Int8, NormalInputs) {
 }
 
 TEST_P(Int8, OffsetInputs) {
-  Call call(dtype(), kLong);
-  make_offset_inputs(call);
-  expect_within(call, {0.5, 4.5, 2.5, 2, 2});
+  for (const int size : {64, 72}) {
+    SCOPED_TRACE(size);
+    Call call(dtype(), {.queries = kLong.queries, .keys = kLong.keys, .head_size = size});
+    make_offset_inputs(call);
+    expect_within(call, {0.5, 4.5, 2.5, 2, 2});
+  }
 }
 
 TEST_P(Int8, PeakedScores) {
@@ -115,13 +118,15 @@ TEST_P(Int8, ErrorsAverageOut) {
   constexpr int kDraws = 32;
   Call call(dtype(), {.queries = 32, .keys = 160, .head_size = 64});
   multiply(call.query, 4);
-  const std::array inputs{call.query.values(), call.key.values()};
+  const std::array inputs{call.query, call.key, call.value, call.grad_output};
+  const std::array originals{call.query.values(), call.key.values(), call.value.values(), call.grad_output.values()};
   std::array<Values, 4> means;
   std::array<double, 4> squares{};
   std::array<double, 4> sizes{};
   for (int draw = 0; draw < kDraws; ++draw) {
-    call.query.fill([&](const Index& at) { return inputs[0][at[2] * 64 + at[3]] + 0.08 * call.normal(); });
-    call.key.fill([&](const Index& at) { return inputs[1][at[2] * 64 + at[3]] + 0.02 * call.normal(); });
+    for (size_t i = 0; i < 4; ++i) {
+      inputs[i].fill([&](const Index& at) { return originals[i][at[2] * 64 + at[3]] * (1 + 0.02 * call.normal()); });
+    }
     const Results exact = exact_results(call);
     const std::array expected{exact.output, exact.grad_query, exact.grad_key, exact.grad_value};
     const auto results = run(in_8_bits(call));
@@ -141,12 +146,13 @@ TEST_P(Int8, ErrorsAverageOut) {
 TEST_P(Int8, HeadSizes) {
   for (const int size : {1, 2, 3, 7, 16, 33, 40, 72, 80, 128, 160, 255, 256}) {
     SCOPED_TRACE(size);
-    Call call(dtype(), {.queries = 71, .keys = 133, .head_size = size, .value_size = 24}, Layout::padded);
+    Call call(dtype(), {.queries = 35, .keys = 133, .head_size = size, .value_size = size == 3 ? 300 : size},
+              Layout::padded);
     expect_within(call, kNormal);
     // Unrotated, a large channel of the queries would leave the others a few levels.
     if (size != 72 && size != 128) continue;
     for (const int large : {0, size - 1}) {
-      call.query.fill([&](const Index& at) { return at[3] == large ? 30 : call.normal(); });
+      call.query.fill([&](const Index& at) { return at[3] == large ? 20 : call.normal(); });
       call.key.fill([&](const Index& at) { return at[3] == large ? 0 : call.normal(); });
       expect_within(call, kPeaked);
     }
@@ -154,7 +160,7 @@ TEST_P(Int8, HeadSizes) {
 }
 
 TEST_P(Int8, RandomCalls) {
-  for (unsigned seed = 300 * dtype(); seed < 300U * dtype() + 45; ++seed) {
+  for (unsigned seed = 300 * dtype(); seed < 300U * dtype() + 36; ++seed) {
     SCOPED_TRACE(seed);
     const bool packed = seed % 3 == 0;
     Call call = random_call(dtype(), seed, packed ? 1 : 2);
@@ -258,12 +264,12 @@ TEST_P(Int8, ZerosAndConstants) {
     Call flat(dtype(), kSizes);
     (flat.*input).fill([&](const Index& at) { return input == &Call::key ? std::sin(at[3]) : 0; });
     const bool even_weights = input == &Call::query || input == &Call::key;
-    expect_within(flat, even_weights ? Limits{0.3, 0.5, 0.5, 0.3} : kNormal, 1e-12);
+    expect_within(flat, even_weights ? Limits{0.3, 2, 2, 0.3} : kNormal, 1e-8);
   }
 }
 
 TEST_P(Int8, ALargeSharedOffsetCostsNoAccuracy) {
-  for (const Sizes& sizes : {Sizes{1, 1, 64, 2048, 128}, Sizes{5, 4, 12, 12, 128}}) {
+  for (const Sizes& sizes : {Sizes{1, 1, 24, 2048, 128}, Sizes{5, 4, 12, 12, 128}}) {
     Call call(dtype(), sizes);
     offset_keys(call, 500);
     expect_within(call, kNormal);

@@ -50,6 +50,7 @@ constexpr ByteKernels make_byte_kernels(const char* name) {
   return {.name = name,
           .quantise_queries = quantise_queries<Bytes, FloatKernels>,
           .quantise_keys = quantise_keys<Bytes, FloatKernels>,
+          .dots_with_queries = dots_with_queries<Bytes, FloatKernels>,
           .multiply = multiply_bytes<Bytes, (Bytes::V::kRegisters > 16 ? 4 : 3)>};
 }
 

@@ -68,6 +68,25 @@ void rotate(V* channels, int count) {
   if (size < count) hadamard(channels + count - size, size, kSigns.of[1]);
 }
 
+template <class V>
+void centre_and_rotate(V* channels, int count, const float* centre) {
+  for (int i = 0; i < count; ++i) channels[i] = channels[i] - V::all(centre[i]);
+  rotate(channels, count);
+}
+
+/// The sum of channels[i] * other(i), up to a whole word.
+template <class V, class Other>
+ANYATTN_INLINE V dot_with(const V* channels, int count, const Other& other) {
+  V sums[kBytesPerWord] = {};
+  for (int word = 0; word < steps(count, kBytesPerWord); ++word) {
+    ANYATTN_UNROLL
+    for (int i = 0; i < kBytesPerWord; ++i) {
+      sums[i] = fma(channels[word * kBytesPerWord + i], other(word * kBytesPerWord + i), sums[i]);
+    }
+  }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 /// Writes the words of bytes, to each of which `bias` is added, and then the scale.
 template <class Bytes>
 void round_to_bytes(const typename Bytes::V* channels, int count, float bias, Matrix to) {
@@ -114,13 +133,8 @@ template <class Bytes, const Kernels& FloatKernels>
 void quantise_queries(const Block& from, int lanes, const float* centre, Matrix to, float* centre_dots) {
   using V = typename Bytes::V;
   for_each_vector<V>(FloatKernels, from, lanes, [&](V* channels, int first) {
-    V dots[kBytesPerWord] = {};
-    for (int channel = 0; channel < from.columns; channel += kBytesPerWord) {
-      ANYATTN_UNROLL
-      for (int i = 0; i < kBytesPerWord; ++i)
-        dots[i] = fma(channels[channel + i], V::all(centre[channel + i]), dots[i]);
-    }
-    ((dots[0] + dots[1]) + (dots[2] + dots[3])).store(centre_dots + first);
+    if (centre_dots != nullptr)
+      dot_with(channels, from.columns, [&](int i) { return V::all(centre[i]); }).store(centre_dots + first);
     rotate(channels, from.columns);
     round_to_bytes<Bytes>(channels, from.columns, 128, {at(to, 0, first), to.stride});
   });
@@ -132,14 +146,28 @@ void quantise_keys(const Block& from, const float* centre, Matrix to) {
   const int count = from.columns;
   const int words = steps(count, kBytesPerWord);
   for_each_vector<V>(FloatKernels, from, from.rows, [&](V* channels, int first) {
-    for (int i = 0; i < count; ++i) channels[i] = channels[i] - V::all(centre[i]);
-    rotate(channels, count);
+    centre_and_rotate(channels, count, centre);
     round_to_bytes<Bytes>(channels, count, 0, {at(to, 0, first), to.stride});
     V total = Bytes::all(0);
     for (int word = 0; word < words; ++word) {
       total = Bytes::dot(V::load(at(to, word, first)), Bytes::all(int32_t(0x80808080)), total);
     }
     Bytes::negated(total).store(at(to, words + 1, first));
+  });
+}
+
+template <class Bytes, const Kernels& FloatKernels>
+void dots_with_queries(float* result, const Block& from, const float* centre, Matrix queries) {
+  using V = typename Bytes::V;
+  const int words = steps(from.columns, kBytesPerWord);
+  for_each_vector<V>(FloatKernels, from, from.rows, [&](V* channels, int first) {
+    centre_and_rotate(channels, from.columns, centre);
+    const V scale = V::load(at(queries, words, first));
+    const auto query = [&](int i) {
+      const V word = V::load(at(queries, i / kBytesPerWord, first));
+      return (Bytes::to_floats(Bytes::unsigned_byte(word, i % kBytesPerWord)) - V::all(128)) * scale;
+    };
+    dot_with(channels, from.columns, query).store(result + first);
   });
 }
 

@@ -27,6 +27,8 @@ struct ByteQuads {
     return from_bits(byte(0) | byte(1) | byte(2) | byte(3));
   }
 
+  static ANYATTN_INLINE V unsigned_byte(V words, int i) { return from_bits(Integers(words.raw) >> 8 * i & 0xff); }
+
   static ANYATTN_INLINE V all(int32_t word) { return from_bits(Integers{} + word); }
   static ANYATTN_INLINE V negated(V integers) { return from_bits(-Integers(integers.raw)); }
   static ANYATTN_INLINE V to_floats(V integers) {
