@@ -159,7 +159,7 @@ class Backward {
     void pack(const Tile& keys) const {
       of_scores.pack_keys(keys, scratch.key_over_channels);
       OperandForm centred = kFiniteLeftOverTokens;
-      centred.centre = centre_of(tiling.key_centres, keys);
+      centred.centre = centre_of(tiling.key_means, keys);
       kernels.pack(block_of(tiling.problem.key, keys), centred, scratch.key_over_tokens);
       of_gradients.pack_keys(keys, scratch.value_over_channels);
     }
@@ -222,7 +222,7 @@ class Backward {
   Matrix grad_value(float* sums) const { return {sums + key_sums(tiling_).words(), value_sums(tiling_).stride}; }
 
   void add_centre(const Tile& queries, Matrix sums) const {
-    const float* centre = centre_of(tiling_.key_centres, queries);
+    const float* centre = centre_of(tiling_.key_means, queries);
     if (centre == nullptr || tensors_.grad_lse == nullptr) return;
     const int64_t first_row = tiling_.first_row(queries);
     std::array<float, kMaxTile> weights{};
@@ -273,11 +273,13 @@ class Backward {
 size_t run_pass(Tiling tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
   const Problem& problem = tiling.problem;
-  const auto centres = [&](const Tensor& tensor) {
-    return find_centres(tiling, tensor, executor, workspace, measure_only);
+  const auto centres = [&](const Tensor& tensor, Averaged averaged) {
+    return find_centres(tiling, tensor, averaged, executor, workspace, measure_only);
   };
-  if (Product::of_scores(tiling).in_8_bits() || problem.centre_keys) tiling.key_centres = centres(problem.key);
-  if (Product::of_gradients(tiling).in_8_bits()) tiling.value_centres = centres(problem.value);
+  const bool in_8_bits = Product::of_scores(tiling).in_8_bits();
+  if (in_8_bits || problem.centre_keys) tiling.key_means = centres(problem.key, Averaged::all);
+  if (in_8_bits) tiling.key_centres = centres(problem.key, Averaged::sample);
+  if (Product::of_gradients(tiling).in_8_bits()) tiling.value_centres = centres(problem.value, Averaged::sample);
   const BackwardSchedule schedule = schedule_backward(tiling);
   size_t bytes = 0;
   for (const BackwardSplit& split : {schedule.whole, schedule.rest}) {

@@ -41,38 +41,47 @@ bool is_seen(const Tiling& tiling, const Tile& key) {
   return false;
 }
 
-/// Takes the first visible key of each of kSamples stretches. Elements that are not finite are left out, so that they
-/// spoil only the rows that see them.
-void find_centre(const Tiling& tiling, const Tensor& tensor, int64_t unit, float* centre) {
+/// Takes the first visible token of each stretch. Elements that are not finite are left out, so that they spoil only
+/// the rows that see them.
+void find_centre(const Tiling& tiling, const Tensor& tensor, Averaged averaged, int64_t unit, float* centre) {
   const FloatMode mode;
-  constexpr float kWeight = 1.0F / kSamples;  // keeps the sums finite
-  alignas(64) std::array<float, kMaxHeadSize> sums{};
-  alignas(64) std::array<float, kMaxHeadSize> weights{};
-  Tile key = tiling.key_tile(unit, 0);
-  key.count = 1;
   const Region& region = tiling.region;
   const int64_t end = std::min(region.first_key + region.keys, region.first_query + region.queries + tiling.band.right);
-  const int64_t stretch = ceil_div(end - region.first_key, kSamples);
-  for (int64_t first = region.first_key; first < end; first += stretch) {
-    const int64_t stop = std::min(first + stretch, end);
-    key.first = first;
-    while (key.first < stop && !is_seen(tiling, key)) ++key.first;
-    if (key.first == stop) continue;
-    tiling.kernels.add_finite(block_of(tensor, key), kWeight, sums.data(), weights.data());
+  const int64_t stretch = averaged == Averaged::all ? 1 : ceil_div(end - region.first_key, kSamples);
+  const int64_t channels = round_up(tensor.shape[3], kPadding);
+  Tile token = tiling.key_tile(unit, 0);
+  token.count = 1;
+  std::array<double, kMaxHeadSize> total_weights{};
+  std::array<double, kMaxHeadSize> totals{};
+  for (int64_t first = region.first_key; first < end;) {
+    // Floats sum only kSamples terms, whose weight keeps the sum finite.
+    alignas(64) std::array<float, kMaxHeadSize> sums{};
+    alignas(64) std::array<float, kMaxHeadSize> weights{};
+    for (int64_t term = 0; term < kSamples && first < end; ++term, first += stretch) {
+      const int64_t stop = std::min(first + stretch, end);
+      token.first = first;
+      while (token.first < stop && !is_seen(tiling, token)) ++token.first;
+      if (token.first == stop) continue;
+      tiling.kernels.add_finite(block_of(tensor, token), 1.0F / kSamples, sums.data(), weights.data());
+    }
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      totals[channel] += sums[channel];
+      total_weights[channel] += weights[channel];
+    }
   }
-  for (int channel = 0; channel < round_up(tensor.shape[3], kPadding); ++channel) {
-    centre[channel] = sums[channel] / std::max(weights[channel], kWeight);
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    centre[channel] = float(totals[channel] / std::max(total_weights[channel], 1.0 / kSamples));
   }
 }
 
 }  // namespace
 
-Matrix find_centres(const Tiling& tiling, const Tensor& tensor, const Executor& executor, Workspace& workspace,
-                    bool measure_only) {
+Matrix find_centres(const Tiling& tiling, const Tensor& tensor, Averaged averaged, const Executor& executor,
+                    Workspace& workspace, bool measure_only) {
   const Matrix centres = Shape{tiling.units, round_up(tensor.shape[3], kPadding)}.take(workspace);
   if (measure_only) return centres;
   executor.for_each(tiling.units, [&](int64_t unit, int) {
-    find_centre(tiling, tensor, unit, centres.data + unit * centres.stride);
+    find_centre(tiling, tensor, averaged, unit, centres.data + unit * centres.stride);
   });
   return centres;
 }

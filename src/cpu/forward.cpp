@@ -179,7 +179,7 @@ class Forward {
 size_t run_pass(Tiling tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
   if (Product::of_scores(tiling).in_8_bits()) {
-    tiling.key_centres = find_centres(tiling, tiling.problem.key, executor, workspace, measure_only);
+    tiling.key_centres = find_centres(tiling, tiling.problem.key, Averaged::sample, executor, workspace, measure_only);
   }
   const Forward forward(tiling, tensors, workspace);
   if (!measure_only) forward.run(executor);

@@ -5,8 +5,6 @@
 // or its delta too.
 #pragma once
 
-#include <cmath>
-
 #include "cpu/tiling.hpp"
 
 namespace anyattn::cpu {
@@ -70,8 +68,11 @@ struct SplitLse {
   float value, residual;
 
   static SplitLse of_sum(double a, double b) {
-    const auto value = float(a + b);
-    return {value, float(std::abs(a) >= std::abs(b) ? a - value + b : b - value + a)};
+    const double sum = a + b;
+    const double taken = sum - a;
+    const double lost = (a - (sum - taken)) + (b - taken);
+    const auto value = float(sum);
+    return {value, float(sum - value + lost)};
   }
   /// The opposite shift gives `value` back, however large either is.
   SplitLse shifted(float shift) const {

@@ -66,7 +66,8 @@ struct Tiling {
   /// If not null, for each unit and query tile: whether its low mask entries hide their keys. See low_entries.hpp.
   const bool* low_entries_hide = nullptr;
   /// If not null, a row for each unit, which zeros pad. See centres.hpp.
-  Matrix key_centres{}, value_centres{};
+  Matrix key_centres{}, value_centres{};  // for quantising
+  Matrix key_means{};                     // for dQ
 
   const Kernels& kernels = set.kernels(problem.dtype());
   int head_size = int(problem.head_size);

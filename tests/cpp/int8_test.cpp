@@ -290,6 +290,15 @@ TEST_P(Int8, ErrorsDoNotGrowWithTheKeys) {
   }
 }
 
+TEST_P(Int8, EvenWeightsOverManyKeysKeepTheQueriesGradient) {
+  // The output's rounding meets the distance of the keys' centre from their mean.
+  Call call(dtype(), {.queries = 4, .keys = 30000, .head_size = 16, .value_size = 8});
+  multiply(call.query, 0.01);
+  call.value.fill([&](const Index&) { return 1 + 0.1 * call.normal(); });
+  multiply(call.grad_output, 100);  // keeps the gradients within fp16's range
+  expect_within(call, kNormal);
+}
+
 TEST_P(Int8, HugeValues) {
   const double size = dtype() == ANYATTN_FLOAT16 ? 6e4 : 1e5;
   Call call(dtype(), {.queries = 64, .keys = 300, .head_size = 128});
