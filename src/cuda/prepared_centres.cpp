@@ -6,7 +6,7 @@ namespace anyattn::cuda {
 namespace {
 
 constexpr KernelFile kFindCentres{"find_centres.cuh", "anyattn_find_centres"};
-constexpr KernelFile kSurveyValues{"survey_values.cuh", "anyattn_survey_values"};
+constexpr KernelFile kSurvey{"survey.cuh", "anyattn_survey"};
 
 bool needed(const Problem& problem, Pass pass) {
   return uses_int8(problem) || (problem.centre_keys && pass == Pass::backward);
@@ -21,35 +21,39 @@ Kernel kernel(const KernelFile& file, const Problem& problem, Pass pass) {
 }  // namespace
 
 PreparedCentres::PreparedCentres(const Problem& problem, Pass pass, Workspace& workspace)
-    : problem_(problem),
-      pass_(pass),
-      rows_((problem.packing ? std::max<int64_t>(problem.packing->count, 1) : problem.batch) * problem.kv_heads) {
+    : problem_(problem), pass_(pass) {
   if (!needed(problem, pass)) return;
-  centres_.key = workspace.take<float>(rows_ * round_up(problem.head_size, 8));
-  if (!uses_float8(problem, pass)) return;
-  centres_.value = workspace.take<float>(rows_ * round_up(problem.value_size, 8));
-  centres_.value_reach = workspace.take<float>(rows_ * round_up(problem.value_size, 8));
   constexpr int64_t kSurveyBlocks = 256, kMaxParts = 64;
-  parts_ = int(std::clamp<int64_t>(kSurveyBlocks / rows_, 1, kMaxParts));
-  surveys_ = workspace.take<kernels::ValueSurvey>(rows_ * parts_ * round_up(problem.value_size, 8));
+  const Packing packing = problem.packing.value_or(Packing{});
+  const int64_t rows = std::max(packing.count, problem.batch) * problem.kv_heads;
+  const int64_t parts = std::clamp<int64_t>(kSurveyBlocks / rows, 1, kMaxParts);
+  const int64_t key_channels = rows * round_up(problem.head_size, 8);
+  const int64_t value_channels = uses_float8(problem, pass) ? rows * round_up(problem.value_size, 8) : 0;
+  params_ = {.key_starts = packing.key_starts,
+             .sequences = int(packing.count),
+             .centres = {workspace.take<float>(key_channels), workspace.take<float>(value_channels),
+                         workspace.take<float>(value_channels)},
+             .key_surveys = workspace.take<kernels::Survey>(parts * key_channels),
+             .value_surveys = workspace.take<kernels::Survey>(parts * value_channels),
+             .rows = int(rows),
+             .parts = int(parts)};
 }
 
 std::vector<Kernel> PreparedCentres::kernels_for(const Problem& problem, Pass pass) {
-  std::vector<Kernel> list;
-  if (uses_float8(problem, pass)) list.push_back(kernel(kSurveyValues, problem, pass));
-  if (needed(problem, pass)) list.push_back(kernel(kFindCentres, problem, pass));
-  return list;
+  if (!needed(problem, pass)) return {};
+  return {kernel(kSurvey, problem, pass), kernel(kFindCentres, problem, pass)};
 }
 
 void PreparedCentres::fill(Launcher& launcher, const AlignedInput& key, const AlignedInput& value,
                            const PreparedMask& mask) const {
   if (!needed(problem_, pass_)) return;
-  const Packing packing = problem_.packing.value_or(Packing{});
-  const kernels::FindCentresParams params{key.view(),         value.view(), mask.scoring(), packing.key_starts,
-                                          int(packing.count), centres_,     surveys_,       parts_};
-  const bool values = uses_float8(problem_, pass_);
-  if (values) launcher.launch(kernel(kSurveyValues, problem_, pass_), {rows_ * parts_, 256}, params);
-  launcher.launch(kernel(kFindCentres, problem_, pass_), {rows_ * (values ? 2 : 1), 1024}, params);
+  kernels::FindCentresParams params = params_;
+  params.key = key.view();
+  params.value = value.view();
+  params.scoring = mask.scoring();
+  const int64_t tensors = uses_float8(problem_, pass_) ? 2 : 1;
+  launcher.launch(kernel(kSurvey, problem_, pass_), {tensors * params.rows * params.parts, 256}, params);
+  launcher.launch(kernel(kFindCentres, problem_, pass_), {params.rows, 512}, params);
 }
 
 }  // namespace anyattn::cuda

@@ -13,15 +13,12 @@ class PreparedCentres {
   static std::vector<Kernel> kernels_for(const Problem& problem, Pass pass);
   void fill(Launcher& launcher, const AlignedInput& key, const AlignedInput& value, const PreparedMask& mask) const;
 
-  const kernels::Centres& centres() const { return centres_; }
+  const kernels::Centres& centres() const { return params_.centres; }
 
  private:
   const Problem& problem_;
   Pass pass_;
-  int64_t rows_;
-  kernels::Centres centres_{};
-  kernels::ValueSurvey* surveys_ = nullptr;
-  int parts_ = 0;
+  kernels::FindCentresParams params_{};
 };
 
 }  // namespace anyattn::cuda

@@ -87,7 +87,7 @@ struct MmaBackwardConfig : Config {
 #include "quantise_rows.cuh"
 #include "quantise_values.cuh"
 #include "repack.cuh"
-#include "survey_values.cuh"
+#include "survey.cuh"
 
 #define Config MmaForwardConfig
 #include "mma/forward.cuh"

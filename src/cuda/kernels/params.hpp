@@ -107,8 +107,8 @@ struct Centres {
   float* value_reach;  // the largest distance of a visible value from its centre
 };
 
-/// One channel of some visible values. Their mean is sum / weight.
-struct alignas(16) ValueSurvey {
+/// One channel of some visible keys or values. Their mean is sum / weight.
+struct alignas(16) Survey {
   float sum, weight, low, high;
 };
 
@@ -118,8 +118,9 @@ struct FindCentresParams {
   const int* key_starts;
   int sequences;
   Centres centres;
-  ValueSurvey* surveys;  // [row of the centres][parts][channel]
-  int parts;
+  Survey* key_surveys;  // these two are [rows][parts][channels]
+  Survey* value_surveys;
+  int rows, parts;
 };
 
 /// The pairs of bytes in a row of int8 queries or keys.

@@ -25,7 +25,7 @@ DEVICE float largest_bias(const Scoring& scoring, int batch, int key_head, int k
   return bias;
 }
 
-DEVICE ValueSurvey joined(const ValueSurvey& a, const ValueSurvey& b) {
+DEVICE Survey joined(const Survey& a, const Survey& b) {
   return {a.sum + b.sum, a.weight + b.weight, fminf(a.low, b.low), fmaxf(a.high, b.high)};
 }
 
