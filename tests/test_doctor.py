@@ -102,6 +102,13 @@ def test_8_bits_are_checked_in_the_layers_that_would_use_them(factor, status, mo
     assert ("Wan self 128 int8, in cpu" in capsys.readouterr().out) == bool(status)
 
 
+@pytest.mark.parametrize(("architecture", "backends"), [(86, ["mma", None]), (90, ["hopper", "hopper"])])
+def test_flux_is_checked_in_every_precision_that_the_card_has(architecture, backends):
+    (flux,) = (layer for layer in LAYERS if layer.case.name == "flux")
+    jobs = checks.quantised_jobs(flux, ["float32", "float16"], torch.device("cpu"), architecture)
+    assert [job and job.backend for job in jobs.values()] == backends
+
+
 def test_an_error_is_reported_once_with_its_remedy(monkeypatch, capsys):
     monkeypatch.setenv("ANYATTN_CPU_TARGET", "avx3")
     assert main([*QUICK, "--device", "cpu"]) == 1
@@ -184,6 +191,7 @@ def test_a_healthy_gpu_passes_and_its_cache_is_warm(cache, capsys, monkeypatch):
     assert main([*QUICK, "--device", "cuda"]) == 0
     report = capsys.readouterr().out
     assert (anyattn.stats()["hopper", "exact"], anyattn.stats()["mma", "exact"]) == (2, 1)
+    assert min(anyattn.stats()["hopper", precision] for precision in checks.EIGHT_BITS) > 0
     assert report.count("ok hopper") + report.count("ok mma") == anyattn.stats().total()
     assert torch.cuda.get_device_name(0) in report
     warmed = set(cache.iterdir())

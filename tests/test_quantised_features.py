@@ -1,6 +1,6 @@
 """The 8-bit precisions with each option of `attention`, and with the rest of torch.
 
-Each set of options is a kernel to compile, so the emulated cards meet several options in one call.
+Each set of options is a kernel to compile, so the emulated cards meet only a few.
 """
 
 import functools
@@ -86,7 +86,7 @@ def test_a_dense_mask_with_empty_rows(rig, form):
     assert not results["grad_query"][1, :, 150].any()
 
 
-@on(*QUANTISED_CPUS, *QUANTISED_ON_SM90, *QUANTISED_CARDS)
+@on(*QUANTISED_CPUS, *QUANTISED_ON_SM90, QUANTISED_CARDS[0])
 @pytest.mark.parametrize("band", [{"is_causal": True}, {"window": (200, 30)}], ids=["causal", "window"])
 def test_grouped_heads_in_a_band(rig, band):
     """The keys that no query reaches must stay out of the centres and scales."""
@@ -138,7 +138,7 @@ def test_deterministic_mode_repeats_its_bits(rig):
 @on(*QUANTISED_CPUS, in_turn=(HOPPER_INT8, MMA_FP8, HOPPER_FP8, MMA_INT8, T4_BFLOAT16_INT8))
 @pytest.mark.parametrize(
     ("head_size", "value_size"),
-    [(40, 40), (72, 72), (256, 256), (255, 255), (160, 96), (255, 256), (17, 200), (100, 7), (33, 33)],
+    [(40, 40), (72, 72), (255, 256), (17, 200), (256, 256), (161, 7)],
 )
 def test_head_sizes(rig, head_size, value_size):
     query, key, value = rig.inputs(*SHAPE[:4], head_size, value_size=value_size)

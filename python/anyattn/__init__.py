@@ -7,10 +7,11 @@ from . import _native
 from ._stats import stats
 
 __version__ = _native.version()
-__all__ = ["Plan", "attention", "attention_varlen", "disable", "enable", "explain", "merge", "stats"]
+__all__ = ["Audit", "Plan", "attention", "attention_varlen", "audit", "disable", "enable", "explain", "merge", "stats"]
 
 if TYPE_CHECKING:
     from ._attention import attention
+    from ._audit import Audit, audit
     from ._explain import Plan, explain
     from ._merge import merge
     from ._routing import disable, enable
@@ -20,6 +21,8 @@ else:
     _MODULES = {
         "attention": "_attention",
         "attention_varlen": "_varlen",
+        "Audit": "_audit",
+        "audit": "_audit",
         "merge": "_merge",
         "Plan": "_explain",
         "explain": "_explain",

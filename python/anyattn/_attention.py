@@ -14,6 +14,9 @@ from ._dropout import draw_seed
 
 _is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch.jit is being removed
 
+# Set during an audit, and shown each call that is not being compiled.
+observer: Callable[[Call], None] | None = None
+
 
 @overload
 def attention(
@@ -104,9 +107,12 @@ def attention(
 
 def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
     """The eager route writes through raw pointers, which anything that watches torch's operators would miss."""
+    compiling = torch.compiler.is_compiling()
+    if not compiling and observer is not None:
+        observer(call)
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return _run_transformed
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_jit_tracing():
+    if compiling or torch._C._len_torch_dispatch_stack() or _is_jit_tracing():
         return _operators.run
     query, key, value, mask, _, _, _ = call
     if type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor):

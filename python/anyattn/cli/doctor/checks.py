@@ -15,6 +15,7 @@ from anyattn.cli.doctor.families import Layer, checked_case
 from anyattn.cli.doctor.findings import Finding
 
 EIGHT_BITS = ("int8", "int8_fp8")
+_ALWAYS_IN_8_BITS = "flux"
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,21 @@ class Outcome:
 def quantised_jobs(
     layer: Layer, dtypes: Sequence[str], device: torch.device, architecture: int = 0
 ) -> dict[str, Job | None]:
-    """For each 8-bit precision, a call that forces it, if the planner would pick it for this layer at full size."""
+    """For each 8-bit precision, a call that forces it, if the planner would pick it for this layer at full size.
+
+    One layer is checked wherever its back end has the precision, as naming that back end forces it.
+    """
     dtype = next((dtype for dtype in dtypes if dtype != "float32"), dtypes[0])
 
     def forced(precision: str) -> Job | None:
         try:
             plan = Job(layer.case, dtype, precision=precision).plan(device, architecture)
-        except (RuntimeError, ValueError):  # the exact checks report it
+            job = Job(layer.case, dtype, True, plan.backend, precision)
+            if layer.case.name == _ALWAYS_IN_8_BITS:
+                plan = job.plan(device, architecture)
+        except (RuntimeError, ValueError):  # a refusal, or a fault that the exact checks report
             return None
-        return Job(layer.case, dtype, True, plan.backend, precision) if plan.precision == precision else None
+        return job if plan.precision == precision else None
 
     return {precision: forced(precision) for precision in EIGHT_BITS}
 
