@@ -7,11 +7,13 @@ import random
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import anyattn
 from anyattn import _trial
 from eight_bits import LIMITS, draw
+from exactness import assert_exact
 from rigs import CPU, CPU_INT8, HOPPER_FP8, on
 
 
@@ -138,6 +140,15 @@ def test_it_says_why_a_precision_is_missing(monkeypatch):
     assert "VNNI" in str(audit)
 
 
+def test_a_causal_bias_keeps_its_meaning():
+    inputs = CPU.inputs(1, 2, 9, 11)
+    with anyattn.audit() as audit:
+        output = Attend()(*inputs, causal_lower_right(9, 11))
+    assert_exact({"output": output}, inputs, window=(-1, 2))
+    assert audit.layers[0].calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_calls_without_data_pass_through():
     torch.compiler.reset()
     inputs = CPU.inputs(1, 2, 9, 11)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module, functional
 
-from . import _attention
+from . import _attention, _routing
 from ._arguments import read_arguments
 from ._call import Call
 from ._trial import Errors, Trial, can_try, unobserved
@@ -81,6 +81,7 @@ def audit(model: Module | None = None, *, samples: int = 3) -> Iterator[Audit]:
         raise ValueError(f"samples is {samples!r}; it must be a positive whole number")
     if _attention.observer is not None:
         raise RuntimeError("an audit is already running")
+    _routing._prepare()  # torch's CausalBias would not know SDPA once that is replaced
     watcher = _Watcher(model, samples)
     original = functional.scaled_dot_product_attention
 
