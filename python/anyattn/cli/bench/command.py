@@ -18,6 +18,7 @@ from anyattn._native import BACKENDS, PRECISIONS
 from anyattn.cli.bench import machine, report
 from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
 from anyattn.cli.bench.measure import Row, Settings, measure
+from anyattn.cli.bench.models import command as models
 from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn.cli.bench.precompile import compile_all
 from anyattn.cli.bench.timing import ROUNDS
@@ -56,11 +57,15 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--seed", type=int, help="of the inputs and the heads that are checked (default: a fresh one)")
     add("--json", type=Path, metavar="FILE", help="write the results, the machine and the versions")
     add("--plot", type=Path, metavar="FILE", help=f"draw the results ({', '.join(_PLOT_SUFFIXES)})")
+    models.add_options(parser, _positive)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Gives 1 if anyattn failed or gave a wrong result."""
     device = read_device(arguments.device or ("cuda" if gpu_count() else "cpu"))
+    if models.is_wanted(arguments):
+        _prepare_outputs(arguments.json, None)
+        return models.run(arguments, device)
     on_gpu = device.type == "cuda"
     cases = _host_cases(arguments, device) if arguments.host else _cases(arguments, on_gpu)
     console = Console(highlight=False, markup=False)

@@ -1,0 +1,1 @@
+"""`anyattn bench --models`: whole steps of diffusion models."""

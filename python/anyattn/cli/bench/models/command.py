@@ -1,0 +1,144 @@
+"""The options of `anyattn bench --models`, and its main loop."""
+
+import argparse
+import contextlib
+import dataclasses
+import fnmatch
+import importlib.metadata
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+from rich.console import Console
+
+from anyattn.cli.bench import machine
+from anyattn.cli.bench.cases import GPU_CASES
+from anyattn.cli.bench.models import cells, report
+from anyattn.cli.bench.models.architectures import ARCHITECTURES
+from anyattn.cli.bench.models.cells import Candidate, Cell, Settings, Workload
+from anyattn.cli.bench.models.worker import Worker
+from anyattn.cli.bench.precompile import Job, compile_all
+from anyattn.cli.errors import UsageError
+from anyattn.cli.options import training_dtype
+
+_STEPS = 3
+_PASSES = {"forward": (cells.SAMPLING,), "training": (cells.TRAINING,), "both": (cells.SAMPLING, cells.TRAINING)}
+_OWN_OPTIONS = ("candidates", "steps", "pixels", "skip", "time_limit")
+_OTHER_OPTIONS = ("cases", "shape", "causal", "list", "peers", "centre_keys", "deterministic", "host", "plot")
+# Rounding in a deep model moves a result by a few per cent. A wrong one is off by about its own size.
+_GAP_LIMITS = {"float32": 0.01, "float16": 0.3, "bfloat16": 0.3}
+
+
+def add_options(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
+    add = parser.add_argument_group("whole models (these need diffusers and peft)").add_argument
+    add("--models", nargs="*", metavar="NAME", help=f"time whole steps of {', '.join(ARCHITECTURES)} (default: all)")
+    add("--candidates", nargs="+", choices=cells.CANDIDATES, help="default: all; no-cudnn only where torch fails")
+    add("--steps", type=positive, help=f"timed steps of each candidate (default: {_STEPS})")
+    add("--pixels", nargs="+", type=positive, help="picture sides, multiples of 32 (default: the model's own)")
+    add("--skip", nargs="+", metavar="MODEL/STEP/CANDIDATE", help="cells to leave out, such as 'wan/*/unfused'")
+    add("--time-limit", type=positive, metavar="SECONDS", help="stop then, and keep what is finished")
+
+
+def is_wanted(arguments: argparse.Namespace) -> bool:
+    wanted = arguments.models is not None
+    for option in _OTHER_OPTIONS if wanted else _OWN_OPTIONS:
+        if getattr(arguments, option):
+            raise UsageError(f"--{option.replace('_', '-')} {'cannot be used with' if wanted else 'needs'} --models")
+    return wanted
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> int:
+    """Gives 1 if anyattn failed or gave a wrong result."""
+    deadline = arguments.time_limit and time.monotonic() + arguments.time_limit
+    plan = _plan(arguments, device)
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
+    settings = Settings(str(device), arguments.steps or _STEPS, seed, arguments.backend, arguments.threads)
+    versions = _versions()
+    console, log = (Console(highlight=False, markup=False, stderr=stderr) for stderr in (False, True))
+    rows: dict[Workload, dict[Candidate, Cell]] = {}
+    worker = Worker(settings)
+    try:
+        facts = machine.describe(device) | versions
+        console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
+        if device.type == "cuda":
+            with torch.cuda.device(device), contextlib.suppress(RuntimeError, ValueError):  # the cell will say why
+                compile_all(_jobs(plan, arguments.backend), device)  # while the worker imports diffusers
+        for workload, candidates in plan.items():
+            row = rows[workload] = {}
+            for candidate in candidates:
+                left = deadline - time.monotonic() if deadline else None
+                cell = row[candidate] = worker.measure(workload, candidate, left)
+                log.print(f"{_name(workload, candidate)}: {cell.status}", style="dim")
+                # cuDNN's attention has faulted in whole steps that run well without it.
+                stand_in = candidate.kind == cells.TORCH and cell.status == cells.FAILS and device.type == "cuda"
+                if stand_in and Candidate(cells.NO_CUDNN) not in candidates:
+                    candidates.append(Candidate(cells.NO_CUDNN))
+                _compare(row, _GAP_LIMITS[workload.dtype])
+                if arguments.json:
+                    report.write_json(arguments.json, rows, facts, dataclasses.asdict(settings))
+    finally:
+        worker.close()
+        if rows:
+            report.print_results(console, rows, device.type == "cuda")
+    ours = [cell for row in rows.values() for candidate, cell in row.items() if candidate.kind == cells.OURS]
+    return int(any(cell.status in (cells.FAILS, cells.WRONG) for cell in ours))
+
+
+def _versions() -> dict[str, object]:
+    try:
+        return {name: importlib.metadata.version(name) for name in ("diffusers", "peft")}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise UsageError(f"--models needs {error.name}: pip install diffusers peft") from None
+
+
+def _plan(arguments: argparse.Namespace, device: torch.device) -> dict[Workload, list[Candidate]]:
+    models: list[str] = []
+    for pattern in arguments.models or ["*"]:
+        if not (names := fnmatch.filter(ARCHITECTURES, pattern)):
+            raise UsageError(f"no model matches {pattern!r}; there are {', '.join(ARCHITECTURES)}")
+        models += names
+    if any(pixels % 32 for pixels in arguments.pixels or ()):
+        raise UsageError("--pixels takes multiples of 32")
+    on_gpu = device.type == "cuda"
+    small = arguments.size == "small" if arguments.size else not on_gpu
+    dtypes = arguments.dtypes or [training_dtype(device) if on_gpu else "float32"]
+    kinds = arguments.candidates or [kind for kind in cells.CANDIDATES if kind != cells.NO_CUDNN]
+    candidates = [
+        Candidate(kind, precision)
+        for kind in dict.fromkeys(kinds)
+        for precision in (dict.fromkeys(arguments.precision) if kind == cells.OURS else ["exact"])
+    ]
+    axes = itertools.product(models, arguments.pixels or [None], dtypes, _PASSES[arguments.passes])
+    plan = {Workload(model, small, pixels, dtype, step): candidates[:] for model, pixels, dtype, step in axes}
+    every_cell = [_name(workload, candidate) for workload in plan for candidate in candidates]
+    for pattern in arguments.skip or ():
+        if not (skipped := fnmatch.filter(every_cell, pattern)):
+            raise UsageError(f"--skip {pattern!r} matches no cell; one is {every_cell[0]}")
+        plan = {workload: [it for it in row if _name(workload, it) not in skipped] for workload, row in plan.items()}
+    return {workload: row for workload, row in plan.items() if row}
+
+
+def _name(workload: Workload, candidate: Candidate) -> str:
+    return f"{workload.model}/{workload.pass_name}/{candidate}"
+
+
+def _jobs(plan: dict[Workload, list[Candidate]], backend: str | None) -> Iterable[Job]:
+    """The calls that the single cases know of these models. Any other kernel is compiled in the first step."""
+    for workload, candidates in plan.items():
+        family = workload.model.partition("-")[0]
+        cases = [case for name, case in GPU_CASES.items() if name.startswith(family) and name != "flux-mask"]
+        for case, candidate in itertools.product(cases, candidates):
+            if candidate.kind == cells.OURS:
+                backward = workload.pass_name == cells.TRAINING
+                yield Job(case, workload.dtype, backward, backend, candidate.precision, additive_mask=True)
+
+
+def _compare(row: dict[Candidate, Cell], limit: float) -> None:
+    if reference := report.baseline(row):
+        for candidate, cell in row.items():
+            if candidate.kind == cells.OURS and cell.values:
+                cell.compare(row[reference], limit)
