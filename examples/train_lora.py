@@ -5,6 +5,8 @@ LoRA that adapts it to black-and-white ones. For a real model and your own pictu
 
     python examples/train_lora.py --model stable-diffusion-v1-5/stable-diffusion-v1-5 --images my_photos
 
+As in DreamBooth, `--train-text-encoder` adapts the text encoder too, and `--class-prompt` adds prior preservation.
+
 The exit status is 1 if the runs disagree or an attention call missed the fused kernels, and 2 for bad input.
 """
 
@@ -14,14 +16,15 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 import torch
-from diffusers.loaders import StableDiffusionLoraLoaderMixin
-from lora_demo import InputError, pictures, report
+from diffusers.utils import convert_state_dict_to_diffusers
+from lora_demo import pictures, report
 from lora_demo.comparison import Comparison, LayerCalls, Routing
 from lora_demo.models import Model, PipelineModel, SmallModel
-from lora_demo.options import TORCH_BACKENDS, parse
+from lora_demo.options import TORCH_BACKENDS, launch, make_folder, parse
 from lora_demo.report import console, progress
-from lora_demo.training import Recipe, Run, make_dataset, preview, train
+from lora_demo.training import Recipe, Run, make_dataset, narrow_frozen_weights, preview, train
 from peft import LoraConfig, get_peft_model_state_dict
+from PIL import Image
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
@@ -29,16 +32,11 @@ import anyattn
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        options = parse(argv, __doc__)
-        with torch.cuda.device(options.device) if options.device.type == "cuda" else contextlib.nullcontext():
-            results = run(options)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except torch.OutOfMemoryError:
-        print("error: out of memory; lower --batch-size or --size", file=sys.stderr)
-        return 2
+    return launch(lambda: parse(argv, __doc__), run_and_report)
+
+
+def run_and_report(options: Namespace) -> int:
+    results = run(options)
     report.print_results(results)
     report.write_json(options.output / "training.json", results)
     report.write_picture(options.output / "training.png", results)
@@ -47,23 +45,26 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run(options: Namespace) -> report.Results:
-    model, photos = load(options)
+    model, photos, class_photos = load(options)
     setting = describe(options, len(photos.captions))
     console.print(setting, style="bold")
     data = make_dataset(model, photos)
-    recipe = Recipe(options.steps, options.batch_size, options.learning_rate, options.dtype, options.seed)
+    recipe = Recipe(
+        options.steps, options.batch_size, options.learning_rate, options.dtype, options.seed,
+        prior=make_dataset(model, class_photos) if class_photos else None, prior_weight=options.prior_weight,
+    )  # fmt: skip
 
     anyattn.stats(reset=True)
-    with anyattn.enable(), LayerCalls(model.unet) as layer_calls:  # `enable` is all that a trainer needs
+    with anyattn.enable(), LayerCalls(*model.networks.values()) as layer_calls:  # `enable` is all that a trainer needs
         pretraining = None if options.model else pretrain(model, options)
         start = add_lora(model, options)
         clean, noisy, before = preview(model, data, recipe)
         ours = train(model, data, recipe, progress("LoRA through anyattn"))
         after_ours = preview(model, data, recipe)[2]
-    lora = get_peft_model_state_dict(model.unet)
-    StableDiffusionLoraLoaderMixin.save_lora_weights(options.output / "lora", unet_lora_layers=lora)
+    save_lora(model, options)
 
-    model.unet.load_state_dict(start, strict=False)
+    for parameter, first in start:
+        parameter.data.copy_(first)
     with sdpa_kernel(TORCH_BACKENDS[options.torch_backend]) if options.torch_backend else contextlib.nullcontext():
         theirs = train(model, data, recipe, progress("LoRA through PyTorch"))
         after_theirs = preview(model, data, recipe)[2]
@@ -84,25 +85,40 @@ def run(options: Namespace) -> report.Results:
     )
 
 
-def load(options: Namespace) -> tuple[Model, pictures.Pictures]:
+def load(options: Namespace) -> tuple[Model, pictures.Pictures, pictures.Pictures | None]:
     """Looks at the paths first, so that a typing mistake shows before a model is downloaded."""
     files, skipped = pictures.find(options.images, options.output) if options.images else ([], [])
+    class_files = options.class_images and pictures.find(options.class_images, options.output, "--class-images")[0]
     if skipped:
         console.print(f"Skipping {len(skipped)} file(s) of other types, such as {skipped[0]}", style="yellow")
-    try:
-        (options.output / "lora").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--output: cannot write to {options.output}: {error.strerror}") from None
+    make_folder(options.output / "lora")
     torch.manual_seed(options.seed)
     model: Model
+    class_photos = None
     if options.model:
         model = PipelineModel(options.model, options.device)
+        model.trains_text = options.train_text_encoder
         options.size = options.size or model.native_size
+        if options.class_prompt and not class_files:
+            class_photos = draw_class(model, options)
     else:
         model = SmallModel(heads=2 if options.device.type == "cuda" else 1, device=options.device)
+    if class_files:
+        class_photos = pictures.read(class_files, options.size, options.class_prompt)
     if files:
-        return model, pictures.read(files, options.size, options.prompt)
-    return model, pictures.shipped(pictures.GREY_PHOTOGRAPHS, options.size)
+        return model, pictures.read(files, options.size, options.prompt), class_photos
+    return model, pictures.shipped(pictures.GREY_PHOTOGRAPHS, options.size), class_photos
+
+
+def draw_class(model: PipelineModel, options: Namespace) -> pictures.Pictures:
+    """What the model makes of the class before the LoRA. The pictures are saved, for `--class-images` next time."""
+    make_folder(options.output / "class")
+    drawn = []
+    with anyattn.enable():
+        for index in progress("Drawing the class")(range(options.class_count)):
+            drawn.append(model.draw(options.class_prompt, options.size, options.seed + index, options.dtype))
+            Image.fromarray(drawn[-1].permute(1, 2, 0).numpy()).save(options.output / "class" / f"{index}.png")
+    return pictures.Pictures(torch.stack(drawn), [options.class_prompt] * len(drawn))
 
 
 def pretrain(model: Model, options: Namespace) -> Run:
@@ -116,18 +132,24 @@ def pretrain(model: Model, options: Namespace) -> Run:
     return result
 
 
-def add_lora(model: Model, options: Namespace) -> dict[str, Tensor]:
-    """Freezes the UNet and adds a LoRA to its attention layers. Gives a copy of the LoRA's first weights."""
-    model.unet.requires_grad_(False)
-    targets = ["to_q", "to_k", "to_v", "to_out.0"]
-    model.unet.add_adapter(LoraConfig(r=options.rank, lora_alpha=options.rank, target_modules=targets))
-    start = {}
-    for name, parameter in model.unet.named_parameters():
-        if parameter.requires_grad:
-            start[name] = parameter.detach().clone()
-        else:
-            parameter.data = parameter.data.to(options.dtype)  # saves memory, and a cast in every step
+def add_lora(model: Model, options: Namespace) -> list[tuple[Tensor, Tensor]]:
+    """Freezes the model and adds a LoRA to its attention layers. Gives each new weight with a copy of it."""
+    start = []
+    for name, network in model.networks.items():
+        network.requires_grad_(False)
+        targets = ["to_q", "to_k", "to_v", "to_out.0"] if name == "unet" else ["q_proj", "k_proj", "v_proj", "out_proj"]
+        network.add_adapter(LoraConfig(r=options.rank, lora_alpha=options.rank, target_modules=targets))
+        start += [(it, it.detach().clone()) for it in network.parameters() if it.requires_grad]
+    narrow_frozen_weights(model, options.dtype)
     return start
+
+
+def save_lora(model: Model, options: Namespace) -> None:
+    layers = {}
+    for name, network in model.networks.items():
+        weights = get_peft_model_state_dict(network)
+        layers[f"{name}_lora_layers"] = weights if name == "unet" else convert_state_dict_to_diffusers(weights)
+    model.save_lora(options.output / "lora", layers)
 
 
 @torch.no_grad()

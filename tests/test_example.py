@@ -1,5 +1,6 @@
-"""examples/train_lora.py, at tiny sizes."""
+"""The examples, at tiny sizes."""
 
+import contextlib
 import json
 import sys
 from collections import Counter
@@ -17,12 +18,18 @@ for package in ("diffusers", "peft", "skimage", "transformers"):
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
 import diffusers  # noqa: E402
+import sample  # noqa: E402
+import textual_inversion  # noqa: E402
 import train_lora  # noqa: E402
-import transformers  # noqa: E402
-from lora_demo import InputError, pictures, training  # noqa: E402
+from lora_demo import InputError, models, pictures, training  # noqa: E402
 from lora_demo.comparison import Comparison, Routing  # noqa: E402
 from lora_demo.options import parse  # noqa: E402
 from lora_demo.training import Run  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+
+from pipelines import tiny_pipeline  # noqa: E402
+from rigs import HOPPER, Rig, on  # noqa: E402
+from whole_models import pretrained  # noqa: E402
 
 SMALL = ["--size", "16", "--pretrain-steps", "2"]
 
@@ -34,51 +41,29 @@ def run(output, *options):
     return status, json.loads(results.read_text()) if results.exists() else None
 
 
+@pytest.fixture(autouse=True)
+def _skip_the_slow_parts(request, monkeypatch):
+    """Drawing the chart and profiling a step's memory take seconds, and one test of each is enough."""
+    if "default" not in request.node.name:
+        monkeypatch.setattr(train_lora.report, "write_picture", lambda *_: None)
+        monkeypatch.setattr(training, "peak_bytes", lambda step, device: step() or 0)
+
+
+def save_picture(path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)).save(path)
+    return path
+
+
 def has_trained_lora(unet):
     weights = [parameter for name, parameter in unet.named_parameters() if "lora_B" in name]
     return len(weights) == 4 * len(unet.attn_processors) and all(weight.any() for weight in weights)
-
-
-def save_tiny_pipeline(folder, xl):
-    folder.mkdir()
-    letters = [chr(code) + end for code in range(ord("a"), ord("z") + 1) for end in ("", "</w>")]
-    vocabulary = {token: index for index, token in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
-    (folder / "vocab.json").write_text(json.dumps(vocabulary))
-    (folder / "merges.txt").write_text("#version: 0.2\n")
-    tokenizer = transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=77)
-    text = transformers.CLIPTextConfig(
-        vocab_size=len(vocabulary), hidden_size=16, intermediate_size=16, projection_dim=16,
-        num_hidden_layers=2, num_attention_heads=2, bos_token_id=0, eos_token_id=1, pad_token_id=1,
-    )  # fmt: skip
-    added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 4}
-    added["projection_class_embeddings_input_dim"] = 16 + 6 * 4
-    unet = diffusers.UNet2DConditionModel(
-        sample_size=8, block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=4, attention_head_dim=2,
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
-        cross_attention_dim=32 if xl else 16, **(added if xl else {}),
-    )  # fmt: skip
-    vae = diffusers.AutoencoderKL(
-        block_out_channels=(8, 8), norm_num_groups=4,
-        down_block_types=("DownEncoderBlock2D",) * 2, up_block_types=("UpDecoderBlock2D",) * 2,
-    )  # fmt: skip
-    scheduler = diffusers.PNDMScheduler(steps_offset=1, prediction_type="v_prediction" if xl else "epsilon")
-    parts = {"unet": unet, "vae": vae, "scheduler": scheduler, "tokenizer": tokenizer}
-    parts["text_encoder"] = transformers.CLIPTextModel(text)
-    if xl:
-        second = transformers.CLIPTextModelWithProjection(text)
-        pipeline = diffusers.StableDiffusionXLPipeline(**parts, text_encoder_2=second, tokenizer_2=tokenizer)
-    else:
-        unused = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        pipeline = diffusers.StableDiffusionPipeline(**parts, **unused)
-    pipeline.save_pretrained(folder)
-    return pipeline
 
 
 def test_default_model_trains_through_fused_attention(tmp_path, capsys):
     status, results = run(tmp_path, *SMALL)
     assert status == 0
     assert results["calls"] == {"cpu": 20 * (2 + 3 + 2)}  # 20 layers; pretraining, the LoRA and the previews
-    assert "the UNet made 140 " in capsys.readouterr().out
+    assert "the model made 140 " in capsys.readouterr().out
     assert results["runs"]["anyattn"]["losses"] == pytest.approx(results["runs"]["torch"]["losses"], rel=1e-4)
     assert 0 < results["gradient_gap"] < 1e-4
     assert results["runs"]["anyattn"]["peak_bytes"] > 0
@@ -91,18 +76,99 @@ def test_default_model_trains_through_fused_attention(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("xl", "dtype"), [(False, "float32"), (True, "bfloat16")], ids=["sd", "sdxl"])
-def test_a_pipeline_folder_and_own_pictures_give_a_lora_that_loads(xl, dtype, tmp_path):
+def test_a_pipeline_folder_and_own_pictures_give_a_lora_that_loads(xl, dtype, tmp_path, monkeypatch):
     torch.manual_seed(0)
-    pipeline = save_tiny_pipeline(tmp_path / "model", xl)
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)).save(tmp_path / "a.jpg")
-    options = ["--model", tmp_path / "model", "--images", tmp_path / "a.jpg", "--dtype", dtype]
-    assert run(tmp_path / "out", *options)[0] == 0
+    pipeline = tiny_pipeline(tmp_path / "model", xl)
+    monkeypatch.setattr(models, "_DRAWING_STEPS", 2)
+    options = ["--model", tmp_path / "model", "--images", save_picture(tmp_path / "a.jpg"), "--dtype", dtype]
+    dreambooth = ["--train-text-encoder", "--class-prompt", "a dog", "--class-count", "2"]
+    status, results = run(tmp_path / "out", *options, *dreambooth)
+    assert status == 0
+    layers = len(pipeline.unet.attn_processors) + (4 if xl else 2)
+    assert results["calls"] == {"cpu": layers * (2 * 3 + 2)}  # two passes a step, and the previews
+    assert sorted(file.name for file in (tmp_path / "out" / "class").iterdir()) == ["0.png", "1.png"]
     pipeline.load_lora_weights(tmp_path / "out" / "lora")
     assert has_trained_lora(pipeline.unet)
+    for encoder in (pipeline.text_encoder, *([pipeline.text_encoder_2] if xl else [])):
+        weights = [weight for name, weight in encoder.named_parameters() if "layers.0." in name and "lora_B" in name]
+        assert [bool(weight.any()) for weight in weights] == [True] * 4
+
+
+def test_the_prior_loss_is_weighted(tmp_path):
+    tiny_pipeline(tmp_path / "model", xl=False)
+    model = models.PipelineModel(str(tmp_path / "model"), torch.device("cpu"))
+    data, prior = (training.make_dataset(model, pictures.shipped({it: it}, 16)) for it in ("coins.png", "text.png"))
+    recipes = (training.Recipe(1, 1, 0.0, torch.float32, 0, None, *it) for it in ((None, 1), (prior, 1), (prior, 3)))
+    plain, once, thrice = (training.train(model, data, recipe, iter).first_gradient for recipe in recipes)
+    assert (once - plain).norm() > 0.1 * plain.norm()
+    torch.testing.assert_close(thrice - plain, 3 * (once - plain))
+
+
+def invert(tmp_path, output, *options):
+    given = ["--model", tmp_path / "model", "--images", save_picture(tmp_path / "a.jpg"), "--output", tmp_path / output]
+    return textual_inversion.main([*map(str, given), "--device", "cpu", "--steps", "3", "--like", "d", *options])
+
+
+@pytest.mark.parametrize(("xl", "dtype"), [(False, "float32"), (True, "bfloat16")], ids=["sd", "sdxl"])
+def test_textual_inversion_learns_float16_vectors_that_sampling_loads(xl, dtype, tmp_path, monkeypatch, capsys):
+    pipeline = tiny_pipeline(tmp_path / "model", xl)
+    options = "--dtype", dtype, "--embedding-dtype", "float16", "--vectors", "2"
+    assert invert(tmp_path, "ours", *options) == 0
+    assert anyattn.stats() == {("cpu", "exact"): 3 * (len(pipeline.unet.attn_processors) + (4 if xl else 2))}
+    monkeypatch.setattr(textual_inversion, "switch", contextlib.nullcontext)
+    assert invert(tmp_path, "theirs", *options) == 0
+    ours, theirs = (load_file(tmp_path / it / "learned_embeds.safetensors")["<new>"] for it in ("ours", "theirs"))
+    start = pipeline.text_encoder.get_input_embeddings().weight[pipeline.tokenizer("d").input_ids[1]]
+    assert (ours.dtype, ours.shape) == (torch.float16, (2, 16))
+    assert (ours - start).norm(dim=1).min() > 1e-3
+    assert (ours - theirs).norm() < (0.01 if dtype == "float32" else 0.5) * (theirs - start).norm()
+
+    given = ["--model", tmp_path / "model", "--embedding", tmp_path / "ours", "--output", tmp_path]
+    assert sample.main([*map(str, given), "--device", "cpu", "--steps", "2", "--prompt", "a <new>"]) == 0
+    above, below = np.split(np.asarray(Image.open(tmp_path / "samples.png"), int), 2)
+    assert abs(above - below).max() <= 1
+    assert sample.main([*map(str, given), "--device", "cpu"]) == 2
+    assert "needs a --prompt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--token", "d"], "does not know"), (["--prompt", "a dog"], "has neither"), (["--vectors", "0"], "at least 1")],
+)
+def test_textual_inversion_names_bad_input(options, message, tmp_path, capsys):
+    tiny_pipeline(tmp_path / "model", xl=False)
+    assert invert(tmp_path, "out", *options) == 2
+    assert message in capsys.readouterr().err
+
+
+@on(Rig("cpu", "cpu", torch.bfloat16), HOPPER)
+def test_the_three_examples_work_together(rig, tmp_path, monkeypatch):
+    tiny_pipeline(tmp_path / "model", xl=False)
+    monkeypatch.setattr(models, "_DRAWING_STEPS", 2)
+    model, device = ["--model", str(tmp_path / "model")], ["--device", rig.device, "--dtype", "bfloat16"]
+    dreambooth = ["--train-text-encoder", "--class-prompt", "a dog", "--class-count", "1"]
+    assert run(tmp_path / "out", *model, *device, *dreambooth)[0] == 0
+    assert invert(tmp_path, "out", *device) == 0
+    trained = ["--lora", str(tmp_path / "out" / "lora"), "--embedding", str(tmp_path / "out")]
+    assert (
+        sample.main([*model, *device, *trained, "--prompt", "a <new>", "--steps", "2", "--output", str(tmp_path)]) == 0
+    )
+    assert set(anyattn.stats()) == {(rig.backend, "exact")}
+    above, below = np.split(np.asarray(Image.open(tmp_path / "samples.png"), int), 2)
+    assert abs(above - below).mean() < 0.25 * above.std()
+
+
+def test_sampling_a_pretrained_model_gives_pytorchs_picture(tmp_path):
+    pretrained(diffusers.DiffusionPipeline.download, "google/ddpm-cifar10-32")
+    assert sample.main(["--device", "cpu", "--steps", "5", "--output", str(tmp_path)]) == 0
+    above, below = np.split(np.asarray(Image.open(tmp_path / "samples.png"), int), 2)
+    assert abs(above - below).max() <= 1
+    assert above.std() > 5
+    assert anyattn.stats() == {("cpu", "exact"): 6 * 5}
 
 
 def test_float16_survives_a_first_step_that_overflows(tmp_path, monkeypatch):
-    save_tiny_pipeline(tmp_path / "model", xl=False)
+    tiny_pipeline(tmp_path / "model", xl=False)
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *given, **named: scaler(*given, **named, backoff_factor=2**-30))
     monkeypatch.setattr(training, "_LOSS_SCALE", 2.0**40)
@@ -226,6 +292,10 @@ def test_a_damaged_picture_is_named(tmp_path):
         (["--model", "flux/model_index.json"], "one file"),
         (["--size", "20"], "multiple of 8"),
         (["--steps", "1"], "at least 3"),
+        (["--train-text-encoder"], "needs --model"),
+        (["--class-images", "flux"], "needs --class-prompt"),
+        (["--class-prompt", "a dog"], "needs --class-images"),
+        (["--class-prompt", "a dog", "--class-images", "missing"], "--class-images: missing does not exist"),
         (["--device", "cuda:99"], "this machine has cpu"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The parts of train_lora.py."""
+"""The parts that the examples share."""
 
 
 class InputError(Exception):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from diffusers.models.attention_processor import Attention
+from transformers.models.clip.modeling_clip import CLIPAttention
 
 from lora_demo.options import UNFUSED
 from lora_demo.training import Run
@@ -43,11 +44,11 @@ class Comparison:
 
 
 class LayerCalls:
-    """Inside a `with` block, counts the calls of a model's attention layers, whichever function serves them."""
+    """Inside a `with` block, counts the calls of the models' attention layers, whichever function serves them."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, *models: torch.nn.Module) -> None:
         self.count = 0
-        self._layers = [module for module in model.modules() if isinstance(module, Attention)]
+        self._layers = [it for model in models for it in model.modules() if isinstance(it, (Attention, CLIPAttention))]
 
     def __enter__(self) -> "LayerCalls":
         self._hooks = [layer.register_forward_pre_hook(self._add) for layer in self._layers]
@@ -63,7 +64,7 @@ class LayerCalls:
 
 @dataclass(frozen=True)
 class Routing:
-    """What `anyattn.stats()` counted, beside the number of calls that the UNet's attention layers made."""
+    """What `anyattn.stats()` counted, beside the number of calls that the model's attention layers made."""
 
     calls: Counter[tuple[str, str]]
     expected: int
@@ -73,9 +74,12 @@ class Routing:
         return self.calls.total() == self.expected and not any(backend in UNFUSED for backend, _ in self.calls)
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{count} in {backend} ({precision})" for (backend, precision), count in self.calls.items())
         verdict = "Every attention call was fused" if self.all_fused else "NOT every attention call was fused"
         return (
-            f"{verdict}: the UNet made {self.expected} under anyattn.enable(), "
-            f"and anyattn.stats() counts {counts or 'none'}."
+            f"{verdict}: the model made {self.expected} under anyattn.enable(), "
+            f"and anyattn.stats() counts {describe_calls(self.calls)}."
         )
+
+
+def describe_calls(calls: Counter[tuple[str, str]]) -> str:
+    return ", ".join(f"{count} in {backend} ({precision})" for (backend, precision), count in calls.items()) or "none"

@@ -1,4 +1,4 @@
-"""The models to fit a LoRA to: a small UNet made here, or a Stable Diffusion pipeline."""
+"""The models to train: a small UNet made here, or a Stable Diffusion pipeline."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from diffusers import DDPMScheduler, DiffusionPipeline, UNet2DConditionModel
+from diffusers.loaders import StableDiffusionLoraLoaderMixin
 from torch import Tensor
 
 from lora_demo import InputError
 
 _TOKENS = 77
 _TEXT_WIDTH = 64
+_DRAWING_STEPS = 25
 _PREDICTIONS = ("epsilon", "v_prediction", "sample")
 _PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
 
@@ -21,6 +23,16 @@ class Model(ABC):
 
     unet: Any
     scheduler: Any
+    trains_text = False
+    """Captions are then encoded anew in each step."""
+
+    @property
+    def networks(self) -> dict[str, Any]:
+        """Those that run in a training step, by their names in a pipeline."""
+        return {"unet": self.unet}
+
+    def save_lora(self, folder: Path, layers: dict[str, Any]) -> None:
+        StableDiffusionLoraLoaderMixin.save_lora_weights(folder, **layers)
 
     @abstractmethod
     def encode(self, pixels: Tensor) -> Tensor:
@@ -73,15 +85,36 @@ class PipelineModel(Model):
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.device = device
-        self._pipeline = _load_pipeline(name)
-        self.unet = self._pipeline.unet.to(device)
-        self.scheduler = DDPMScheduler.from_config(self._pipeline.scheduler.config)
-        self._vae = self._pipeline.vae.to(device)  # stays in float32: SDXL's overflows in float16
-        self.native_size = int(self.unet.config.sample_size * self._pipeline.vae_scale_factor)
+        self.pipeline = load_pipeline(name, torch.float32, _PIPELINES)
+        self.unet = self.pipeline.unet.to(device)
+        self.scheduler = DDPMScheduler.from_config(self.pipeline.scheduler.config)
+        self._vae = self.pipeline.vae.to(device)  # stays in float32: SDXL's overflows in float16
+        self.native_size = int(self.unet.config.sample_size * self.pipeline.vae_scale_factor)
         if self.unet.config.in_channels != self._vae.config.latent_channels:
             raise InputError(f"--model: {name} takes extra inputs, as inpainting models do; use a text-to-image one")
         if (kind := self.scheduler.config.prediction_type) not in _PREDICTIONS:
             raise InputError(f"--model: {name} predicts {kind!r}; this example trains {', '.join(_PREDICTIONS)}")
+
+    @property
+    def text_encoders(self) -> dict[str, Any]:
+        parts = self.pipeline.components
+        return {name: parts[name] for name in ("text_encoder", "text_encoder_2") if parts.get(name) is not None}
+
+    @property
+    def networks(self) -> dict[str, Any]:
+        return {"unet": self.unet, **(self.text_encoders if self.trains_text else {})}
+
+    def save_lora(self, folder: Path, layers: dict[str, Any]) -> None:
+        self.pipeline.save_lora_weights(folder, **layers)
+
+    @torch.no_grad()
+    def draw(self, prompt: str, size: int, seed: int, dtype: torch.dtype) -> Tensor:
+        """A picture by the model as it is, as uint8 (3, size, size)."""
+        self.pipeline.to(self.device).set_progress_bar_config(disable=True)
+        options = {"height": size, "width": size, "generator": torch.Generator().manual_seed(seed)}
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+            latents = self.pipeline(prompt, num_inference_steps=_DRAWING_STEPS, output_type="latent", **options).images
+        return ((self.decode(latents.float())[0].clamp(-1, 1) + 1) * 127.5).round().to("cpu", torch.uint8)
 
     def encode(self, pixels: Tensor) -> Tensor:
         latents: Tensor = self._vae.encode(pixels).latent_dist.mode() * self._vae.config.scaling_factor
@@ -92,18 +125,16 @@ class PipelineModel(Model):
         return pixels
 
     def condition(self, captions: list[str], size: int) -> dict[str, Tensor]:
-        encoders = [
-            part for name, part in self._pipeline.components.items() if name.startswith("text_encoder") and part
-        ]
+        encoders = self.text_encoders.values()
         for encoder in encoders:
             encoder.to(self.device)
         encoded = {
-            caption: self._pipeline.encode_prompt(
+            caption: self.pipeline.encode_prompt(
                 caption, device=self.device, num_images_per_prompt=1, do_classifier_free_guidance=False
             )
-            for caption in set(captions)
+            for caption in dict.fromkeys(captions)
         }
-        for encoder in encoders:
+        for encoder in () if self.trains_text else encoders:
             encoder.to("cpu")  # they are not needed again
         conditions = {"context": torch.cat([encoded[caption][0] for caption in captions])}
         if self.unet.config.addition_embed_type == "text_time":
@@ -114,7 +145,7 @@ class PipelineModel(Model):
         return conditions
 
 
-def _load_pipeline(name: str) -> Any:
+def load_pipeline(name: str, dtype: torch.dtype, kinds: tuple[str, ...] | None = None) -> Any:
     path = Path(name).expanduser()
     if path.is_file():
         raise InputError(f"--model: {name} is one file; give a hub name, or a diffusers folder with model_index.json")
@@ -125,9 +156,10 @@ def _load_pipeline(name: str) -> Any:
     try:
         # The index comes first, so that a model of another kind is refused before gigabytes are fetched.
         kind = DiffusionPipeline.load_config(name).get("_class_name")
-        if kind not in _PIPELINES:
-            raise InputError(f"--model: {name} is a {kind}; this example trains {' and '.join(_PIPELINES)}")
-        unused = {"safety_checker": None, "requires_safety_checker": False} if kind == _PIPELINES[0] else {}
-        return DiffusionPipeline.from_pretrained(name, **unused).to(torch.float32)
+        if kinds and kind not in kinds:
+            raise InputError(f"--model: {name} is a {kind}; this example trains {' and '.join(kinds)}")
+        unused = {"safety_checker": None, "requires_safety_checker": False}
+        options = unused if kinds and kind == _PIPELINES[0] else {}  # training has no use for the checker
+        return DiffusionPipeline.from_pretrained(name, torch_dtype=dtype, **options)
     except (OSError, ValueError) as error:
         raise InputError(f"--model: cannot load {name}: {error}") from None

@@ -1,8 +1,10 @@
-"""The example's options, and their defaults for each kind of device."""
+"""The examples' options, and their defaults for each kind of device."""
 
 import argparse
+import contextlib
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -29,27 +31,46 @@ _SMALL_MODEL_DEFAULTS = {
 _PIPELINE_DEFAULTS = {"batch_size": 1, "steps": 200, "learning_rate": 1e-4}
 
 
-def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Namespace:
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """With the options of every example."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--output", type=Path, default=Path("outputs"), metavar="FOLDER", help="default: %(default)s")
+    add("--size", type=int, help="side of the square pictures in pixels, a multiple of 8")
+    add("--batch-size", type=int)
+    add("--device", help="default: cuda if anyattn has fused kernels for the GPU, else cpu")
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU (float16 below sm_80), float32 on a CPU")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    return parser
+
+
+def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Namespace:
+    """The options of train_lora.py."""
+    parser = make_parser(description)
     add = parser.add_argument
     add("--model", help="hub name or folder of a Stable Diffusion 1, 2 or XL pipeline (default: train a small UNet)")
     add("--images", nargs="+", type=Path, metavar="PATH", help="your pictures, or folders of them")
     add("--prompt", default="a photo", help="caption of pictures with no .txt file beside them (default: %(default)s)")
-    add("--output", type=Path, default=Path("outputs"), metavar="FOLDER", help="default: %(default)s")
     add("--steps", type=int, help="of the LoRA, through each attention")
     add("--pretrain-steps", type=int, help="of the small UNet, before the LoRA")
-    add("--size", type=int, help="side of the square pictures in pixels, a multiple of 8")
-    add("--batch-size", type=int)
     add("--learning-rate", type=float, help="of the LoRA")
     add("--rank", type=int, default=16, help="default: %(default)s")
-    add("--device", help="default: cuda if anyattn has fused kernels for the GPU, else cpu")
-    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU (float16 below sm_80), float32 on a CPU")
+    add("--train-text-encoder", action="store_true", help="give the text encoders of --model a LoRA too")
+    add("--class-prompt", help='turns on prior preservation, with this caption, such as "a photo of a dog"')
+    add("--class-images", nargs="+", type=Path, metavar="PATH", help="for --class-prompt (default: --model draws them)")
+    add("--class-count", type=int, default=100, help="pictures that --model draws (default: %(default)s)")
+    add("--prior-weight", type=float, default=1.0, help="of the class pictures' loss (default: %(default)s)")
     add("--torch-backend", choices=TORCH_BACKENDS, help="hold PyTorch's run to one back end (default: its own choice)")
-    add("--seed", type=int, default=0, help="default: %(default)s")
     options = parser.parse_args(argv)
-    _check(options)
-    options.device = _device(options.device, options.dtype)
-    options.dtype = getattr(torch, options.dtype or _default_dtype(options.device))
+    if options.model and options.pretrain_steps:
+        raise InputError("--pretrain-steps is for the small UNet, and cannot be used with --model")
+    if options.train_text_encoder and not options.model:
+        raise InputError("--train-text-encoder needs --model: the small UNet has no text encoder")
+    if options.class_images and not options.class_prompt:
+        raise InputError("--class-images needs --class-prompt")
+    if options.class_prompt and not (options.class_images or options.model):
+        raise InputError("--class-prompt needs --class-images, or a --model to draw them")
+    complete(options)
     defaults = _PIPELINE_DEFAULTS if options.model else _SMALL_MODEL_DEFAULTS[options.device.type]
     for name, value in defaults.items():
         if getattr(options, name) is None:
@@ -57,16 +78,40 @@ def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Names
     return options
 
 
-def _check(options: argparse.Namespace) -> None:
-    for name, least in {"steps": 3, "pretrain_steps": 1, "size": 16, "batch_size": 1, "rank": 1, "seed": 0}.items():
-        if (value := getattr(options, name)) is not None and value < least:
+def complete(options: argparse.Namespace, fewest_steps: int = 3) -> argparse.Namespace:
+    """Checks the numbers, and turns the names of the device and the dtype into torch's objects."""
+    counts = dict.fromkeys(("pretrain_steps", "batch_size", "rank", "class_count", "vectors"), 1)
+    for name, least in {"steps": fewest_steps, "size": 16, "seed": 0, **counts}.items():
+        if (value := getattr(options, name, None)) is not None and value < least:
             raise InputError(f"--{name.replace('_', '-')} is {value}, and must be at least {least}")
     if options.size is not None and options.size % 8:
         raise InputError(f"--size is {options.size}, and must be a multiple of 8")
-    if options.learning_rate is not None and not 0 < options.learning_rate < math.inf:
-        raise InputError(f"--learning-rate is {options.learning_rate}, and must be positive")
-    if options.model and options.pretrain_steps:
-        raise InputError("--pretrain-steps is for the small UNet, and cannot be used with --model")
+    for name in ("learning_rate", "prior_weight"):
+        if (value := getattr(options, name, None)) is not None and not 0 < value < math.inf:
+            raise InputError(f"--{name.replace('_', '-')} is {value}, and must be positive")
+    options.device = _device(options.device, options.dtype)
+    options.dtype = getattr(torch, options.dtype or _default_dtype(options.device))
+    return options
+
+
+def launch(read: Callable[[], argparse.Namespace], run: Callable[[argparse.Namespace], int]) -> int:
+    """Runs an example on its device, and gives its exit status: 2 for bad input."""
+    try:
+        options = read()
+        with torch.cuda.device(options.device) if options.device.type == "cuda" else contextlib.nullcontext():
+            return run(options)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except torch.OutOfMemoryError:
+        print("error: out of memory; lower --batch-size or --size", file=sys.stderr)
+    return 2
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--output: cannot write to {folder}: {error.strerror}") from None
 
 
 def _default_dtype(device: torch.device) -> str:

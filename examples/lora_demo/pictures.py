@@ -46,7 +46,7 @@ def shipped(photographs: dict[str, str], size: int) -> Pictures:
     return Pictures(torch.stack([read_picture(folder / name, size) for name in photographs]), [*photographs.values()])
 
 
-def find(paths: Iterable[Path], output: Path) -> tuple[list[Path], list[Path]]:
+def find(paths: Iterable[Path], output: Path, option: str = "--images") -> tuple[list[Path], list[Path]]:
     """The pictures among `paths` and in their subfolders, and the other files, which are skipped."""
     files: list[Path] = []
     for path in paths:
@@ -55,13 +55,13 @@ def find(paths: Iterable[Path], output: Path) -> tuple[list[Path], list[Path]]:
         elif path.exists():
             files.append(path)
         else:
-            raise InputError(f"--images: {path} does not exist")
+            raise InputError(f"{option}: {path} does not exist")
     files = list(dict.fromkeys(files))
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
     skipped = [file for file in files if file.suffix.lower() not in (*SUFFIXES, ".txt")]
     if not pictures:
         found = f"; found only files such as {files[0]}" if files else ""
-        raise InputError(f"--images: no picture ending in {', '.join(SUFFIXES)}{found}")
+        raise InputError(f"{option}: no picture ending in {', '.join(SUFFIXES)}{found}")
     return pictures, skipped
 
 

@@ -1,4 +1,4 @@
-"""An ordinary diffusion training loop. Nothing here knows whose attention the UNet calls."""
+"""An ordinary diffusion training loop. Nothing here knows whose attention the model calls."""
 
 import contextlib
 import statistics
@@ -25,7 +25,10 @@ _PREVIEW_SIGNALS = (0.4, 0.5, 0.8, 0.6)
 @dataclass(frozen=True)
 class Dataset:
     latents: Tensor
+    captions: list[str]
+    size: int
     conditions: dict[str, Tensor]
+    """Empty if the text encoder is trained."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Recipe:
     seed: int
     crop: int | None = None
     """Train on random squares of the latents with this side."""
+    prior: Dataset | None = None
+    """Prior preservation: each step also trains on as many of these pictures."""
+    prior_weight: float = 1.0
 
 
 @dataclass
@@ -52,16 +58,26 @@ class Run:
         return statistics.median(self.seconds[UNTIMED_STEPS:])
 
 
+def narrow_frozen_weights(model: Model, dtype: torch.dtype) -> None:
+    """Saves memory, and a cast in every step. What is trained stays in float32."""
+    for network in model.networks.values():
+        for parameter in network.parameters():
+            if not parameter.requires_grad:
+                parameter.data = parameter.data.to(dtype)
+
+
 @torch.no_grad()
 def make_dataset(model: Model, pictures: Pictures) -> Dataset:
     latents = [model.encode(pixels.to(model.unet.device) / 127.5 - 1) for pixels in pictures.pixels.split(1)]
-    return Dataset(torch.cat(latents).contiguous(), model.condition(pictures.captions, pictures.pixels.shape[-1]))
+    size = pictures.pixels.shape[-1]
+    conditions = {} if model.trains_text else model.condition(pictures.captions, size)
+    return Dataset(torch.cat(latents).contiguous(), pictures.captions, size, conditions)
 
 
 def train(model: Model, data: Dataset, recipe: Recipe, track: Callable[[range], Iterable[int]]) -> Run:
-    """Trains the UNet's unfrozen parameters. The recipe's seed decides every batch and all noise."""
+    """Trains the model's unfrozen parameters. The recipe's seed decides every batch and all noise."""
     device = data.latents.device
-    parameters = [parameter for parameter in model.unet.parameters() if parameter.requires_grad]
+    parameters = [it for network in model.networks.values() for it in network.parameters() if it.requires_grad]
     optimizer = torch.optim.AdamW(parameters, recipe.learning_rate, betas=(0.9, 0.99), fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, recipe.steps // 10, recipe.steps)
     scaler = torch.amp.GradScaler(device.type, init_scale=_LOSS_SCALE, enabled=recipe.dtype == torch.float16)
@@ -73,10 +89,15 @@ def train(model: Model, data: Dataset, recipe: Recipe, track: Callable[[range], 
         nonlocal overflowed
         loss = _loss(model, data, recipe, generator)
         scaler.scale(loss).backward()
+        if recipe.prior:  # a pass of its own, so that it takes no more memory
+            prior_loss = recipe.prior_weight * _loss(model, recipe.prior, recipe, generator)
+            scaler.scale(prior_loss).backward()
+            loss = loss + prior_loss
         scaler.unscale_(optimizer)
         # The scaler skips a step that overflows, so the weights are still the first ones in the next.
         if not run.losses or overflowed:
-            run.first_gradient = torch.cat([parameter.grad.flatten() for parameter in parameters]).cpu()
+            # SDXL does not use its first text encoder's last layer, which so has no gradient.
+            run.first_gradient = torch.cat([it.grad.flatten() for it in parameters if it.grad is not None]).cpu()
             overflowed = scaler.is_enabled() and not run.first_gradient.isfinite().all()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         scaler.step(optimizer)
@@ -133,8 +154,11 @@ def _loss(model: Model, data: Dataset, recipe: Recipe, generator: torch.Generato
 
 
 def _predict(model: Model, data: Dataset, rows: Tensor, noisy: Tensor, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
-    conditions = {name: tensor[rows] for name, tensor in data.conditions.items()}
-    context = conditions.pop("context")
     with torch.autocast(noisy.device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext():
+        if model.trains_text:
+            conditions = model.condition([data.captions[row] for row in rows.tolist()], data.size)
+        else:
+            conditions = {name: tensor[rows] for name, tensor in data.conditions.items()}
+        context = conditions.pop("context")
         predicted: Tensor = model.unet(noisy, timesteps, context, added_cond_kwargs=conditions).sample
     return predicted.float()
