@@ -19,7 +19,8 @@ class ForwardCall {
   AlignedInput query_, key_, value_;
   PreparedMask mask_;
   PreparedCentres centres_;
-  QuantisedInputs quantised_;
+  QuantisedPair quantised_;
+  Float8Values values_;
 };
 
 class BackwardCall {
@@ -36,7 +37,7 @@ class BackwardCall {
   AlignedInput query_, key_, value_, output_, grad_output_;
   PreparedMask mask_;
   PreparedCentres centres_;
-  QuantisedInputs quantised_;
+  QuantisedPair quantised_, quantised_values_;
   kernels::BackwardBuffers buffers_;
 };
 
