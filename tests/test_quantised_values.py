@@ -106,6 +106,13 @@ def test_error_does_not_grow_with_the_number_of_keys(rig, keys):
     assert (output[..., 7].double() - 3).abs().max() <= 3 * torch.finfo(rig.dtype).eps
 
 
+@on(CPU_INT8, *(rig for rig in QUANTISED_GPUS if (rig.dtype, rig.precision) == (torch.bfloat16, "int8")))
+def test_gradients_of_long_flat_rows(rig):
+    """They are so small that an error in the keys' centre would outweigh them."""
+    query, key, value = rig.inputs(1, 1, *rig.size(gpu=(128, 200_000), cpu=(16, 20_000)), 128)
+    rig.check(0.1 * query, key, value)
+
+
 def test_huge_values(rig):
     """They lie past the range of float16 unless that is the dtype."""
     query, key, value, grad_output = rig.randn(4, 1, 2, 256, 128)

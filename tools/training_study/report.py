@@ -59,7 +59,8 @@ def write_curves(path: Path, runs: Sequence[Run]) -> None:
 
 def write_samples(path: Path, runs: Sequence[Run], real: Tensor) -> None:
     """The first seed's samples. Each column starts from the same noise."""
-    rows = {"held-out crops": real[: len(runs[0].samples)].cpu()} | {run.mode: run.samples for run in runs if run.seed == 0}
+    rows = {"held-out crops": real[: len(runs[0].samples)].cpu()}
+    rows |= {run.mode: run.samples for run in runs if run.seed == 0}
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, (name, pictures) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
         framed = torch.nn.functional.pad(pictures[:_SHOWN_SAMPLES].clamp(-1, 1), (0, 0, 1, 1), value=1)
