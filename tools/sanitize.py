@@ -53,8 +53,10 @@ _OPTIONS = (
     Call(72, 72, heads=(2, 1), mask="packed", options={"dropout_p": 0.1, "deterministic": True}),
     Call(128, 128, mask="dense", options={"window": (90, 30), "softcap": 30.0}),
     Call(160, 96, mask="gradient"),
+    Call(64, 64, heads=(1, 1), tokens=(1024, 1030), mask="gradient"),  # long enough to look for low entries
 )
 _EIGHT_BITS = (
+    Call(128, 128, heads=(1, 1), tokens=(330, 2300), options={"precision": "int8_fp8"}),  # every ring wraps
     Call(128, 128, mask="keys", options={"precision": "int8_fp8"}),
     Call(72, 40, heads=(2, 1), mask="packed", options={"precision": "int8"}),
     Call(21, 7, heads=(2, 1), mask="packed", options={"precision": "int8_fp8"}),
