@@ -103,8 +103,8 @@ def test_disable_restores_everything():
             functional.scaled_dot_product_attention,
             torch._C._dispatch_dump_table("aten::scaled_dot_product_attention"),
             torch.backends.mha.get_fastpath_enabled(),
-            checkpoint.CheckpointFunction.forward,
-            checkpoint._CheckpointFrame.__init__,
+            dir(checkpoint.CheckpointFunction._backward_cls),
+            dir(checkpoint._CheckpointFrame),
         )
 
     before, inputs = survey(), CPU.inputs(1, 2, 9, 11)
@@ -115,7 +115,6 @@ def test_disable_restores_everything():
         anyattn.enable("int8")
         bound_meanwhile = functional.scaled_dot_product_attention
         assert all(now != then for now, then in zip(survey(), before, strict=True))
-        assert torch.equal(torch_attention(*inputs), wanted)
         anyattn.disable()
     assert survey() == before
     assert torch.equal(bound_meanwhile(*inputs), wanted)
@@ -201,17 +200,17 @@ def test_compiled_code_follows_each_switch(rig, road):
     assert anyattn.stats() == {("sliced", "exact"): 1}
 
 
-def test_compiled_multihead_attention_has_a_graph_of_its_own():
+def test_compiled_multihead_attention_has_a_graph_for_each_route():
     """Else the compiler's disk cache would give one route's code to the other."""
     graphs = torch._dynamo.testing.AotEagerAndRecordGraphs()
     layer, tokens = torch.nn.MultiheadAttention(16, 2), torch.randn(9, 2, 16)
     attend = torch.compile(lambda x: layer(x, x, x, need_weights=False)[0], backend=graphs, fullgraph=True)
     wanted = attend(tokens)
-    with anyattn.enable():
-        torch.testing.assert_close(attend(tokens), wanted)
-    attend(tokens)
-    assert served(CPU)
-    assert graphs.graphs[0].code != graphs.graphs[1].code
+    for backend in "cpu", "sliced":
+        with anyattn.enable(backend=backend):
+            torch.testing.assert_close(attend(tokens), wanted)
+    assert anyattn.stats() == {("cpu", "exact"): 1, ("sliced", "exact"): 1}
+    assert len({graph.code for graph in graphs.graphs}) == 3
 
 
 @on(CPU, HOPPER)
@@ -233,6 +232,28 @@ def test_a_checkpoint_recomputes_on_the_route_of_its_forward(rig, road, use_reen
             leaf.grad = None
 
 
+@pytest.mark.parametrize("road", ["looked_up", "bound_earlier"])
+def test_a_compiled_block_recomputes_on_the_route_of_its_forward(road):
+    def attend(*inputs):
+        with anyattn.enable():
+            return checkpoint.checkpoint(block, *inputs, use_reentrant=False)
+
+    torch.compiler.reset()
+    block = torch.compile(ROADS[road], backend="aot_eager", fullgraph=True)
+    check(attend, CPU)
+    assert served(CPU, 2)
+
+
+@on(CPU, HOPPER)
+def test_torchs_own_attention_stays_in_reach(rig):
+    inputs, grad_output = rig.inputs(1, 2, 70, 90), rig.randn(1, 2, 70, 64)
+    wanted = run_both_ways(*inputs, grad_output, attend=bound_earlier)
+    with anyattn.enable():
+        results = run_both_ways(*inputs, grad_output, attend=torch_attention)
+    torch.testing.assert_close(results, wanted, rtol=0, atol=4 * torch.finfo(rig.dtype).eps)
+    assert served(rig, 0)
+
+
 def test_a_recomputation_switches_only_its_own_thread():
     inputs = [tensor.requires_grad_() for tensor in CPU.inputs(1, 2, 9, 11)]
 
@@ -251,8 +272,17 @@ def test_a_recomputation_switches_only_its_own_thread():
     assert functional.scaled_dot_product_attention is function.BUILTIN
 
 
-def test_a_checkpoint_from_before_enable_is_refused():
-    inputs = [tensor.requires_grad_() for tensor in CPU.inputs(1, 2, 9, 9)]
-    output = checkpoint.checkpoint(ROADS["looked_up"], *inputs, use_reentrant=False)
-    with anyattn.enable(), pytest.raises(checkpoint.CheckpointError):
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_from_before_enable_stays_with_torch(use_reentrant):
+    """Our dropout keeps other weights than torch's, so recomputing here would give wrong gradients."""
+    gradients = []
+    query, key, value = CPU.inputs(1, 2, 9, 9)
+    for switch in anyattn.disable, anyattn.enable:
+        torch.manual_seed(1)
+        leaf = query.clone().requires_grad_()
+        output = checkpoint.checkpoint(bound_earlier, leaf, key, value, None, 0.5, use_reentrant=use_reentrant)
+        switch()
         output.sum().backward()
+        gradients.append(leaf.grad)
+    assert torch.equal(*gradients)
+    assert served(CPU, 0)

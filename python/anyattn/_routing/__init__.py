@@ -17,7 +17,7 @@ from .._call import read_backend, read_precision
 from .._imports import after_import
 from . import checkpoints, compiler, dispatcher, function
 from .function import torch_attention
-from .route import Route, State, make_route, pin, state
+from .route import Route, current_route, make_route, pin, process, thread
 
 __all__ = ["disable", "enable", "torch_attention"]
 
@@ -34,7 +34,7 @@ def enable(precision: str | None = None, *, backend: str | None = None, centre_k
     read_precision(precision)
     read_backend(backend)
     undo = ExitStack()
-    undo.callback(_set_route, state.route)
+    undo.callback(_set_route, current_route())
     _set_route(make_route(precision, backend, bool(centre_keys)))
     return undo
 
@@ -46,16 +46,16 @@ def disable() -> None:
 
 def _set_route(route: Route | None) -> None:
     with _lock:
-        if "route" in vars(state):  # the code being recomputed switches, as it did in its forward
-            state.route = route
+        if thread.pinned:  # the code being recomputed switches, as it did in its forward
+            thread.route = route
         else:
-            State.route = route
+            process.route = route
             _update_hooks()
 
 
 def _update_hooks() -> None:
     global _hooks
-    needed = State.route is not None or _recomputations > 0
+    needed = process.route is not None or _recomputations > 0
     if needed and _hooks is None:
         _hooks = _install_hooks()
     elif not needed and _hooks is not None:
@@ -73,7 +73,7 @@ def _install_hooks() -> ExitStack:
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         dispatcher.install(undo)
-        checkpoints.install(undo, _on_this_route)
+        checkpoints.install(undo, _recompute)
         return undo.pop_all()
 
 
@@ -85,21 +85,16 @@ def _prepare() -> None:
     after_import("torch._dynamo", compiler.teach_dynamo)
 
 
-def _on_this_route(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `run` take the present route whenever it is called, without changing that of other threads."""
-    route = state.route
-
-    def run_on_route(*arguments: Any) -> Any:
-        if state.route is route:
+def _recompute(route: Route | None, run: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `run` on `route`, without changing that of other threads."""
+    if current_route() is route:
+        return run(*arguments)
+    _count_recomputation(1)
+    try:
+        with pin(route):
             return run(*arguments)
-        _count_recomputation(1)
-        try:
-            with pin(route):
-                return run(*arguments)
-        finally:
-            _count_recomputation(-1)
-
-    return run_on_route
+    finally:
+        _count_recomputation(-1)
 
 
 def _count_recomputation(change: int) -> None:

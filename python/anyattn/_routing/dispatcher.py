@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .function import belongs_to_torch, scaled_dot_product_attention
-from .route import state
+from .route import current_route
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 # Torch's own kernel is a composite one. These keys go before it, and leave it in reach.
@@ -30,6 +30,6 @@ def _kernel(query: Tensor, *arguments: Any, **options: Any) -> Any:
     tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or hasattr(
         query, "fake_mode"
     )
-    if state.route is None or tracing or belongs_to_torch(query):
+    if current_route() is None or tracing or belongs_to_torch(query):
         return OPERATOR._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, query, *arguments, **options)
     return scaled_dot_product_attention(query, *arguments, **options)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from .._arguments import is_causal_bias
 from .._attention import attention
 from .._stats import count
-from .route import pin, state
+from .route import current_route, pin
 
 # Torch compares functions with this attribute to recognise SDPA, so it is never replaced.
 BUILTIN = torch._C._nn.scaled_dot_product_attention
@@ -28,7 +28,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`anyattn.attention` with the options of `anyattn.enable`, or torch's attention after `anyattn.disable`."""
-    route = state.route
+    route = current_route()
     if route is None or ((type(query) is not Tensor or query.is_nested) and _stays_with_torch(query, attn_mask)):
         return BUILTIN(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return attention(
@@ -49,7 +49,7 @@ def belongs_to_torch(query: Any) -> bool:
 
 
 def _stays_with_torch(query: Any, mask: Tensor | None) -> bool:
-    if not belongs_to_torch(query) or is_causal_bias(mask) or getattr(state.route, "backend", None) is not None:
+    if not belongs_to_torch(query) or is_causal_bias(mask) or getattr(current_route(), "backend", None) is not None:
         return False
     if not torch.compiler.is_compiling():
         count("torch", "exact")
@@ -62,7 +62,7 @@ def teach_causal_bias() -> None:
     original = bias.__torch_function__.__func__
 
     def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is BUILTIN and state.route is not None:
+        if func is BUILTIN and current_route() is not None:
             return scaled_dot_product_attention(*args, **(kwargs or {}))
         return original(cls, functional.scaled_dot_product_attention if func is BUILTIN else func, types, args, kwargs)
 

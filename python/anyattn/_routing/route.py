@@ -19,22 +19,33 @@ class Route:
 make_route = functools.cache(Route)  # equal routes are one object, so they compare by identity
 
 
-class State(threading.local):
-    """The class holds the route of the process. A thread that has pinned another holds that in the instance."""
+class _Process:
+    def __init__(self) -> None:
+        self.route: Route | None = None
 
-    route: Route | None = None  # None leaves calls to torch
+
+class _Thread(threading.local):
+    """Defaults in the class would be simpler, but torch.compile in torch 2.6 would read those in every thread."""
+
+    def __init__(self) -> None:
+        self.pinned = False
+        self.route: Route | None = None
 
 
-state = State()
+process, thread = _Process(), _Thread()
+
+
+def current_route() -> Route | None:
+    """None leaves calls to torch."""
+    return thread.route if thread.pinned else process.route
 
 
 @contextmanager
 def pin(route: Route | None) -> Iterator[None]:
     """Gives this thread a route of its own for a block."""
-    before = dict(vars(state))
-    state.route = route
+    before = thread.pinned, thread.route
+    thread.pinned, thread.route = True, route
     try:
         yield
     finally:
-        vars(state).clear()
-        vars(state).update(before)
+        thread.pinned, thread.route = before

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._arguments import check_tensor
 from .._attention import attention
 from .._call import read_window
-from .._routing.route import Route, state
+from .._routing.route import Route, current_route
 from .._varlen import attention_varlen
 
 _NOT_ENABLED = Route()
@@ -25,7 +25,7 @@ def check_rank(layout: str, **tensors: Tensor) -> None:
 
 def route_options(precision: str | None = None) -> dict[str, Any]:
     """The options of `enable`. `precision` applies unless that names one."""
-    route = state.route or _NOT_ENABLED
+    route = current_route() or _NOT_ENABLED
     return {"precision": route.precision or precision, "backend": route.backend, "centre_keys": route.centre_keys}
 
 
