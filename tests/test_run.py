@@ -47,6 +47,13 @@ def test_a_signal_ends_the_program_itself(run):
     assert (result.returncode, result.stderr) == (-signal.SIGTERM, "")
 
 
+def test_under_a_shell_script_the_outermost_python_reports(run, tmp_path):
+    script = '"$0" -c pass; "$0" -c "$1"'
+    result = run("sh", "-c", script, sys.executable, "import anyattn._stats as s; s.count('mma', 'int8')")
+    assert (result.returncode, result.stderr) == (0, "anyattn: attention calls: 1 on mma (int8)\n")
+    assert not list(tmp_path.glob("anyattn-run-*"))
+
+
 WORKERS = """
 import multiprocessing, subprocess, sys
 

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,20 +34,14 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 
 def run(arguments: argparse.Namespace) -> NoReturn:
     command = _command(arguments.program, arguments.module)
-    report = None
-    if not arguments.quiet:
-        descriptor, report = tempfile.mkstemp(prefix="anyattn-run-")
-        os.close(descriptor)
     settings = Settings(
-        arguments.precision, arguments.backend, arguments.centre_keys, arguments.provide, report, os.getpid()
+        arguments.precision, arguments.backend, arguments.centre_keys, arguments.provide, arguments.quiet, os.getpid()
     )
     path = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))
     environment = {**os.environ, VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
     try:
         os.execve(command[0], command, environment)
     except OSError as error:
-        if report is not None:
-            os.unlink(report)
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
 
 

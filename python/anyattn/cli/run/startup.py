@@ -1,9 +1,11 @@
 """What each Python process of a run does at its start and its exit. It leaves importing torch to the program."""
 
 import atexit
+import contextlib
 import json
 import os
 import sys
+import tempfile
 from collections import Counter
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from anyattn._imports import after_import
 from anyattn.compat import provide
 
 VARIABLE = "ANYATTN_RUN"
+_REPORT_VARIABLE = "ANYATTN_RUN_REPORT"
 
 
 class Settings(NamedTuple):
@@ -20,8 +23,8 @@ class Settings(NamedTuple):
     backend: str | None
     centre_keys: bool
     packages: list[str]
-    report: str | None  # a file to which each process adds a line of its calls
-    first_process: int  # which prints their sum
+    quiet: bool
+    program: int  # its process ID
 
 
 def start() -> None:
@@ -33,15 +36,24 @@ def start() -> None:
     after_import(
         "torch", lambda: anyattn.enable(settings.precision, backend=settings.backend, centre_keys=settings.centre_keys)
     )
-    if settings.report is not None:
-        report = _Report(settings.report, settings.first_process)
+    if not settings.quiet:
+        report = _Report(settings.program)
         atexit.register(report.finish)
         after_import("multiprocessing.util", report.follow_multiprocessing)
 
 
 class _Report:
-    def __init__(self, path: str, first_process: int) -> None:
-        self._path, self._first_process = path, first_process
+    """The outermost Python process makes a file, those under it add their calls, and it prints the sum."""
+
+    def __init__(self, program: int) -> None:
+        if _REPORT_VARIABLE not in os.environ:
+            path = ""
+            with contextlib.suppress(OSError):  # without the file, each process prints its own line
+                descriptor, path = tempfile.mkstemp(prefix="anyattn-run-")
+                os.close(descriptor)
+            os.environ[_REPORT_VARIABLE] = json.dumps([os.getpid(), path])
+        self._outermost, self._path = json.loads(os.environ[_REPORT_VARIABLE])
+        self._program = program
         self._reported = _stats.totals()
         os.register_at_fork(after_in_child=self._take_calls)  # those of the parent are the parent's to report
 
@@ -52,8 +64,10 @@ class _Report:
 
     def finish(self) -> None:
         calls = self._take_calls()
-        if os.getpid() == self._first_process:
-            _print([calls, *self._collect()])
+        if os.getpid() == self._outermost:
+            processes = [calls, *self._collect()]
+            if any(processes) or os.getpid() == self._program:  # a shell script may start many idle ones
+                _print(processes)
         elif calls:
             self._hand_in(calls)
 
@@ -65,7 +79,7 @@ class _Report:
         try:
             with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "w") as file:
                 file.write(json.dumps(calls) + "\n")
-        except OSError:  # the first process has gone, or is on another machine
+        except OSError:  # the outermost process has gone, or is on another machine
             _print([calls])
 
     def _collect(self) -> list[Counter[str]]:
