@@ -111,10 +111,8 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
   std::vector<Kernel> list = PreparedMask::kernels_for(problem);
   list.push_back(AlignedInput::kernel(problem.dtype()));
   const auto add = [&](const Tiling& tiling, Pass pass) {
-    for (const Kernel& kernel : PreparedCentres::kernels_for(problem, tiling, pass)) list.push_back(kernel);
-    if (uses_int8(problem)) list.push_back(QuantisedPair::kernel(problem, problem.head_size));
-    if (tiling.int8_values) list.push_back(QuantisedPair::kernel(problem, problem.value_size));
-    if (uses_float8(problem, pass)) list.push_back(Float8Values::kernel(problem, tiling));
+    for (const Kernel& kernel : PreparedCentres::kernels_for(problem, pass)) list.push_back(kernel);
+    for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     list.push_back(tiling.kernel);
   };
   add(usual_forward(problem, card).tiling, Pass::forward);

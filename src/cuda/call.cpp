@@ -21,22 +21,19 @@ ForwardCall::ForwardCall(const Problem& problem, const ForwardTensors& tensors, 
       key_(problem.key, workspace),
       value_(problem.value, workspace),
       mask_(problem, plan.tiling, Pass::forward, workspace),
-      centres_(problem, plan.tiling, Pass::forward, workspace),
-      quantised_(problem, problem.head_size, plan.tiling,
-                 {.bytes = uses_int8(problem), .shift = tensors.lse != nullptr || tensors.lse_residual != nullptr},
-                 workspace),
-      values_(problem, plan.tiling, workspace) {}
+      centres_(problem, Pass::forward, workspace),
+      quantised_(problem, plan.tiling, Pass::forward, tensors.lse != nullptr || tensors.lse_residual != nullptr,
+                 workspace) {}
 
 void ForwardCall::enqueue(Launcher& launcher) const {
   for (const AlignedInput* input : {&query_, &key_, &value_}) input->fill(launcher);
   mask_.fill(launcher, query_, key_);
   centres_.fill(launcher, key_, value_, mask_);
-  values_.fill(launcher, value_, mask_, centres_.centres());
-  quantised_.fill(launcher, query_, key_, mask_, centres_.centres().key, problem_.scale);
+  quantised_.fill(launcher, query_, key_, value_, mask_, centres_.centres());
 
   const Tensor& query = first_present(quantised_.query_bytes(), query_);
   const Tensor& key = first_present(quantised_.key_bytes(), key_);
-  const Tensor& value = first_present(values_.bytes(), value_);
+  const Tensor& value = first_present(quantised_.value_bytes(), value_);
   kernels::TmaForwardParams params{{.query = view_of(query),
                                     .key = view_of(key),
                                     .value = view_of(value),
@@ -71,11 +68,8 @@ BackwardCall::BackwardCall(const Problem& problem, const BackwardTensors& tensor
       output_(tensors.output, workspace),
       grad_output_(tensors.grad_output, workspace),
       mask_(problem, plan.tiling, Pass::backward, workspace),
-      centres_(problem, plan.tiling, Pass::backward, workspace),
-      quantised_(problem, problem.head_size, plan.tiling,
-                 {.bytes = uses_int8(problem), .shift = true, .centred_key = true}, workspace),
-      quantised_values_(problem, problem.value_size, plan.tiling, {.bytes = plan.tiling.int8_values, .shift = true},
-                        workspace),
+      centres_(problem, Pass::backward, workspace),
+      quantised_(problem, plan.tiling, Pass::backward, true, workspace),
       buffers_(take_buffers(workspace)) {}
 
 kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const {
@@ -101,8 +95,7 @@ void BackwardCall::enqueue(Launcher& launcher) const {
   for (const AlignedInput* input : {&query_, &key_, &value_, &output_, &grad_output_}) input->fill(launcher);
   mask_.fill(launcher, query_, key_);
   centres_.fill(launcher, key_, value_, mask_);
-  quantised_.fill(launcher, query_, key_, mask_, centres_.centres().key, problem_.scale);
-  quantised_values_.fill(launcher, grad_output_, value_, mask_, centres_.centres().value, 1);
+  quantised_.fill(launcher, query_, key_, value_, mask_, centres_.centres());
 
   const Extents& mask_shape = tensors_.grad_mask.shape;
   const Tensor& key = first_present(quantised_.centred_key(), key_);
@@ -123,7 +116,6 @@ void BackwardCall::enqueue(Launcher& launcher) const {
                                      .schedule = plan_.schedule,
                                      .buffers = buffers_,
                                      .quantised = quantised_.params(),
-                                     .quantised_values = quantised_values_.params(),
                                      .key_centres = centres_.centres().key}};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {

@@ -19,8 +19,7 @@ class ForwardCall {
   AlignedInput query_, key_, value_;
   PreparedMask mask_;
   PreparedCentres centres_;
-  QuantisedPair quantised_;
-  Float8Values values_;
+  QuantisedInputs quantised_;
 };
 
 class BackwardCall {
@@ -37,7 +36,7 @@ class BackwardCall {
   AlignedInput query_, key_, value_, output_, grad_output_;
   PreparedMask mask_;
   PreparedCentres centres_;
-  QuantisedPair quantised_, quantised_values_;
+  QuantisedInputs quantised_;
   kernels::BackwardBuffers buffers_;
 };
 

@@ -89,7 +89,6 @@ BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tili
   tiling.kernel.define("one_key_tile", one_key_tile)
       .define("mask_gradient", problem.mask_gradient)
       .define("centred", sums_rows(problem))
-      .define("int8_values", tiling.int8_values)
       .define("deterministic", problem.deterministic)
       .define("ordered_parts", tiling.ordered_parts);
   BackwardPlan plan{

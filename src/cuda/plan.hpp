@@ -24,11 +24,10 @@ struct Tiling {
   int tile_queries, tile_keys;
   int threads, shared_bytes;
   int blocks_per_multiprocessor = 1;
-  bool persistent = false;   // a block takes one job after another
-  int slices = 1;            // blocks for each job
-  int ordered_parts = 1;     // see ordering.cuh
-  int tma_swizzle = 0;       // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
-  bool int8_values = false;  // whether a backward makes V dO^T in int8 too
+  bool persistent = false;  // a block takes one job after another
+  int slices = 1;           // blocks for each job
+  int ordered_parts = 1;    // see ordering.cuh
+  int tma_swizzle = 0;      // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
 };
 
 /// In both plans, `tiling.kernel` has its whole Config. That holds sizes of heads and tiles and which options are on,

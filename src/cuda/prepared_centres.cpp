@@ -12,27 +12,23 @@ bool needed(const Problem& problem, Pass pass) {
   return uses_int8(problem) || (problem.centre_keys && pass == Pass::backward);
 }
 
-bool needs_values(const Problem& problem, const Tiling& tiling, Pass pass) {
-  return uses_float8(problem, pass) || tiling.int8_values;
-}
-
-Kernel kernel(const KernelFile& file, const Problem& problem, bool with_values) {
+Kernel kernel(const KernelFile& file, const Problem& problem, Pass pass) {
   Kernel result(file);
-  define_heads(result, problem).define("with_values", with_values);
+  define_heads(result, problem).define("float8", uses_float8(problem, pass));
   return define_raw_mask(result, problem);
 }
 
 }  // namespace
 
-PreparedCentres::PreparedCentres(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace)
-    : problem_(problem), with_values_(needs_values(problem, tiling, pass)) {
+PreparedCentres::PreparedCentres(const Problem& problem, Pass pass, Workspace& workspace)
+    : problem_(problem), pass_(pass) {
   if (!needed(problem, pass)) return;
   constexpr int64_t kSurveyBlocks = 256, kMaxParts = 64;
   const Packing packing = problem.packing.value_or(Packing{});
   const int64_t rows = std::max(packing.count, problem.batch) * problem.kv_heads;
   const int64_t parts = std::clamp<int64_t>(kSurveyBlocks / rows, 1, kMaxParts);
   const int64_t key_channels = rows * round_up(problem.head_size, 8);
-  const int64_t value_channels = with_values_ ? rows * round_up(problem.value_size, 8) : 0;
+  const int64_t value_channels = uses_float8(problem, pass) ? rows * round_up(problem.value_size, 8) : 0;
   params_ = {.key_starts = packing.key_starts,
              .sequences = int(packing.count),
              .centres = {workspace.take<float>(key_channels), workspace.take<float>(value_channels),
@@ -43,22 +39,21 @@ PreparedCentres::PreparedCentres(const Problem& problem, const Tiling& tiling, P
              .parts = int(parts)};
 }
 
-std::vector<Kernel> PreparedCentres::kernels_for(const Problem& problem, const Tiling& tiling, Pass pass) {
+std::vector<Kernel> PreparedCentres::kernels_for(const Problem& problem, Pass pass) {
   if (!needed(problem, pass)) return {};
-  const bool with_values = needs_values(problem, tiling, pass);
-  return {kernel(kSurvey, problem, with_values), kernel(kFindCentres, problem, with_values)};
+  return {kernel(kSurvey, problem, pass), kernel(kFindCentres, problem, pass)};
 }
 
 void PreparedCentres::fill(Launcher& launcher, const AlignedInput& key, const AlignedInput& value,
                            const PreparedMask& mask) const {
-  if (params_.rows == 0) return;
+  if (!needed(problem_, pass_)) return;
   kernels::FindCentresParams params = params_;
   params.key = key.view();
   params.value = value.view();
   params.scoring = mask.scoring();
-  const int64_t tensors = with_values_ ? 2 : 1;
-  launcher.launch(kernel(kSurvey, problem_, with_values_), {tensors * params.rows * params.parts, 256}, params);
-  launcher.launch(kernel(kFindCentres, problem_, with_values_), {params.rows, 512}, params);
+  const int64_t tensors = uses_float8(problem_, pass_) ? 2 : 1;
+  launcher.launch(kernel(kSurvey, problem_, pass_), {tensors * params.rows * params.parts, 256}, params);
+  launcher.launch(kernel(kFindCentres, problem_, pass_), {params.rows, 512}, params);
 }
 
 }  // namespace anyattn::cuda

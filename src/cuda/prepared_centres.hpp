@@ -7,17 +7,17 @@ namespace anyattn::cuda {
 
 class PreparedCentres {
  public:
-  PreparedCentres(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace);
+  PreparedCentres(const Problem& problem, Pass pass, Workspace& workspace);
 
   /// The kernels that `fill` launches.
-  static std::vector<Kernel> kernels_for(const Problem& problem, const Tiling& tiling, Pass pass);
+  static std::vector<Kernel> kernels_for(const Problem& problem, Pass pass);
   void fill(Launcher& launcher, const AlignedInput& key, const AlignedInput& value, const PreparedMask& mask) const;
 
   const kernels::Centres& centres() const { return params_.centres; }
 
  private:
   const Problem& problem_;
-  bool with_values_;
+  Pass pass_;
   kernels::FindCentresParams params_{};
 };
 

@@ -60,7 +60,6 @@ struct Config {
   static constexpr int head_size = 72, value_size = 72, tile_queries = 64, tile_keys = 128;
   static constexpr bool key_mask = true, dense_mask = false, banded = true, packed = false, aligned = true;
   static constexpr bool softcap = false, dropout = false, mask_gradient = true, deterministic = true;
-  static constexpr bool int8_values = false, with_values = true;
   static constexpr bool int8 = false, float8 = false, centred = true, backward = false, whole_queries = false;
   static constexpr bool one_key_tile = false, turns = true, lean = true;
   static constexpr bool query_in_registers = true, keys_in_registers = true, values_in_registers = false;

@@ -69,10 +69,12 @@ struct BackwardJob {
   }
 
   /// The scales of the queries that `statistics` covers.
-  DEVICE const float* query_scales(const QuantisedRows& queries, int query, const BackwardParams& params) const {
+  DEVICE const float* query_scales(int query, const BackwardParams& params) const {
+    const QuantisedRows& queries = params.quantised.query;
     return queries.scales + i64(matrix(params)) * queries.pitch + u32(query) / kStatisticsRows * kStatisticsRows;
   }
-  DEVICE const float* key_scales(const QuantisedRows& keys, const BackwardParams& params) const {
+  DEVICE const float* key_scales(const BackwardParams& params) const {
+    const QuantisedRows& keys = params.quantised.key;
     return keys.scales + i64(u32(matrix(params)) / params.scoring.sizes.group) * keys.pitch + first_key;
   }
 

@@ -35,12 +35,6 @@ DEVICE float weight_of(float score, float lse, float residual2) {
   return ptx::select(exponent < -200, 0.f, ptx::exp2(exponent) * ptx::exp2(rest));
 }
 
-/// The scales of an int8 product: those of the queries that a RowStatistics covers, and of a job's keys.
-struct TileScales {
-  const float* queries;
-  const float* keys;
-};
-
 /// A warp's 16 keys against one tile of queries. `Biased` is as for `dequantise`.
 template <class Config, bool Biased>
 struct BackwardStep {
@@ -53,7 +47,8 @@ struct BackwardStep {
   const BackwardJob<Config>& job;
   const RowStatistics& statistics;
   int step, row;
-  TileScales of_scores{}, of_grad_weights{};
+  const float* query_scales = nullptr;  // in 8 bits: those of the statistics' queries, and of the job's keys
+  const float* key_scales = nullptr;
 
   /// Whether `weigh` must be careful, the job's `partial` aside, given the statistics' `extreme`. The whole warp must
   /// call it.
@@ -68,9 +63,8 @@ struct BackwardStep {
       const float scale2 = params.scoring.scale * kLog2e;
 #pragma unroll
       for (int i = 0; i < Scores::size; ++i) {
-        if constexpr (Config::int8) x[i] = dequantise<Biased>(x[i], shortened(of_key(of_scores.keys, i) * scale2));
-        x[i] = ptx::exp2(
-            fmaf(x[i], Config::int8 ? of_query(of_scores.queries, i) : scale2, -of_query(statistics.lse2, i)));
+        if constexpr (Config::int8) x[i] = dequantise<Biased>(x[i], shortened(key_scale(i) * scale2));
+        x[i] = ptx::exp2(fmaf(x[i], Config::int8 ? of_query(query_scales, i) : scale2, -of_query(statistics.lse2, i)));
       }
       return;
     }
@@ -79,8 +73,7 @@ struct BackwardStep {
     const Mask<Config> mask = job.mask(params);
     if constexpr (Config::int8) {
 #pragma unroll
-      for (int i = 0; i < Scores::size; ++i)
-        x[i] = dequantise<Biased>(x[i], of_key(of_scores.keys, i)) * of_query(of_scores.queries, i);
+      for (int i = 0; i < Scores::size; ++i) x[i] = dequantise<Biased>(x[i], key_scale(i)) * of_query(query_scales, i);
     }
     mask.squash(x);
     const Scores squashed = x;
@@ -102,8 +95,6 @@ struct BackwardStep {
   DEVICE void differentiate(Scores& x, const Weight& weight) const {
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) {
-      if constexpr (Config::int8_values)
-        x[i] = dequantise<Biased>(x[i], of_key(of_grad_weights.keys, i)) * of_query(of_grad_weights.queries, i);
       if constexpr (Config::dropout) x[i] = weight(i) > 0 ? x[i] * params.scoring.dropout.factor : 0.f;
       x[i] = (x[i] - of_query(statistics.delta, i)) * (Config::dropout ? fabsf(weight(i)) : weight(i));
     }
@@ -137,7 +128,7 @@ struct BackwardStep {
     return of_column(values + (Config::tile_queries < kStatisticsRows ? job.first_query(step) % kStatisticsRows : 0),
                      i);
   }
-  DEVICE float of_key(const float* values, int i) const { return values[row + thread_row() + 8 * half_of(i)]; }
+  DEVICE float key_scale(int i) const { return key_scales[row + thread_row() + 8 * half_of(i)]; }
 };
 
 }  // namespace anyattn::kernels

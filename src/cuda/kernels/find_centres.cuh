@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(512)
   const Centres& centres = params.centres;
   ptx::follow_previous_kernel();
   find_centre<Config::head_size>(params.key_surveys, params.parts, centres.key, nullptr);
-  if constexpr (Config::with_values)
+  if constexpr (Config::float8)
     find_centre<Config::value_size>(params.value_surveys, params.parts, centres.value, centres.value_reach);
 }
 

@@ -69,8 +69,8 @@ struct ForwardJob {
       const int query = first_query + row + thread_row() + 8 * half;
       const i64 at = i64(batch * sizes.heads + head) * sizes.queries + query;
       const bool writes = channels.first == 0 && thread_column() == 0 && query < sizes.queries;
-      if (Config::int8 && writes && params.quantised.shift != nullptr)
-        shift_exactly(result.lse, result.lse_residual, params.quantised.shift[at]);
+      if (Config::int8 && writes && params.quantised.lse_shift != nullptr)
+        shift_exactly(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
       if (writes && params.lse != nullptr) params.lse[at] = result.lse;
       if (writes && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
       normaliser[half] =

@@ -103,7 +103,7 @@ struct RepackParams {
 /// Vectors for each batch entry or packed sequence and each key head, padded to a multiple of 8 channels.
 struct Centres {
   float* key;
-  float* value;        // these two where the values are quantised
+  float* value;        // these two for FP8
   float* value_reach;  // the largest distance of a visible value from its centre
 };
 
@@ -135,7 +135,7 @@ struct QuantisedRows {
 /// See quantised.cuh.
 struct Quantised {
   QuantisedRows query, key;
-  float* shift;  // for each query: what centring the keys takes from its scores
+  float* lse_shift;  // for each query: scale * query . centre
 };
 
 /// The 8-bit backward reads keys that are centred and multiplied by this, so that they cannot overflow float16.
@@ -146,7 +146,6 @@ struct QuantiseRowsParams {
   Scoring scoring;
   const float* key_centres;
   Quantised quantised;
-  float shift_scale;
   unsigned query_blocks;
 };
 
@@ -218,7 +217,6 @@ struct BackwardParams {
   BackwardSchedule schedule;
   BackwardBuffers buffers;
   Quantised quantised;
-  Quantised quantised_values;  // with dO as the queries and V as the keys
   const float* key_centres;
 };
 

@@ -34,11 +34,10 @@ extern "C" __global__ void __launch_bounds__(4 * kStatisticsRows)
 
   float lse = params.lse[at];
   float residual = params.lse_residual != nullptr ? params.lse_residual[at] : 0.f;
-  if (params.quantised.shift != nullptr) shift_exactly(lse, residual, -params.quantised.shift[at]);
+  if (params.quantised.lse_shift != nullptr) shift_exactly(lse, residual, -params.quantised.lse_shift[at]);
   const float grad_lse = params.grad_lse != nullptr ? params.grad_lse[at] : 0.f;
-  const float shift = params.quantised_values.shift != nullptr ? params.quantised_values.shift[at] : 0.f;
   const float delta =
-      row_dot<Config::element, kVectors>(vectors(params.output), vectors(params.grad_output)) - shift - grad_lse;
+      row_dot<Config::element, kVectors>(vectors(params.output), vectors(params.grad_output)) - grad_lse;
 
   const bool empty = wanted != query || lse == -infinity();
   RowStatistics& statistics = buffers.statistics[blockIdx.x];

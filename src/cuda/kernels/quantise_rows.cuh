@@ -1,6 +1,5 @@
 // Centres the keys, and rotates queries and keys and rounds them to int8 with one scale for each token, in one pass.
-// The backward may do the same to V and dO. One block for every 64 tokens, with four threads a token. Config gives
-// `element` and `head_size`.
+// One block for every 64 tokens, with four threads a token. Config gives `element` and `head_size`.
 #pragma once
 
 #include "ptx/sync.cuh"
@@ -149,11 +148,11 @@ extern "C" __global__ void __launch_bounds__(256)
     row.beside(centre, [](float& x, float mean) { x -= mean; });
     if (params.centred_key.data != nullptr && wanted == token)
       row.store(row_of<u16>(params.centred_key, batch, head, token), kCentredKeyFactor);
-  } else if (params.quantised.shift != nullptr) {
+  } else if (params.quantised.lse_shift != nullptr) {
     float dot = 0;
     row.beside(centre, [&](float x, float mean) { dot = fmaf(x, mean, dot); });
     dot = quad_sum(dot);
-    if (lane() % 4 == 0 && wanted == token) params.quantised.shift[matrix * tokens + token] = dot * params.shift_scale;
+    if (lane() % 4 == 0 && wanted == token) params.quantised.lse_shift[matrix * tokens + token] = dot * scoring.scale;
   }
   row.rotate();
   const float scale = row.quantise(row_of<u16>(result.bytes, batch, head, token), wanted == token);

@@ -1,6 +1,5 @@
-// One pass over the visible keys and, where they are quantised, the values. One block for each tensor, Segment and
-// stretch of it; a thread keeps to 8 channels. Config gives `element`, `head_size`, `value_size`, `with_values` and
-// what the mask hook reads.
+// One pass over the visible keys and, for FP8, the values. One block for each tensor, Segment and stretch of it; a
+// thread keeps to 8 channels. Config gives `element`, `head_size`, `value_size`, `float8` and what the mask hook reads.
 //
 // A sample would centre the scores well enough, but not dQ: on a long, flat row its error would outweigh the gradient.
 #pragma once
@@ -76,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kSurveyThreads)
   const int part = int(blockIdx.x / params.rows);
   const Segment segment(params, row);
   const i64 first = i64(row) * params.parts;
-  if (!Config::with_values || part < params.parts) {
+  if (!Config::float8 || part < params.parts) {
     survey<Config::head_size>(params, params.key, segment, part, table,
                               params.key_surveys + first * round_up(Config::head_size, 8));
   } else {

@@ -62,13 +62,12 @@ constexpr Rule kHalfBackward[] = {
     {128,    {8,     64,      128,  128,   2,      1}},
     {128,    {8,     32,      128,  128,   2,      1}},
     {128,    {8,     32,      128,  128,   1,      1}},
-    {128,    {8,     16,      128,  128,   1,      1}},
     {160,    {4,     32,      64,   160,   2,      2}},
     {512,    {8,     64,      128,  128,   2,      1}},
     {512,    {8,     32,      128,  128,   1,      1}},
     {512,    {4,     32,      64,   128,   1,      2}},
     {512,    {4,     16,      64,   128,   1,      2}},
-    {512,    {4,     16,      64,   64,    1,      2}},
+    {512,    {4,     32,      64,   64,    1,      2}},
 };
 constexpr Rule kInt8Forward[] = {
     {128,    {4,     128,     64,   256,   2,      2}},
@@ -87,7 +86,7 @@ constexpr Rule kFloatForward[] = {
 constexpr Rule kFloatBackward[] = {
     {512,    {4,     32,      64,   128,   1,      2}},
     {512,    {4,     32,      64,   64,    1,      2}},
-    {512,    {4,     16,      64,   32,    1,      2}},
+    {512,    {4,     32,      64,   32,    1,      2}},
 };
 // clang-format on
 
@@ -112,8 +111,7 @@ class Tiles {
       const int values = problem_.precision == Precision::int8_fp8
                              ? int(round_up(problem_.value_size, 8)) * kernels::mma::row_bytes(tuning_.keys, 1)
                              : tuning_.keys * value_row_;
-      return tuning_.queries * byte_row(problem_.head_size) +
-             tuning_.stages * (tuning_.keys * (byte_row(problem_.head_size) + kScaleBytes) + values);
+      return tuning_.queries * byte_row() + tuning_.stages * (tuning_.keys * (byte_row() + kScaleBytes) + values);
     }
     const int value_stages = slices_ > 1 ? 1 : tuning_.stages;
     const int query_tiles = tuning_.whole_queries ? slices_ : resident_stages();
@@ -123,11 +121,13 @@ class Tiles {
 
   int backward_bytes() const {
     constexpr int kTicketBytes = 16;
-    const int score_tiles = kernels::mma::makes_grad_query_late(tuning_.stages, slices_) ? 2 : 1;
-    const int stage = tuning_.queries * (key_row_ + value_row_) + int(sizeof(kernels::RowStatistics));
-    const int common = tuning_.stages * stage + score_tiles * tuning_.keys * row_bytes(tuning_.queries) + kTicketBytes;
-    if (!cuda::uses_int8(problem_)) return common + resident_stages() * tuning_.keys * (key_row_ + value_row_);
-    return common + tuning_.keys * key_row_ + factor_bytes(problem_.head_size) + factor_bytes(problem_.value_size);
+    const int factors = tuning_.keys * (byte_row() + kScaleBytes) +
+                        tuning_.stages * (tuning_.queries * byte_row() + kernels::kStatisticsRows * kScaleBytes);
+    return (cuda::uses_int8(problem_) ? factors : 0) +
+           (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
+           (kernels::mma::makes_grad_query_late(tuning_.stages, slices_) ? 2 : 1) * tuning_.keys *
+               row_bytes(tuning_.queries) +
+           tuning_.stages * int(sizeof(kernels::RowStatistics)) + kTicketBytes;
   }
 
   cuda::Tiling tiling(const cuda::KernelFile& file, int bytes, const cuda::Card& card) const {
@@ -138,18 +138,13 @@ class Tiles {
             .shared_bytes = bytes,
             .blocks_per_multiprocessor = resident_blocks(tuning_, bytes, card),
             .slices = slices_,
-            .ordered_parts = slices_,
-            .int8_values = &file == &kBackward && cuda::uses_int8(problem_)};
+            .ordered_parts = slices_};
   }
 
  private:
   static constexpr int kScaleBytes = sizeof(float);
 
-  static int byte_row(int64_t width) { return kernels::mma::row_bytes(kernels::quantised_pairs(int(width)), 2); }
-  int factor_bytes(int64_t width) const {
-    return (tuning_.keys + tuning_.stages * tuning_.queries) * byte_row(width) +
-           (tuning_.keys + tuning_.stages * kernels::kStatisticsRows) * kScaleBytes;
-  }
+  int byte_row() const { return kernels::mma::row_bytes(kernels::quantised_pairs(int(problem_.head_size)), 2); }
   int row_bytes(int columns) const { return kernels::mma::row_bytes(columns, element_bytes_); }
   /// The side that a block owns stays in shared memory, unless the head is sliced.
   int resident_stages() const { return slices_ > 1 ? tuning_.stages : 1; }

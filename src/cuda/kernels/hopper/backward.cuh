@@ -31,7 +31,7 @@ struct Backward {
       const int key_head = job.key_head(params);
       if constexpr (Config::int8) {
         shared.key_bytes[job_at.stage()].load(params.key_bytes_map, job_full, job.batch, key_head, job.first_key);
-        ptx::load_bulk(shared.key_scales[job_at.stage()], job.key_scales(params.quantised.key, params), job_full);
+        ptx::load_bulk(shared.key_scales[job_at.stage()], job.key_scales(params), job_full);
       }
       shared.key[job_at.stage()].load(params.key_map, job_full, job.batch, key_head, job.first_key);
       shared.value[job_at.stage()].load(params.value_map, job_full, job.batch, key_head, job.first_key);
@@ -59,7 +59,7 @@ struct Backward {
     ptx::Barrier& full = shared.factor_ring.expect(
         at, Layout::QueryFactor::bytes + sizeof(shared.query_scales[0]) + sizeof(RowStatistics));
     shared.query_bytes[at.stage()].load(params.query_bytes_map, full, job.batch, job.head, query);
-    ptx::load_bulk(shared.query_scales[at.stage()], job.query_scales(params.quantised.query, query, params), full);
+    ptx::load_bulk(shared.query_scales[at.stage()], job.query_scales(query, params), full);
     ptx::load_bulk(shared.statistics[at.stage()], job.statistics(query, params), full);
   }
 

@@ -50,8 +50,10 @@ class KeyWorker {
   DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
   DEVICE Step step_at(int step) const {
     Step result{params_, job(), shared_.statistics[statistics_at().stage()], step, first_row_of_warp()};
-    if constexpr (Config::int8)
-      result.of_scores = {shared_.query_scales[statistics_at().stage()], shared_.key_scales[job_at_.stage()]};
+    if constexpr (Config::int8) {
+      result.query_scales = shared_.query_scales[statistics_at().stage()];
+      result.key_scales = shared_.key_scales[job_at_.stage()];
+    }
     return result;
   }
   DEVICE Cursor<Layout::kStatisticsStages> statistics_at() const { return {query_at_.count}; }

@@ -2,13 +2,12 @@
 // sums their gradients. dS goes through shared memory, and all warps share out dQ.
 //
 // A block makes one slice of each gradient's channels. It still needs the whole K Q^T and V dO^T, so with several
-// slices it streams all four operands, with its own slice last; in 8 bits it holds those whole. Config is a
-// cuda::BackwardConfig of an mma::Tuning.
+// slices it streams all four operands, with its own slice last. Config is a cuda::BackwardConfig of an mma::Tuning.
 #pragma once
 
 #include "backward_step.cuh"
 #include "deposit.cuh"
-#include "mma/byte_factors.cuh"
+#include "mma/tile.cuh"
 #include "ordering.cuh"
 
 namespace anyattn::kernels::mma {
@@ -18,11 +17,14 @@ class Backward {
   static constexpr int kThreads = 32 * Config::warps;
   static constexpr int kCount = Config::tile_keys / 16 / Config::warps;
   static constexpr int kSlices = Config::slices;
-  static constexpr bool kStreams = kSlices > 1 && !Config::int8;
+  static constexpr bool kSliced = kSlices > 1;
+
   static constexpr bool kLate = makes_grad_query_late(Config::stages, kSlices);
   /// float32 scores must be summed in the forward's order. Then a step loads the block's own slice once more.
-  static constexpr bool kInOrder = kStreams && Config::element == DType::float32;
-  static constexpr int kItems = kStreams ? kSlices + int(kInOrder) : 1;
+  static constexpr bool kInOrder = kSliced && Config::element == DType::float32;
+  static constexpr int kItems = kSlices + int(kInOrder);
+
+  static constexpr int kPairs = quantised_pairs(Config::head_size);
 
   using Job = BackwardJob<Config>;
   using Step = BackwardStep<Config, true>;
@@ -40,16 +42,17 @@ class Backward {
   static constexpr int kWarpsDown = Config::tile_queries / 16 / kQueryCount;
   static constexpr int kPieceColumns = slice_width(KeyTile::columns, Config::warps / kWarpsDown);
 
-  struct Bytes {
-    ByteFactors<Config, Config::head_size> of_scores;
-    ByteFactors<Config, Config::value_size> of_grad_weights;
-  };
-  struct Values {
-    ValueTile value[kStreams ? Config::stages : 1];
+  /// What K Q^T is made of in 8 bits. These are never sliced.
+  struct Factors {
+    Tile<DType::int8, Config::tile_keys, kPairs> key_bytes;
+    Tile<DType::int8, Config::tile_queries, kPairs> query_bytes[Config::stages];
+    alignas(16) float key_scales[Config::tile_keys];
+    alignas(16) float query_scales[Config::stages][kStatisticsRows];
   };
 
-  struct Shared : Either<Config::int8, Bytes, Values> {
-    KeyTile key[kStreams ? Config::stages : 1];
+  struct Shared : Either<Config::int8, Factors, Nothing> {
+    KeyTile key[kSliced ? Config::stages : 1];
+    ValueTile value[kSliced ? Config::stages : 1];
     Tile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
     Tile<Config::element, Config::tile_queries, ValueTile::columns> grad_output[Config::stages];
     Tile<Config::element, Config::tile_keys, Config::tile_queries> grad_scores[kLate ? 2 : 1];
@@ -93,21 +96,23 @@ class Backward {
 
     const Span keys{job_.first_key, params_.scoring.sizes.keys};
     shared_.key[stage].template load<kThreads>(params_.key, {job_.batch, key_head, keys, key_part}, visible);
-    if constexpr (Config::int8) {
-      shared_.of_scores.load_keys(params_.quantised.key, job_, params_, visible);
-      shared_.of_grad_weights.load_keys(params_.quantised_values.key, job_, params_, visible);
-    } else {
-      shared_.value[stage].template load<kThreads>(params_.value, {job_.batch, key_head, keys, value_part}, visible);
-    }
+    shared_.value[stage].template load<kThreads>(params_.value, {job_.batch, key_head, keys, value_part}, visible);
+  }
+
+  DEVICE void load_key_bytes() const {
+    const Span keys{job_.first_key, params_.scoring.sizes.keys};
+    shared_.key_bytes.template load<kThreads>(params_.quantised.key.bytes,
+                                              {job_.batch, job_.key_head(params_), keys, {0, kPairs}});
+    start_copying<kThreads>(shared_.key_scales, job_.key_scales(params_));
   }
 
   DEVICE void load(u32 item, int stage, bool wanted) const {
     const Sizes& sizes = params_.scoring.sizes;
     const bool last = item % kItems == kItems - 1;
-    const int slice = kSlices == 1 ? 0 : last ? slice_ : int((kInOrder ? item % kItems : slice_ + 1 + item) % kSlices);
+    const int slice = kInOrder ? (last ? slice_ : int(item % kItems)) : int((slice_ + 1 + item) % kSlices);
     const Span key_part = slice_channels<Config::head_size, kSlices>(slice);
     const Span value_part = slice_channels<Config::value_size, kSlices>(slice);
-    if constexpr (kStreams) load_keys(stage, key_part, value_part);
+    if constexpr (kSliced) load_keys(stage, key_part, value_part);
     const Span queries{job_.first_query(int(item / kItems)), wanted ? sizes.queries : 0};
     shared_.query[stage].template load<kThreads>(params_.query, {job_.batch, job_.head, queries, key_part});
     shared_.grad_output[stage].template load<kThreads>(params_.grad_output,
@@ -115,32 +120,17 @@ class Backward {
     if (!last) return;
     start_copying<kThreads>(shared_.statistics[stage], job_.statistics(queries.first, params_));
     if constexpr (Config::int8) {
-      shared_.of_scores.load_queries(stage, queries, params_.quantised.query, job_, params_);
-      shared_.of_grad_weights.load_queries(stage, queries, params_.quantised_values.query, job_, params_);
-    }
-  }
-
-  /// These two add a stage's part of K Q^T and of V dO^T.
-  DEVICE void multiply_keys(Scores (&sums)[kCount], int stage) const {
-    if constexpr (Config::int8) {
-      shared_.of_scores.multiply(sums, first_row(), stage);
-    } else {
-      add_row_products<kCount>(sums, shared_.key[kStreams ? stage : 0], first_row(), shared_.query[stage]);
-    }
-  }
-  DEVICE void multiply_values(Scores (&sums)[kCount], int stage) const {
-    if constexpr (Config::int8) {
-      shared_.of_grad_weights.multiply(sums, first_row(), stage);
-    } else {
-      add_row_products<kCount>(sums, shared_.value[kStreams ? stage : 0], first_row(), shared_.grad_output[stage]);
+      shared_.query_bytes[stage].template load<kThreads>(params_.quantised.query.bytes,
+                                                         {job_.batch, job_.head, queries, {0, kPairs}});
+      start_copying<kThreads>(shared_.query_scales[stage], job_.query_scales(queries.first, params_));
     }
   }
 
   DEVICE Step step_at(int step, int stage, int m) const {
     Step result{params_, job_, shared_.statistics[stage], step, first_row(m)};
     if constexpr (Config::int8) {
-      result.of_scores = shared_.of_scores.scales(stage);
-      result.of_grad_weights = shared_.of_grad_weights.scales(stage);
+      result.query_scales = shared_.query_scales[stage];
+      result.key_scales = shared_.key_scales;
     }
     return result;
   }
@@ -160,7 +150,7 @@ class Backward {
     const int warp = int(threadIdx.x / 32);
     const int row = warp % kWarpsDown * 16 * kQueryCount;
     const int column = warp / kWarpsDown * kPieceColumns;
-    constexpr bool kEven = kSlices == 1 && kPieceColumns * (Config::warps / kWarpsDown) == Config::head_size;
+    constexpr bool kEven = !kSliced && kPieceColumns * (Config::warps / kWarpsDown) == Config::head_size;
     const int first = key_channels().first + column;
     const Span channels{first, kEven ? first + kPieceColumns : key_channels().end};
     if (channels.first >= channels.end) return;
@@ -185,10 +175,12 @@ class Backward {
   }
 
   DEVICE void work() const {
-    if (!kStreams && job_.steps > 0) load_keys(0, key_channels(), value_channels());
-
+    if (!kSliced && job_.steps > 0) load_keys(0, key_channels(), value_channels());
+    if constexpr (Config::int8) {
+      if (job_.steps > 0) load_key_bytes();
+    }
     const auto load_item = [&](u32 item, int stage, bool wanted) { load(item, stage, wanted); };
-    Pipeline<Config::stages, !kStreams, decltype(load_item)> pipeline(job_.steps * kItems, load_item);
+    Pipeline<Config::stages, !kSliced, decltype(load_item)> pipeline(job_.steps * kItems, load_item);
     Fragment<KeyTile::columns> grad_key[kCount] = {};
     Fragment<ValueTile::columns> grad_value[kCount] = {};
     typename KeyDeposits::Memory key_memory;
@@ -200,23 +192,33 @@ class Backward {
 
 #pragma unroll 1
     for (int step = 0; step < job_.steps; ++step) {
-      Scores scores[kCount] = {};
+      Scores scores[kCount];
+#pragma unroll
+      for (Scores& x : scores) clear<Operands<Config>::of_scores>(x);
       Scores grad_scores[kCount] = {};
-      const auto add_grad_weights = [&] { multiply_values(grad_scores, pipeline.stage()); };
+      const auto add_grad_weights = [&] {
+        add_row_products<kCount>(grad_scores, shared_.value[kSliced ? pipeline.stage() : 0], first_row(),
+                                 shared_.grad_output[pipeline.stage()]);
+      };
 #pragma unroll 1
       for (int item = 0; item < kItems; ++item) {
         if (item > 0) pipeline.end();
         pipeline.begin();
-        if (kInOrder && item == kSlices) break;
+        if (item == kSlices) break;
         if (kLate && step > 0 && first_half) add_grad_query(shared_.key[0], step - 1);
-        multiply_keys(scores, pipeline.stage());
-        if constexpr (kStreams) add_grad_weights();
+        if constexpr (!Config::int8) {
+          add_row_products<kCount>(scores, shared_.key[kSliced ? pipeline.stage() : 0], first_row(),
+                                   shared_.query[pipeline.stage()]);
+        }
+
+        if constexpr (kSliced) add_grad_weights();
       }
       const int stage = pipeline.stage();
-
+      if constexpr (Config::int8)
+        add_row_products<kCount>(scores, shared_.key_bytes, first_row(), shared_.query_bytes[stage]);
       pipeline.load_next();
-      KeyTile& keys = shared_.key[kStreams ? stage : 0];
-      if (Config::dense_mask && (kStreams || step == 0)) remove_nans(keys);
+      KeyTile& keys = shared_.key[kSliced ? stage : 0];
+      if (Config::dense_mask && (kSliced || step == 0)) remove_nans(keys);
       if (Order::kActive && threadIdx.x == 0 && step > int(kLate)) order_.pass(job_.first_query(step - 1 - int(kLate)));
 
       const auto step_of = [&](int m) { return step_at(step, stage, m); };
@@ -228,10 +230,10 @@ class Backward {
       // Making V dO^T in both branches lets the assembler mix it with the exponentials.
       if (step_of(0).needs_care(shared_.statistics[stage].extreme) || job_.partial != 0) {
         weigh(true);
-        if constexpr (!kStreams) add_grad_weights();
+        if constexpr (!kSliced) add_grad_weights();
       } else {
         weigh(false);
-        if constexpr (!kStreams) add_grad_weights();
+        if constexpr (!kSliced) add_grad_weights();
       }
       LeftOperand<EngineFor<Config::element>, kCount, Config::tile_queries> rounded_weights, rounded_grad_scores;
 #pragma unroll
@@ -248,9 +250,9 @@ class Backward {
       if (kLate && step > 0 && !first_half) add_grad_query(keys, step - 1);
       if (threadIdx.x == 0) order_.wait(job_.first_query(step));
       if constexpr (!kLate) __syncthreads();
-      if constexpr (!kStreams) pipeline.template end<true>();
+      if constexpr (!kSliced) pipeline.template end<true>();
       if constexpr (!kLate) add_grad_query(keys, step);
-      if constexpr (kStreams) pipeline.end();
+      if constexpr (kSliced) pipeline.end();
       key_deposits.template take_if_due<Config::tile_queries>(step, grad_key);
       value_deposits.template take_if_due<Config::tile_queries>(step, grad_value);
     }
