@@ -20,7 +20,6 @@ struct ForwardTuning {
   bool query_in_registers;
   bool turns;
   int early_eighths;  // the share of exponentials that run beside the last product with the values
- int trick = 0;
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -29,7 +28,7 @@ struct ForwardTuning {
     f("swizzle", swizzle);
     f("query_stages", query_stages);
     f("query_in_registers", query_in_registers);
-    f("turns", turns); f("trick", trick);
+    f("turns", turns);
     f("early_eighths", early_eighths);
   }
 };
@@ -40,7 +39,6 @@ struct BackwardTuning {
   int job_stages;
   bool keys_in_registers, values_in_registers;
   bool lean;  // hold one float32 tile of scores at a time, not two
- int trick = 0;
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -49,7 +47,7 @@ struct BackwardTuning {
     f("job_stages", job_stages);
     f("keys_in_registers", keys_in_registers);
     f("values_in_registers", values_in_registers);
-    f("lean", lean); f("trick", trick);
+    f("lean", lean);
   }
 };
 

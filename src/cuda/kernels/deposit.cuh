@@ -6,6 +6,9 @@
 
 namespace anyattn::kernels {
 
+/// How often float32 sums are deposited, in tokens.
+constexpr int kFloatDepositTokens = 1024;
+
 /// A thread's memory is `Columns / 8` vectors, `Stride` apart.
 template <int Columns, int Stride>
 class Deposit {
@@ -41,13 +44,12 @@ class Deposit {
   bool held_ = false;
 };
 
-/// For float32 inputs, deposits `Count` fragments in the thread's local memory. For others it does nothing.
-template <DType Element, int Count, int Columns>
+/// Deposits `Count` fragments in the thread's local memory, every `Tokens` tokens. With 0 it does nothing.
+template <int Tokens, int Count, int Columns>
 class LocalDeposits {
-  static constexpr bool kActive = Element == DType::float32;
+  static constexpr bool kActive = Tokens > 0;
 
  public:
-  static constexpr int kTokens = 1024;
   using Memory = float4[kActive ? Count * Columns / 8 : 1];
 
   /// The opaque index keeps the memory out of the registers.
@@ -58,7 +60,7 @@ class LocalDeposits {
   /// After each tile of tokens.
   template <int TileSize>
   DEVICE void take_if_due(u32 tile, Fragment<Columns> (&sums)[Count]) {
-    if (!kActive || (tile + 1) % (kTokens / TileSize) != 0) return;
+    if (!kActive || (tile + 1) % (kActive ? Tokens / TileSize : 1) != 0) return;
 #pragma unroll
     for (int m = 0; m < Count; ++m) deposits_[m].take(memory_ + m * Columns / 8, sums[m]);
   }

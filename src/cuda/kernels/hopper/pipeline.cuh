@@ -20,17 +20,18 @@ struct Cursor {
   DEVICE void keep_uniform() { count = u32(uniform(int(count))); }
 };
 
-/// The barriers of a ring of buffers that writers fill and readers drain in order. A whole warp arrives once.
+/// The barriers of a ring of buffers that writers fill and readers drain in order. Every reading thread arrives, which
+/// costs no more than one for each warp and lets racecheck follow the order.
 template <int Stages>
 struct Ring {
   using Position = Cursor<Stages>;
   ptx::Barrier full[Stages], empty[Stages];
 
-  DEVICE void init(int writers, int readers) {
+  DEVICE void init(int writers, int reading_warps) {
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
       full[stage].init(writers);
-      empty[stage].init(Config::trick ? readers : 32 * readers);
+      empty[stage].init(32 * reading_warps);
     }
   }
 
@@ -50,10 +51,7 @@ struct Ring {
     if (lane() == 0) full[at.stage()].arrive();
   }
 
-  DEVICE void release(const Position& at) {
-    if (Config::trick) __syncwarp();
-    if (!Config::trick || lane() == 0) empty[at.stage()].arrive();
-  }
+  DEVICE void release(const Position& at) { empty[at.stage()].arrive(); }
 };
 
 /// Makes warpgroups start their products in turn, so that one's exponentials run beside another's products.

@@ -33,8 +33,9 @@ class Backward {
   using KeyTile = Tile<Config::element, Config::tile_keys, slice_width(Config::head_size, kSlices)>;
   using ValueTile = Tile<Config::element, Config::tile_keys, slice_width(Config::value_size, kSlices)>;
 
-  using KeyDeposits = LocalDeposits<Config::element, kCount, KeyTile::columns>;
-  using ValueDeposits = LocalDeposits<Config::element, kCount, ValueTile::columns>;
+  static constexpr int kDepositTokens = Config::element == DType::float32 ? kFloatDepositTokens : 0;
+  using KeyDeposits = LocalDeposits<kDepositTokens, kCount, KeyTile::columns>;
+  using ValueDeposits = LocalDeposits<kDepositTokens, kCount, ValueTile::columns>;
 
   // For dQ the warps form a grid, with as square a piece each as the tile allows. The last piece of a row may reach
   // past the slice; it then reads the start of the next row, and those results are dropped.

@@ -153,8 +153,26 @@ struct Tf32Engine : FloatOperands {
 
 /// For float32 and bfloat16 on sm_75.
 struct ScalarEngine : FloatOperands {
+  /// A score's error is magnified by the exponential, so its steps are summed apart. The other sums are too wide for
+  /// that.
   template <bool Transposed, int Depth, int Pitch, int Count, int Columns>
   DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const float* right, int skip) {
+    if constexpr (Transposed) {
+      accumulate<Transposed, Pitch>(sums, left, right + skip);
+    } else {
+      Fragment<Columns> step[Count] = {};
+      accumulate<Transposed, Pitch>(step, left, right + skip);
+#pragma unroll
+      for (int m = 0; m < Count; ++m) {
+#pragma unroll
+        for (int i = 0; i < Fragment<Columns>::size; ++i) sums[m][i] += step[m][i];
+      }
+    }
+  }
+
+ private:
+  template <bool Transposed, int Pitch, int Count, int Columns>
+  DEVICE static void accumulate(Fragment<Columns>* sums, const Left (&left)[Count], const float* right) {
 #pragma unroll 1
     for (int owner = 0; owner < 4; ++owner) {  // the lane of the quad that holds the next two depths
       Left a[Count];
@@ -162,7 +180,7 @@ struct ScalarEngine : FloatOperands {
       for (int i = 0; i < 4 * Count; ++i) a[i / 4][i % 4] = __shfl_sync(kAllLanes, left[i / 4][i % 4], owner, 4);
 #pragma unroll
       for (int i = 0; i < Fragment<Columns>::size; ++i) {
-        const float2 b = load_pair<Transposed, Pitch>(right + skip, thread_column() + column_of(i), 2 * owner);
+        const float2 b = load_pair<Transposed, Pitch>(right, thread_column() + column_of(i), 2 * owner);
 #pragma unroll
         for (int m = 0; m < Count; ++m)
           sums[m][i] = fmaf(a[m][2 * half_of(i) + 1], b.y, fmaf(a[m][2 * half_of(i)], b.x, sums[m][i]));

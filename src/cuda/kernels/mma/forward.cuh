@@ -22,7 +22,12 @@ struct Forward {
   using Job = ForwardJob<Config>;
   using Scores = Fragment<Config::tile_keys>;
   using Output = Fragment<slice_width(Config::value_size, kSlices)>;
-  using Deposits = LocalDeposits<Config::element, kCount, 2 * Output::size>;
+  /// Tensor cores round sums towards zero, and those of sm_75 do so twice as often. Over a long row float16 would show
+  /// it.
+  static constexpr int kDepositTokens = Config::element == DType::float32                         ? kFloatDepositTokens
+                                        : Config::element == DType::float16 && kArchitecture < 80 ? 8192
+                                                                                                  : 0;
+  using Deposits = LocalDeposits<kDepositTokens, kCount, 2 * Output::size>;
   using Types = Operands<Config>;
   using QueryTile = Tile<Types::of_scores, Config::tile_queries, slice_width(Types::key_columns, kSlices)>;
   using KeyTile = Tile<Types::of_scores, Config::tile_keys, QueryTile::columns>;
