@@ -52,8 +52,8 @@ class LocalDeposits {
  public:
   using Memory = float4[kActive ? Count * Columns / 8 : 1];
 
-  /// The opaque index keeps the memory out of the registers.
-  DEVICE explicit LocalDeposits(Memory& memory) : memory_(kActive ? memory + ptx::opaque(0) : nullptr) {}
+  /// The offset is always 0. As the assembler cannot know that, it keeps the memory out of the registers.
+  DEVICE explicit LocalDeposits(Memory& memory) : memory_(kActive ? memory + blockIdx.y : nullptr) {}
 
   DEVICE void scale_rows(int m, const float (&factor)[2]) { deposits_[m].scale_rows(factor); }
 

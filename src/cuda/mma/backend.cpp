@@ -176,6 +176,7 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   };
   const auto busy = first_with(8);
   Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
+  tuning.blocks = resident_blocks(tuning, bytes(tuning), card);  // fewer blocks get more registers
   cuda::apply_overrides(direction.variable, tuning);
   return tiles(tuning).tiling(direction.file, bytes(tuning), card);
 }

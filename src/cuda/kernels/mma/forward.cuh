@@ -84,7 +84,7 @@ struct Forward {
       if (item % kSlices == kSlices - 1)
         shared.value[kSliced ? 0 : stage].template load<kThreads>(params.value, values);
     };
-    Pipeline<Config::stages, !kSliced && kCount * Output::size <= 96, decltype(load)> pipeline(
+    Pipeline<Config::stages, !kSliced && kArchitecture >= 80 && kCount * Output::size <= 96, decltype(load)> pipeline(
         (walk.end - walk.first) * kSlices, load);
 
     Output output[kCount] = {};
