@@ -1,5 +1,5 @@
 // The mask hook: which tiles a kernel visits, and what happens to one score. Kernels know masks, the band, packed
-// sequences, softcap and dropout only through it. Config is a cuda::Specialisation with `tile_queries` and `tile_keys`.
+// sequences, softcap and dropout only through it. Config gives what `specialise` in plan.cpp defines.
 #pragma once
 
 #include "fragment.cuh"

@@ -1,5 +1,5 @@
-// The tiles, shared memory and register budget of the backward. Config is a cuda::BackwardConfig of a
-// hopper::BackwardTuning.
+// The tiles, shared memory and register budget of the backward. Config holds a hopper::BackwardTuning and what
+// plan.cpp adds.
 #pragma once
 
 #include "backward_job.cuh"

@@ -1,6 +1,6 @@
 // The forward on Hopper. A job is 64 queries for each computing warpgroup. Blocks are persistent, and one thread of an
-// extra warpgroup loads tiles ahead, across the ends of jobs. Config is a cuda::ForwardConfig of a
-// hopper::ForwardTuning.
+// extra warpgroup loads tiles ahead, across the ends of jobs. Config holds a hopper::ForwardTuning and what plan.cpp
+// adds.
 #pragma once
 
 #include "deposit.cuh"

@@ -2,7 +2,7 @@
 // sums their gradients. dS goes through shared memory, and all warps share out dQ.
 //
 // A block makes one slice of each gradient's channels. It still needs the whole K Q^T and V dO^T, so with several
-// slices it streams all four operands, with its own slice last. Config is a cuda::BackwardConfig of an mma::Tuning.
+// slices it streams all four operands, with its own slice last. Config holds an mma::Tuning and what plan.cpp adds.
 #pragma once
 
 #include "backward_step.cuh"

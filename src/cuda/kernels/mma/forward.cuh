@@ -1,7 +1,7 @@
 // The forward by mma.sync. One block for each job and slice; each warp owns some rows of 16 queries.
 //
 // A block makes one slice of the output's channels. It still needs the whole Q K^T, so with several slices it streams
-// the keys slice by slice, and the queries too unless they all fit. Config is a cuda::ForwardConfig of an mma::Tuning.
+// the keys slice by slice, and the queries too unless they all fit. Config holds an mma::Tuning and what plan.cpp adds.
 #pragma once
 
 #include "deposit.cuh"

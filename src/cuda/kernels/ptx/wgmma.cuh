@@ -51,7 +51,7 @@ struct Wgmma;
 
 #define ANYATTN_WGMMA_REGISTERS(n, types, sums, i0, i1, i2, i3, i4, i5, options, ...)                            \
   asm volatile(ANYATTN_WGMMA(n, types, i5, " {" sums "}, {" i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", add" options) \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int(add)), "n"(TransposeB))
+              : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int(add)), "n"(TransposeB))
 
 #define ANYATTN_DEFINE_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6, EACH)                                                \
   template <>                                                                                                          \
