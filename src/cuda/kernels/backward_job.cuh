@@ -24,7 +24,8 @@ struct BackwardJob {
     if (index >= whole + cut_units * schedule.parts) return {.steps = -1};
 
     const bool cut = index >= whole;
-    const u32 unit = cut ? whole + (index - whole) % cut_units : index;
+    const u32 position = cut ? whole + (index - whole) % cut_units : index;
+    const u32 unit = Config::deterministic && !Config::one_key_tile ? interleaved(position, schedule) : position;
     const u32 part = cut ? (index - whole) / cut_units : 0;
     const u32 matrix = unit / schedule.key_tiles;
     const int key_tile = int(unit % schedule.key_tiles);
@@ -111,6 +112,17 @@ struct BackwardJob {
   }
 
  private:
+  /// In deterministic mode a job runs some steps behind the one with the key tile before, and no unit is cut into
+  /// parts. Taking several heads in turn lets that much time pass between the two.
+  DEVICE static u32 interleaved(u32 position, const BackwardSchedule& schedule) {
+    constexpr u32 kHeads = 8;
+    const u32 tiles = schedule.key_tiles;
+    const u32 first_matrix = position / (kHeads * tiles) * kHeads;
+    const u32 heads = min(kHeads, schedule.units / tiles - first_matrix);
+    const u32 offset = position - first_matrix * tiles;
+    return (first_matrix + offset % heads) * tiles + offset / heads;
+  }
+
   template <int Width, int Columns>
   DEVICE void deliver(const Fragment<Columns>& x, int row, const Span& channels, const View& view, float* sums,
                       const BackwardParams& params) const {

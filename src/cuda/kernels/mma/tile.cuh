@@ -8,12 +8,13 @@
 
 namespace anyattn::kernels::mma {
 
-/// Copies 16 bytes, or writes zeros if the source is not `valid`. Before sm_80 it is not asynchronous.
-DEVICE void start_copy(void* destination, const void* source, bool valid) {
+/// Where `wanted`, copies 16 bytes, or writes zeros if the source is not `valid`. Before sm_80 the copy goes through
+/// registers. It then has no branch, so that a tile's loads can all start before the first has arrived.
+DEVICE void start_copy(void* destination, const void* source, bool wanted, bool valid) {
   if constexpr (kArchitecture >= 80) {
-    ptx::copy_async(destination, source, valid);
+    if (wanted) ptx::copy_async(destination, source, valid);
   } else {
-    *static_cast<uint4*>(destination) = valid ? *static_cast<const uint4*>(source) : uint4{};
+    ptx::store_shared_if(wanted, destination, ptx::load_global_if(wanted && valid, source));
   }
 }
 
@@ -21,9 +22,8 @@ DEVICE void start_copy(void* destination, const void* source, bool valid) {
 template <int Threads, class T>
 DEVICE void start_copying(T& destination, const void* source) {
   static_assert(sizeof(T) % 16 == 0 && sizeof(T) <= 16 * Threads);
-  if (threadIdx.x < sizeof(T) / 16)
-    start_copy(reinterpret_cast<uint4*>(&destination) + threadIdx.x, static_cast<const uint4*>(source) + threadIdx.x,
-               true);
+  start_copy(reinterpret_cast<uint4*>(&destination) + threadIdx.x, static_cast<const uint4*>(source) + threadIdx.x,
+             threadIdx.x < sizeof(T) / 16, true);
 }
 
 /// Readies sums for products of Element.
@@ -57,14 +57,18 @@ struct alignas(16) Tile {
     const int token = place.tokens.first + first_row;
     const int rows_left = place.channels.first + column < place.channels.end ? place.tokens.end - token : 0;
     const auto* source = row_of<Bits<Element>>(view, place.batch, place.head, token) + place.channels.first + column;
-    if (Threads % kRuns != 0 && first_row >= kRowsAtOnce) return;
+    const bool idle = Threads % kRuns != 0 && first_row >= kRowsAtOnce;
+    constexpr bool kBranches = kArchitecture >= 80 || Engine::stored != Element;
+    if (kBranches && idle) return;
 #pragma unroll
     for (int row = 0; row < rows; row += kRowsAtOnce, source += kRowsAtOnce * view.token_stride) {
-      if (row + kRowsAtOnce > rows && first_row + row >= rows) break;
+      const bool past = row + kRowsAtOnce > rows && first_row + row >= rows;
+      if (kBranches && past) break;
+      const bool wanted = kBranches || !(idle || past);
       Stored* destination = data + (first_row + row) * pitch + column;
-      const bool valid = row < rows_left && keep(token + row);
+      const bool valid = wanted && row < rows_left && keep(token + row);
       if constexpr (Engine::stored == Element) {
-        start_copy(destination, source, valid);
+        start_copy(destination, source, wanted, valid);
       } else {
         const uint2 x = valid ? *reinterpret_cast<const uint2*>(source) : uint2{};
         *reinterpret_cast<float4*>(destination) = {ptx::widen<Element>(x.x, 0), ptx::widen<Element>(x.x, 1),

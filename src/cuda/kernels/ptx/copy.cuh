@@ -13,6 +13,21 @@ DEVICE void copy_async(void* destination, const void* source, bool valid) {
 }
 DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Zeros unless `condition` holds.
+DEVICE uint4 load_global_if(bool condition, const void* source) {
+  uint4 x{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5];}"
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+               : "r"(int(condition)), "l"(source));
+  return x;
+}
+DEVICE void store_shared_if(bool condition, void* destination, const uint4& x) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),
+      "r"(shared_address(destination)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+      : "memory");
+}
+
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 /// Loads the map's box. What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
