@@ -5,11 +5,11 @@ namespace {
 
 constexpr KernelFile kRepack{"repack.cuh", "anyattn_repack"};
 
-/// TMA takes strides from 0 up to 2^40 bytes.
+/// TMA takes strides from 0 up to 2^40 bytes, and an element has at most 4.
 bool readable_in_place(const Tensor& tensor) {
   for (size_t axis = 0; axis < 3; ++axis) {
     const int64_t stride = tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
-    if (stride < 0 || stride >= (int64_t{1} << 40) / size_of(tensor.dtype)) return false;
+    if (stride < 0 || stride >= int64_t{1} << 38) return false;
   }
   return has_aligned_rows(tensor, 16);
 }

@@ -26,7 +26,7 @@ PreparedCentres::PreparedCentres(const Problem& problem, Pass pass, Workspace& w
   constexpr int64_t kSurveyBlocks = 256, kMaxParts = 64;
   const Packing packing = problem.packing.value_or(Packing{});
   const int64_t rows = std::max(packing.count, problem.batch) * problem.kv_heads;
-  const int64_t parts = std::clamp<int64_t>(kSurveyBlocks / rows, 1, kMaxParts);
+  const int64_t parts = std::clamp<int64_t>(kSurveyBlocks / std::max<int64_t>(rows, 1), 1, kMaxParts);
   const int64_t key_channels = rows * round_up(problem.head_size, 8);
   const int64_t value_channels = uses_float8(problem, pass) ? rows * round_up(problem.value_size, 8) : 0;
   params_ = {.key_starts = packing.key_starts,
