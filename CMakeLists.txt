@@ -45,6 +45,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(anyattn PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 endif()
 
+include(cmake/package.cmake)
 if(SKBUILD OR ANYATTN_BUILD_PYTHON)
   add_subdirectory(python)
 endif()

@@ -11,7 +11,7 @@ endif
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DANYATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
-SOURCES = $(shell find include src python tests -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
+SOURCES = $(shell find examples include src python tests -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: build demo sanitize test test-cpp test-python lint lint-python lint-cpp configure-tests
 .NOTPARALLEL:
@@ -52,6 +52,7 @@ lint-cpp: configure-tests
 	@command -v clang-format && command -v clang-tidy || { echo "Install clang-format and clang-tidy 14"; exit 1; }
 	clang-format --dry-run --Werror $(SOURCES)
 	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet
+	clang-tidy --quiet examples/c/main.c -- -std=c99 -Iinclude
 	cmake --build $(BUILD) --target anyattn_kernel_sources
 	clang-tidy --quiet --header-filter=src/cuda/kernels tests/lint/kernels.cu -- -std=c++20 -x cuda --cuda-device-only \
 	  --cuda-gpu-arch=sm_86 -nocudainc -nocudalib -Isrc/cuda/kernels -I$(BUILD)/src/cuda/generated

@@ -286,3 +286,17 @@ def test_a_checkpoint_from_before_enable_stays_with_torch(use_reentrant):
         gradients.append(leaf.grad)
     assert torch.equal(*gradients)
     assert served(CPU, 0)
+
+
+@pytest.mark.parametrize("error", [ImportError, AttributeError])
+def test_a_hook_that_an_upgrade_broke_only_warns(error, monkeypatch):
+    def broken():
+        raise error("no such name")
+
+    monkeypatch.setattr(anyattn._routing, "_prepare", anyattn._routing._prepare.__wrapped__)
+    monkeypatch.setattr(anyattn._routing.compiler, "teach_dynamo", broken)
+    monkeypatch.setattr(function, "teach_causal_bias", lambda: None)
+    query = torch.randn(1, 2, 9, 8)
+    with pytest.warns(RuntimeWarning, match=r"cannot hook into torch\.compile.*no such name"), anyattn.enable():
+        functional.scaled_dot_product_attention(query, query, query)
+    assert anyattn.stats() == {("cpu", "exact"): 1}

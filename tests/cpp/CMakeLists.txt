@@ -17,4 +17,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_test(NAME cpu_targets_share_no_code
            COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:anyattn_objects>" -P
                    ${CMAKE_CURRENT_SOURCE_DIR}/no_shared_code.cmake)
+  add_test(NAME installed_package_runs_the_example
+           COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DGENERATOR=${CMAKE_GENERATOR} -DBUILD=${PROJECT_BINARY_DIR}
+                   -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c -DWORK=${CMAKE_CURRENT_BINARY_DIR}/installed -P
+                   ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 endif()

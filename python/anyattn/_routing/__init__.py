@@ -6,6 +6,7 @@ in eager code and `compiler` under torch.compile. `checkpoints` keeps a recomput
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -80,9 +81,22 @@ def _install_hooks() -> ExitStack:
 @functools.cache
 def _prepare() -> None:
     """These stay, and change no result while routing is off."""
-    function.teach_torchscript()
-    after_import("torch.nn.attention.bias", function.teach_causal_bias)
-    after_import("torch._dynamo", compiler.teach_dynamo)
+    _try(function.teach_torchscript, "TorchScript")
+    after_import("torch.nn.attention.bias", lambda: _try(function.teach_causal_bias, "CausalBias"))
+    after_import("torch._dynamo", lambda: _try(compiler.teach_dynamo, "torch.compile"))
+
+
+def _try(teach: Callable[[], None], part: str) -> None:
+    """These hooks use private names of torch. Losing one in an upgrade must not stop a program that never needs it."""
+    try:
+        teach()
+    except (ImportError, AttributeError) as error:
+        warnings.warn(
+            f"anyattn cannot hook into {part} in torch {torch.__version__} ({error}). With it, call anyattn.attention "
+            "or torch.nn.functional.scaled_dot_product_attention, and no reference to that bound earlier",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _recompute(route: Route | None, run: Callable[..., Any], *arguments: Any) -> Any:
