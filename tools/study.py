@@ -16,17 +16,13 @@ from pathlib import Path
 
 import torch
 
+from anyattn.cli.options import read_positive
+
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 from training_study import report
 from training_study.data import Photographs
 from training_study.training import MODES, Run, Settings, prepare_kernels, train
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -35,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     for field in fields(Settings):
         text = f"{field.metadata['help']} (default: %(default)s)"
-        parser.add_argument(f"--{field.name.replace('_', '-')}", type=positive, default=field.default, help=text)
+        parser.add_argument(f"--{field.name.replace('_', '-')}", type=read_positive, default=field.default, help=text)
     arguments = parser.parse_args(argv)
     settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
     device = torch.device(arguments.device)

@@ -11,8 +11,8 @@ import torch
 from torch.nn import Module, functional
 
 from . import _attention, _routing
-from ._arguments import read_arguments
 from ._call import Call
+from ._explain import _first_call
 from ._trial import Errors, Trial, can_try, unobserved
 
 _NO_MODULE = "(no module)"
@@ -92,7 +92,9 @@ def audit(model: Module | None = None, *, samples: int = 3) -> Iterator[Audit]:
         output = original(*arguments, **options)
         if not watcher.forwarding.seen:  # under `enable`, it has been
             with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # torch takes more than anyattn
-                watcher(_as_call(*arguments, **options))
+                with unobserved():
+                    call = _first_call(*arguments, **options)
+                watcher(call)
         return output
 
     functional.scaled_dot_product_attention, _attention.observer = watched, watcher
@@ -102,23 +104,6 @@ def audit(model: Module | None = None, *, samples: int = 3) -> Iterator[Audit]:
         _attention.observer = None
         if functional.scaled_dot_product_attention is watched:  # else `enable` or `disable` has had the last word
             functional.scaled_dot_product_attention = original
-
-
-def _as_call(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Call:
-    with unobserved():
-        calls, _ = read_arguments(
-            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, None, False, None, None, None, None
-        )
-    return calls[0]
 
 
 class _Watcher:

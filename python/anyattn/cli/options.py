@@ -1,5 +1,6 @@
 """Options that the subcommands share."""
 
+import argparse
 import re
 
 import torch
@@ -12,6 +13,12 @@ _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 def read_dtype(text: str) -> str:
     return _SHORT_DTYPES.get(text, text)
+
+
+def read_positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
 def read_device(name: str) -> torch.device:

@@ -23,7 +23,7 @@ from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn.cli.bench.precompile import compile_all
 from anyattn.cli.bench.timing import ROUNDS
 from anyattn.cli.errors import UsageError
-from anyattn.cli.options import DTYPES, gpu_count, read_device, read_dtype, training_dtype
+from anyattn.cli.options import DTYPES, gpu_count, read_device, read_dtype, read_positive, training_dtype
 
 _PASSES = {"forward": (False,), "training": (True,), "both": (False, True)}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -52,12 +52,12 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--deterministic", action="store_true", help="run anyattn, but not its peers, in deterministic mode")
     add("--host", action="store_true", help="time the host's work in an eager call, beside torch's default attention")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add("--threads", type=_positive, help="CPU threads, for all candidates alike (default: torch's)")
-    add("--rounds", type=_positive, default=ROUNDS, help="samples of each candidate (default: %(default)s)")
+    add("--threads", type=read_positive, help="CPU threads, for all candidates alike (default: torch's)")
+    add("--rounds", type=read_positive, default=ROUNDS, help="samples of each candidate (default: %(default)s)")
     add("--seed", type=int, help="of the inputs and the heads that are checked (default: a fresh one)")
     add("--json", type=Path, metavar="FILE", help="write the results, the machine and the versions")
     add("--plot", type=Path, metavar="FILE", help=f"draw the results ({', '.join(_PLOT_SUFFIXES)})")
-    models.add_options(parser, _positive)
+    models.add_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -126,19 +126,13 @@ def _measure_all(
                 progress.update(task, advance=1, refresh=True)
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def _shape(text: str) -> Case:
     parts = re.split(r"\s*[,x]\s*", text.strip())
     if len(parts) != 5:
         raise argparse.ArgumentTypeError(
             f"{text!r} should be batch,heads,queries,keys,head size, such as 1,8,4096,77,40"
         )
-    batch, heads, queries, keys, head_size = map(_positive, parts)
+    batch, heads, queries, keys, head_size = map(read_positive, parts)
     return Case("x".join(parts), batch, heads, queries, keys, head_size)
 
 

@@ -8,7 +8,7 @@ import importlib.metadata
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from rich.console import Console
@@ -21,7 +21,7 @@ from anyattn.cli.bench.models.cells import Candidate, Cell, Settings, Workload
 from anyattn.cli.bench.models.worker import Worker
 from anyattn.cli.bench.precompile import Job, compile_all
 from anyattn.cli.errors import UsageError
-from anyattn.cli.options import training_dtype
+from anyattn.cli.options import read_positive, training_dtype
 
 _STEPS = 3
 _PASSES = {"forward": (cells.SAMPLING,), "training": (cells.TRAINING,), "both": (cells.SAMPLING, cells.TRAINING)}
@@ -31,14 +31,14 @@ _OTHER_OPTIONS = ("cases", "shape", "causal", "list", "peers", "centre_keys", "d
 _GAP_LIMITS = {"float32": 0.01, "float16": 0.3, "bfloat16": 0.3}
 
 
-def add_options(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("whole models (these need diffusers and peft)").add_argument
     add("--models", nargs="*", metavar="NAME", help=f"time whole steps of {', '.join(ARCHITECTURES)} (default: all)")
     add("--candidates", nargs="+", choices=cells.CANDIDATES, help="default: all; no-cudnn only where torch fails")
-    add("--steps", type=positive, help=f"timed steps of each candidate (default: {_STEPS})")
-    add("--pixels", nargs="+", type=positive, help="picture sides, multiples of 32 (default: the model's own)")
+    add("--steps", type=read_positive, help=f"timed steps of each candidate (default: {_STEPS})")
+    add("--pixels", nargs="+", type=read_positive, help="picture sides, multiples of 32 (default: the model's own)")
     add("--skip", nargs="+", metavar="MODEL/STEP/CANDIDATE", help="cells to leave out, such as 'wan/*/unfused'")
-    add("--time-limit", type=positive, metavar="SECONDS", help="stop then, and keep what is finished")
+    add("--time-limit", type=read_positive, metavar="SECONDS", help="stop then, and keep what is finished")
 
 
 def is_wanted(arguments: argparse.Namespace) -> bool:
