@@ -3,6 +3,7 @@ project(anyattn VERSION 0.1.0 LANGUAGES CXX)
 
 option(ANYATTN_BUILD_TESTS "Build the C++ tests" OFF)
 option(ANYATTN_BUILD_PYTHON "Build the Python module outside pip" OFF)
+set(ANYATTN_GTEST_SOURCE "" CACHE PATH "Build GoogleTest from this folder, in place of an installed one")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -22,8 +23,14 @@ add_library(anyattn_settings INTERFACE)
 target_include_directories(anyattn_settings INTERFACE include src)
 target_compile_definitions(anyattn_settings INTERFACE ANYATTN_BUILDING ANYATTN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(anyattn_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
-if(NOT MSVC)
-  target_compile_options(anyattn_settings INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
+if(MSVC)
+  target_compile_options(anyattn_settings INTERFACE /bigobj /permissive- /utf-8)
+else()
+  # The code says where it fuses a product and a sum.
+  target_compile_options(anyattn_settings INTERFACE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+endif()
+if(WIN32)
+  target_compile_definitions(anyattn_settings INTERFACE NOMINMAX WIN32_LEAN_AND_MEAN)
 endif()
 
 # The library's code, which the C++ tests link directly. Each back end adds its own sources.
@@ -31,6 +38,7 @@ add_library(anyattn_objects OBJECT
   src/api/anyattn.cpp
   src/api/plan.cpp
   src/core/executor.cpp
+  src/core/process.cpp
   src/core/tensor.cpp
   src/core/validate.cpp)
 target_link_libraries(anyattn_objects PUBLIC anyattn_settings)
@@ -43,6 +51,10 @@ target_link_libraries(anyattn PRIVATE anyattn_objects)
 target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(anyattn PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+elseif(MINGW)
+  # The DLL has the name that MSVC gives it, and needs none of MinGW's beside it.
+  set_target_properties(anyattn PROPERTIES PREFIX "")
+  target_link_options(anyattn PRIVATE -static)
 endif()
 
 include(cmake/package.cmake)

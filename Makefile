@@ -67,3 +67,5 @@ configure-tests: $(ENVIRONMENT)
 	$(PYTHON) -m pip install --quiet uv
 	$(PYTHON) -m uv pip install -r pyproject.toml --extra examples --group build --group test --group lint
 	touch $@
+
+include cmake/platforms.mk

@@ -4,23 +4,11 @@
 #include <mutex>
 #include <thread>
 
-#if defined(__linux__)
-#include <sched.h>
-#endif
-
 #include "core/error.hpp"
 #include "core/process.hpp"
 
 namespace anyattn {
 namespace {
-
-int usable_cores() {
-#if defined(__linux__)
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::max(1, int(std::thread::hardware_concurrency()));
-}
 
 /// Runs one batch of tasks at a time. The calling thread takes tasks too.
 class ThreadPool {

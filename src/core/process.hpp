@@ -2,25 +2,18 @@
 #pragma once
 
 #include <atomic>
-#include <cstdlib>
 #include <memory>
 #include <string_view>
 
-#if defined(_WIN32)
-#include <process.h>
-#else
-#include <unistd.h>
-#endif
-
 namespace anyattn {
 
-inline int process_id() { return getpid(); }
+int process_id();
 
-/// An environment variable's value; empty if it is unset.
-inline std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
+/// An environment variable's value, on Windows as UTF-8; empty if it is unset.
+std::string_view environment(const char* name);
+
+/// The cores that this process may run on.
+int usable_cores();
 
 /// The process's one T. A forked child gets a new one, as the parent's threads and locks do not survive a fork. It is
 /// never destroyed, because other threads may use it while the process exits.

@@ -6,10 +6,9 @@ target_sources(anyattn_objects PRIVATE backend.cpp backward.cpp centres.cpp forw
 # Compiles targets/<name>.cpp with the flags that follow the name.
 function(anyattn_cpu_target name)
   set(flags ${ARGN})
-  if(NOT MSVC)
-    # The kernels say where they fuse a product and a sum. GCC also warns falsely inside its own AVX-512 headers.
-    list(APPEND flags -ffp-contract=off $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
-                $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC warns falsely inside its own AVX-512 headers.
+    list(APPEND flags -Wno-maybe-uninitialized -Wno-uninitialized)
   endif()
   string(TOUPPER ${name} upper)
   target_sources(anyattn_objects PRIVATE targets/${name}.cpp)
@@ -26,6 +25,10 @@ if(ANYATTN_X86_64 AND MSVC)
   anyattn_cpu_target(avx512 /arch:AVX512)
 elseif(ANYATTN_X86_64)
   set(avx2 -mavx2 -mfma -mf16c)
+  if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # There GCC aligns the stack to 16 bytes, yet moves wider vectors to it as if aligned. This needs binutils 2.38.
+    list(APPEND avx2 -Wa,-muse-unaligned-vector-move)
+  endif()
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   anyattn_cpu_target(avx2 ${avx2})
   anyattn_cpu_target(avx512 ${avx512})

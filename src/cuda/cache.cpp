@@ -6,6 +6,7 @@
 #include <random>
 
 #include "core/error.hpp"
+#include "core/paths.hpp"
 #include "core/process.hpp"
 
 namespace anyattn::cuda {
@@ -25,9 +26,9 @@ std::string checksum(std::string_view bytes) {
 
 /// Empty if the user has no cache folder.
 fs::path folder() {
-  if (const auto chosen = environment("ANYATTN_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const auto chosen = environment("ANYATTN_CACHE_DIR"); !chosen.empty()) return to_path(chosen);
 #if defined(_WIN32)
-  if (const auto local = environment("LOCALAPPDATA"); !local.empty()) return fs::path(local) / "anyattn";
+  if (const auto local = environment("LOCALAPPDATA"); !local.empty()) return to_path(local) / "anyattn";
 #else
   if (const auto cache = environment("XDG_CACHE_HOME"); !cache.empty()) return fs::path(cache) / "anyattn";
   if (const auto home = environment("HOME"); !home.empty()) return fs::path(home) / ".cache" / "anyattn";
@@ -41,6 +42,7 @@ fs::path path_of(const std::string& key) {
 }
 
 /// Several processes, on several machines too, may write one file at once; each renames a whole one into place.
+/// Windows refuses that while another has the file open, and the entry that is there stays.
 bool write_whole(const fs::path& path, const std::string& bytes) {
   if (path.empty()) return false;
   std::error_code error;
@@ -77,14 +79,15 @@ void write_cached(const std::string& key, const Compiled& kernel) {
 }
 
 std::string describe_cache() {
-  const fs::path probe = path_of("probe");
+  const fs::path probe = path_of(concat("probe ", std::random_device()()));
   if (!write_whole(probe, "")) {
-    fail<std::runtime_error>("cannot write to ", folder(), ", so every process compiles its kernels again. ",
+    fail<std::runtime_error>("cannot write to \"", to_utf8(folder()),
+                             "\", so every process compiles its kernels again. ",
                              "Set ANYATTN_CACHE_DIR to a folder that you can write to");
   }
   std::error_code ignored;
   fs::remove(probe, ignored);
-  return folder().string();
+  return to_utf8(folder());
 }
 
 }  // namespace anyattn::cuda

@@ -10,7 +10,7 @@ namespace anyattn::cuda {
 
 class SharedLibrary {
  public:
-  /// `name` is a path, or a file name to look for on the system's library path.
+  /// `name` is a path, or a file name to look for on the system's library path. It is UTF-8.
   explicit SharedLibrary(const std::string& name);
 
   bool loaded() const { return handle_ != nullptr; }

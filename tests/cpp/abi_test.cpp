@@ -2,11 +2,11 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <cstdlib>
 #include <span>
 #include <string>
 
 #include "call.hpp"
+#include "system.hpp"
 
 extern "C" anyattn_status mean_from_c(float first, float second, float* mean);
 
@@ -188,13 +188,12 @@ TEST_F(Abi, WhatTheCpuRefusesIsLeftToSliced) {
 
 TEST_F(Abi, TheInstructionSetCanBeForced) {
   const char* reasons = nullptr;
-  setenv("ANYATTN_CPU_TARGET", "scalar", 1);
+  const Variable scalar("ANYATTN_CPU_TARGET", "scalar");
   ASSERT_EQ(anyattn_explain(&problem, 0, &plan, &reasons), ANYATTN_OK);
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "scalar", reasons);
-  setenv("ANYATTN_CPU_TARGET", "sse9", 1);
+  const Variable unknown("ANYATTN_CPU_TARGET", "sse9");
   expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "ANYATTN_CPU_TARGET is \"sse9\"");
   expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, anyattn_cpu_targets());
-  unsetenv("ANYATTN_CPU_TARGET");
 }
 
 TEST_F(Abi, NegativeThreadsAreAnError) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <cstdlib>
+#include <iterator>
 
 namespace anyattn::test {
 namespace {
@@ -59,10 +59,7 @@ void Cpu::SetUp() {
   if ((anyattn_cpu_targets() + std::string(" ")).find(target + " ") == std::string::npos) {
     GTEST_SKIP() << "this machine cannot run " << target;
   }
-  setenv("ANYATTN_CPU_TARGET", target.c_str(), 1);
 }
-
-void Cpu::TearDown() { unsetenv("ANYATTN_CPU_TARGET"); }
 
 Spread errors(const Values& values, const Values& expected) {
   Spread spread;

@@ -6,15 +6,18 @@
 #include <string>
 
 #include "reference.hpp"
+#include "system.hpp"
 
 namespace anyattn::test {
 
 class Cpu : public testing::TestWithParam<std::tuple<std::string, anyattn_dtype>> {
  protected:
   void SetUp() override;
-  void TearDown() override;
 
   static anyattn_dtype dtype() { return std::get<1>(GetParam()); }
+
+ private:
+  Variable target_{"ANYATTN_CPU_TARGET", std::get<0>(GetParam())};
 };
 
 std::string case_name(const testing::TestParamInfo<Cpu::ParamType>& info);

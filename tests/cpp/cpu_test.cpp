@@ -1,6 +1,5 @@
 // The cpu back end against float64, in each dtype on each instruction set.
 #include <gtest/gtest.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <cfloat>
@@ -179,16 +178,12 @@ TEST_P(Cpu, LseAndItsResidualAreOptional) {
 
 TEST_P(Cpu, OffsetsPast32Bits) {
   constexpr int64_t kStride = int64_t{1} << 24;
-  constexpr size_t kBytes = 258 * kStride * sizeof(float);
-  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) GTEST_SKIP() << "cannot reserve 17 GB of address space";
-#if defined(MADV_NOHUGEPAGE)
-  madvise(memory, kBytes, MADV_NOHUGEPAGE);
-#endif
+  const auto memory = sparse_rows(516, 4096, kStride * 2);  // for elements of two bytes and of four
+  if (memory == nullptr) GTEST_SKIP() << "cannot reserve 17 GB of address space";
   Call call(dtype(), {.queries = 258, .keys = 258, .head_size = 8});
   call.set_mask(ANYATTN_FLOAT32, {1, 1, 258, 258}, [&](const Index&) { return call.normal(); });
   const auto expected = run(call);
-  auto* next = static_cast<float*>(memory);
+  auto* next = static_cast<float*>(memory.get());
   for (Array* array : {&call.query, &call.key, &call.value, &call.grad_output, &call.output, &call.grad_query,
                        &call.grad_key, &call.grad_value, &call.mask}) {
     const Array original = *array;
@@ -198,7 +193,6 @@ TEST_P(Cpu, OffsetsPast32Bits) {
     next += 8;
   }
   EXPECT_TRUE(run(call) == expected);
-  munmap(memory, kBytes);
 }
 
 TEST_P(Cpu, LongSequencesNeedLittleMemory) {

@@ -2,8 +2,6 @@
 #include "core/executor.hpp"
 
 #include <gtest/gtest.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <cfenv>
 #include <cfloat>
@@ -11,6 +9,11 @@
 #include <thread>
 
 #include "call.hpp"
+
+#if !defined(_WIN32)
+#include <sys/wait.h>
+#include <unistd.h>
+#endif
 
 namespace anyattn::test {
 namespace {
@@ -55,6 +58,7 @@ TEST(Pool, ServesSeveralCallers) {
   for (std::thread& caller : callers) caller.join();
 }
 
+#if !defined(_WIN32)
 TEST(Pool, WorksInAForkedChild) {
   ASSERT_TRUE(covers_items(3, 100));
   const pid_t child = fork();
@@ -63,6 +67,7 @@ TEST(Pool, WorksInAForkedChild) {
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
 }
+#endif
 
 /// Runs the tasks one after another, and records how many it was given each time.
 void run_serially(void* counts, int32_t count, void (*task)(void*), void* argument) {

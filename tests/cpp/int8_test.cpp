@@ -343,7 +343,7 @@ TEST_P(Int8, ThePlanStaysExactWhere8BitsWouldNotPay) {
   EXPECT_FALSE(planned(4096, 4096, 257, plain));
   EXPECT_FALSE(planned(4096, 4096, 128, [](Call& call) { call.set_window(8, 8); }));
   EXPECT_FALSE(planned(4096, 4096, 128, [](Call& call) { call.options.softcap = 30; }));
-  setenv("ANYATTN_CPU_TARGET", "scalar", 1);
+  const Variable scalar("ANYATTN_CPU_TARGET", "scalar");
   EXPECT_FALSE(planned(4096, 4096, 128, plain));
 }
 

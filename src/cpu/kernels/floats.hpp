@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "cpu/kernels.hpp"
 #include "cpu/simd/common.hpp"
@@ -28,7 +29,7 @@ struct Floats {
   static ANYATTN_INLINE V join_across(const V (&values)[kPerWord]) { return values[0]; }
 };
 
-constexpr float kInfinity = INFINITY;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 static ANYATTN_INLINE int lesser(int a, int b) { return a < b ? a : b; }
 static ANYATTN_INLINE int steps(int count, int step) { return (count + step - 1) / step; }
