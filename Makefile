@@ -2,6 +2,7 @@
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTEST_ARGS ?= -n auto --maxprocesses 12 --dist worksteal
+MINDSPORE_TESTS ?= tests/test_mindspore.py tests/test_mindone.py
 
 ifeq ($(origin PYTHON),undefined)
 PYTHON := $(CURDIR)/.venv/bin/python
@@ -13,7 +14,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DANYATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
 SOURCES = $(shell find examples include src python tests -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build demo sanitize test test-cpp test-python lint lint-python lint-cpp configure-tests
+.PHONY: build demo sanitize test test-cpp test-python test-mindspore test-packaging lint lint-python lint-cpp configure-tests
 .NOTPARALLEL:
 
 # Puts the library and the module into python/anyattn, for use with PYTHONPATH=python.
@@ -33,6 +34,14 @@ test-cpp: configure-tests
 
 test-python: build
 	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+# In an environment of its own, which has no torch. The tests' conftest.py needs torch.
+test-mindspore: build .venv-mindspore/installed
+	.venv-mindspore/bin/python -m pytest --noconftest $(MINDSPORE_TESTS)
+
+# Installs a wheel, the sdist and the last commit into fresh environments, and uses them there.
+test-packaging: $(ENVIRONMENT)
+	ANYATTN_TEST_PACKAGING=1 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pytest --noconftest -v tests/test_packaging.py
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer, in a build of their own.
 sanitize: $(ENVIRONMENT)
@@ -66,6 +75,11 @@ configure-tests: $(ENVIRONMENT)
 	test -x $(PYTHON) || python3 -m venv .venv
 	$(PYTHON) -m pip install --quiet uv
 	$(PYTHON) -m uv pip install -r pyproject.toml --extra examples --group build --group test --group lint
+	touch $@
+
+.venv-mindspore/installed: pyproject.toml | $(ENVIRONMENT)
+	$(PYTHON) -m uv venv --quiet --clear --python $(PYTHON) $(@D)
+	$(PYTHON) -m uv pip install --python $(@D) --group mindspore
 	touch $@
 
 include cmake/platforms.mk

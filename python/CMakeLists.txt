@@ -14,3 +14,13 @@ endif()
 install(TARGETS _native anyattn
   LIBRARY DESTINATION anyattn COMPONENT python
   RUNTIME DESTINATION anyattn COMPONENT python)
+
+# MindSpore has custom operators only on Linux.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_library(anyattn_mindspore MODULE aot/mindspore.cpp)
+  target_link_libraries(anyattn_mindspore PRIVATE anyattn::anyattn)
+  target_link_options(anyattn_mindspore PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+  set_target_properties(anyattn_mindspore PROPERTIES INSTALL_RPATH "$ORIGIN")
+  add_dependencies(_native anyattn_mindspore) # so that one target builds the whole component
+  install(TARGETS anyattn_mindspore LIBRARY DESTINATION anyattn COMPONENT python)
+endif()
