@@ -12,6 +12,8 @@ endif
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DANYATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
+# Empty if the system has GoogleTest.
+FETCHED_GTEST := $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || echo $(BUILD)/googletest)
 SOURCES = $(shell find examples include src python tests -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: build demo sanitize test test-cpp test-python test-mindspore test-packaging lint lint-python lint-cpp configure-tests
@@ -44,8 +46,9 @@ test-packaging: $(ENVIRONMENT)
 	ANYATTN_TEST_PACKAGING=1 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pytest --noconftest -v tests/test_packaging.py
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer, in a build of their own.
-sanitize: $(ENVIRONMENT)
+sanitize: $(ENVIRONMENT) $(FETCHED_GTEST)
 	cmake -S . -B $(BUILD)/sanitize -G Ninja -DANYATTN_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=Sanitize \
+	  -DANYATTN_GTEST_SOURCE=$(abspath $(FETCHED_GTEST)) \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 	cmake --build $(BUILD)/sanitize -j $(JOBS) --target anyattn_tests
 	$(BUILD)/sanitize/tests/cpp/anyattn_tests --gtest_brief=1
@@ -66,8 +69,11 @@ lint-cpp: configure-tests
 	clang-tidy --quiet --header-filter=src/cuda/kernels tests/lint/kernels.cu -- -std=c++20 -x cuda --cuda-device-only \
 	  --cuda-gpu-arch=sm_86 -nocudainc -nocudalib -Isrc/cuda/kernels -I$(BUILD)/src/cuda/generated
 
-configure-tests: $(ENVIRONMENT)
-	$(CONFIGURE) -DANYATTN_BUILD_TESTS=ON || { rm -f $(BUILD)/CMakeCache.txt; \
+configure-tests: $(ENVIRONMENT) $(FETCHED_GTEST)
+	$(CONFIGURE) -DANYATTN_BUILD_TESTS=ON -DANYATTN_GTEST_SOURCE=$(abspath $(FETCHED_GTEST))
+
+$(BUILD)/googletest:
+	git -c advice.detachedHead=false clone --depth 1 --branch v1.17.0 https://github.com/google/googletest $@ || { \
 	  echo "The C++ tests need GoogleTest: apt install libgtest-dev, dnf install gtest-devel or brew install googletest"; \
 	  exit 1; }
 
