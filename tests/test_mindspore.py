@@ -39,7 +39,7 @@ def test_a_mask_gradient_has_the_masks_dtype(dtype, mask_dtype):
     check_exact(*inputs(dtype=dtype), randn(2, 1, 70, 43, dtype=mask_dtype))
 
 
-@pytest.mark.parametrize("scale", [None, 0.3, 0, -1])
+@pytest.mark.parametrize("scale", [None, 0.3, 0, -1, np.float32(0.25)])
 def test_causal_with_a_mask_and_a_scale(scale):
     check_exact(*inputs(), tensor(np.random.rand(2, 1, 1, 43) > 0.3), is_causal=True, scale=scale)
 

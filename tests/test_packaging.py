@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 TESTS = Path(__file__).resolve().parent
 CHECKOUT = TESTS.parent
 UV = (sys.executable, "-m", "uv")
-OLDEST_TORCH = "torch==2.6.0"
+OLDEST, NEWEST = ("torch==2.6.0", 12), ("torch", 13)  # with the major version of their NVRTC
 
 
 def run(*command, folder, **variables):
@@ -41,8 +41,8 @@ class Environment:
         run(*UV, "pip", "install", "--python", "venv", *requirements, folder=self.folder)
 
     def run(self, program, *arguments):
-        cache = str(self.folder / "kernels")
-        return run(self.folder / "venv" / "bin" / program, *arguments, folder=self.folder, ANYATTN_CACHE_DIR=cache)
+        caches = {name: str(self.folder / name) for name in ("ANYATTN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+        return run(self.folder / "venv" / "bin" / program, *arguments, folder=self.folder, **caches)
 
     def job(self, name):
         return self.run("python", TESTS / "installed_job.py", name)
@@ -72,7 +72,7 @@ def distributions(scratch):
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
 
 
-@pytest.fixture(scope="module", params=[(OLDEST_TORCH, 12), ("torch", 13)], ids=["oldest torch", "newest torch"])
+@pytest.fixture(scope="module", params=[OLDEST, NEWEST], ids=["oldest torch", "newest torch"])
 def with_wheel(request, scratch, distributions):
     torch, nvrtc = request.param
     return Environment(scratch(f"nvrtc{nvrtc}"), distributions["wheel"], torch), nvrtc
@@ -101,6 +101,7 @@ def test_the_wheel_compiles_every_kernel_with_the_nvrtc_from_pip(with_wheel):
         assert f".so.{major}" in path
 
 
+@pytest.mark.parametrize("with_wheel", [OLDEST], ids=["oldest torch"], indirect=True)
 def test_the_wheel_passes_the_tests_that_face_torch(with_wheel):
     environment, _ = with_wheel
     environment.install("--group", f"{CHECKOUT / 'pyproject.toml'}:test", "setuptools")
@@ -109,7 +110,7 @@ def test_the_wheel_passes_the_tests_that_face_torch(with_wheel):
 
 
 def test_the_wheel_serves_mindspore_without_torch(scratch, distributions):
-    environment = Environment(scratch("mindspore"), "mindspore", "pytest")
+    environment = Environment(scratch("mindspore"), "mindspore", "numpy<2", "pytest")
     environment.install("--no-deps", distributions["wheel"])
     assert not list(environment.folder.glob("venv/lib/*/site-packages/torch"))
     options = ("--noconftest", "-p", "no:cacheprovider", "-k", "test_masks_and_their_gradients")

@@ -1,5 +1,6 @@
 """Reads the arguments of `attention`: at each call, or once when a graph is compiled. The core checks the sizes."""
 
+from numbers import Real
 from typing import Any
 
 import mindspore as ms
@@ -23,7 +24,7 @@ def read_arguments(
         )
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but anyattn.mindspore has no dropout")
-    if scale is not None and not isinstance(scale, int | float):
+    if scale is not None and not isinstance(scale, Real):
         raise TypeError("scale must be a Python number or None; to learn one, multiply the query by it")
     query, key, value, *mask = map(_read_shape, ("query", "key", "value", "attn_mask"), tensors)
     if not 2 <= len(query) == len(key) == len(value) <= 4:
@@ -33,7 +34,7 @@ def read_arguments(
     if not enable_gqa and len(query) > 2 and key[-3] not in (1, query[-3]):
         raise ValueError(f"query {query} and key {key} differ in number of heads; pass enable_gqa=True to share keys")
     flags = (CAUSAL if is_causal else 0) | (0 if scale is None else HAS_SCALE)
-    return Tensor([flags, scale or 0.0], ms.float64)
+    return Tensor([flags, 0.0 if scale is None else float(scale)], ms.float64)
 
 
 def _read_shape(name: str, tensor: _Description) -> tuple[int, ...]:
