@@ -46,6 +46,12 @@ def test_self_attention(rig):
     check_repeatable(rig, rig.inputs(*rig.size(gpu=(2, 8, 2048, 2048), cpu=(1, 1, 300, 600))))
 
 
+@on(HOPPER, MMA)
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_heads_in_groups_of_unequal_size(rig, head_size):
+    check_repeatable(rig, rig.inputs(7, 11, 4000, 500, head_size))
+
+
 @on_each_backend
 def test_few_keys(rig):
     check_repeatable(rig, rig.inputs(1, 2, rig.size(gpu=4096, cpu=700), 50))

@@ -5,8 +5,8 @@
 
 A sweep names a back end, a direction, a dtype, cases (of `anyattn bench`, or shapes as BxHxLxSxD), and the values to
 try for fields of the tuning in that back end's backend.cpp. Every combination is tried; other fields keep the planner's
-choice. A dtype may carry a precision, as in bfloat16/int8. A file holds one sweep a line. Without a GPU it only
-compiles, and reports spills and serialised products.
+choice. A dtype may carry a mode, as in bfloat16/int8 or float16/deterministic. A file holds one sweep a line. Without
+a GPU it only compiles, and reports spills and serialised products.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,7 +37,13 @@ class Task:
     backward: bool
     dtype: torch.dtype
     case: Case
-    precision: str | None
+    mode: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if self.mode == "deterministic":
+            return {"backend": self.backend, "deterministic": True}
+        return {"backend": self.backend, "precision": self.mode or None}
 
 
 @contextmanager
@@ -51,13 +58,13 @@ def tuned(task: Task, tuning: str) -> Iterator[None]:
 
 def read_sweep(words: list[str]) -> Iterator[tuple[Task, str]]:
     backend, direction, dtype, names, *fields = words
-    dtype, _, precision = dtype.partition("/")
+    dtype, _, mode = dtype.partition("/")
     choices = [[f"{name}={value}" for value in values.split(",")] for name, values in (f.split("=") for f in fields)]
     for name in names.split(","):
         case = GPU_CASES.get(name) or Case(name, *map(int, name.split("x")))  # type: ignore[arg-type]
         for choice in itertools.product(*choices):
             yield (
-                Task(backend, direction == "backward", getattr(torch, dtype), case, precision or None),
+                Task(backend, direction == "backward", getattr(torch, dtype), case, mode),
                 ",".join(choice),
             )
 
@@ -72,7 +79,7 @@ def compile_tuning(task: Task, tuning: str) -> str | None:
     mask = torch.empty(batch, 1, 1, keys, dtype=torch.bool, device="meta") if task.case.hidden else None
     try:
         with tuned(task, tuning):
-            report = compile_for(90, *tensors, mask, backend=task.backend, precision=task.precision)
+            report = compile_for(90, *tensors, mask, **task.options)
     except RuntimeError as error:
         print(task.case.name, tuning, *re.findall(r"error.*", str(error))[:3] or [error], sep="\n  ", flush=True)
         return None
@@ -92,7 +99,7 @@ def time_tunings(task: Task, complaints: dict[str, str]) -> None:
     peer = peer_of(task)
     timers = {peer: GraphTimer(make_call(peer_attention(peer), inputs, task.backward))}
     notes = {peer: ""}
-    attention = partial(anyattn.attention, backend=task.backend, precision=task.precision)
+    attention = partial(anyattn.attention, **task.options)
     for tuning, complaint in complaints.items():
         try:
             with tuned(task, tuning):
@@ -100,13 +107,11 @@ def time_tunings(task: Task, complaints: dict[str, str]) -> None:
         except RuntimeError as error:
             print(tuning, error)
             continue
-        verdict = check(timer.results, task.precision)
+        verdict = check(timer.results, task.options.get("precision"))
         timers[tuning] = timer
         notes[tuning] = complaint + ("" if verdict.ok else f" WRONG: {verdict}")
     seconds = median_seconds(timers, rounds=3)
-    print(
-        task.backend, task.case.name, task.dtype, task.precision, "forward + backward" if task.backward else "forward"
-    )
+    print(task.backend, task.case.name, task.dtype, task.mode, "forward + backward" if task.backward else "forward")
     for name in sorted(seconds, key=seconds.__getitem__):
         print(f"{seconds[name] * 1e6:9.1f} us {seconds[peer] / seconds[name]:.2f}x {name} {notes[name]}", flush=True)
 

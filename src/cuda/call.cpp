@@ -17,35 +17,28 @@ ForwardCall::ForwardCall(const Problem& problem, const ForwardTensors& tensors, 
     : problem_(problem),
       tensors_(tensors),
       plan_(plan),
-      query_(problem.query, workspace),
-      key_(problem.key, workspace),
-      value_(problem.value, workspace),
-      mask_(problem, plan.tiling, Pass::forward, workspace),
-      centres_(problem, Pass::forward, workspace),
-      quantised_(problem, plan.tiling, Pass::forward, tensors.lse != nullptr || tensors.lse_residual != nullptr,
-                 workspace) {}
+      inputs_(problem, plan.tiling, Pass::forward, tensors.lse != nullptr || tensors.lse_residual != nullptr,
+              workspace) {}
 
 void ForwardCall::enqueue(Launcher& launcher) const {
-  for (const AlignedInput* input : {&query_, &key_, &value_}) input->fill(launcher);
-  mask_.fill(launcher, query_, key_);
-  centres_.fill(launcher, key_, value_, mask_);
-  quantised_.fill(launcher, query_, key_, value_, mask_, centres_.centres());
+  inputs_.fill(launcher);
 
-  const Tensor& query = first_present(quantised_.query_bytes(), query_);
-  const Tensor& key = first_present(quantised_.key_bytes(), key_);
-  const Tensor& value = first_present(quantised_.value_bytes(), value_);
+  const Tensor& query = first_present(inputs_.quantised.query_bytes(), inputs_.query);
+  const Tensor& key = first_present(inputs_.quantised.key_bytes(), inputs_.key);
+  const Tensor& value = first_present(inputs_.quantised.value_bytes(), inputs_.value);
   kernels::TmaForwardParams params{{.query = view_of(query),
                                     .key = view_of(key),
                                     .value = view_of(value),
                                     .output = view_of(tensors_.output),
                                     .lse = tensors_.lse,
                                     .lse_residual = tensors_.lse_residual,
-                                    .scoring = mask_.scoring(),
+                                    .scoring = inputs_.mask.scoring(),
                                     .jobs = unsigned(problem_.batch * problem_.heads * plan_.query_tiles),
                                     .query_tiles = kernels::Divisor(plan_.query_tiles),
                                     .heads = kernels::Divisor(problem_.heads),
-                                    .quantised = quantised_.params(),
-                                    .centres = centres_.centres()}};
+                                    .quantised = inputs_.quantised.params(),
+                                    .centres = inputs_.centres.centres()},
+                                   {unsigned(plan_.whole_jobs), kernels::Divisor(plan_.tiling.shares)}};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
     params.query_map = tensor_map(query, tiling.tile_queries, tiling.tma_swizzle);
@@ -62,14 +55,9 @@ BackwardCall::BackwardCall(const Problem& problem, const BackwardTensors& tensor
     : problem_(problem),
       tensors_(tensors),
       plan_(plan),
-      query_(problem.query, workspace),
-      key_(problem.key, workspace),
-      value_(problem.value, workspace),
+      inputs_(problem, plan.tiling, Pass::backward, true, workspace),
       output_(tensors.output, workspace),
       grad_output_(tensors.grad_output, workspace),
-      mask_(problem, plan.tiling, Pass::backward, workspace),
-      centres_(problem, Pass::backward, workspace),
-      quantised_(problem, plan.tiling, Pass::backward, true, workspace),
       buffers_(take_buffers(workspace)) {}
 
 kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const {
@@ -78,7 +66,9 @@ kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const 
   const int64_t all_row_blocks = problem_.batch * problem_.heads * row_blocks;
   const int64_t queries = plan_.one_key_tile ? 0 : all_row_blocks * kStatisticsRows;
   const int64_t keys = (schedule.units - schedule.whole_units) / problem_.group() * plan_.tiling.tile_keys;
-  const int64_t counters = 1 + (problem_.deterministic ? int64_t{schedule.units} * plan_.tiling.ordered_parts : 0);
+  const int64_t before_teams = 1 + (problem_.deterministic ? int64_t{schedule.units} * plan_.tiling.ordered_parts : 0);
+  const int64_t counter_count = before_teams + plan_.teams * kernels::kTeamCounters;
+  int* counters = workspace.take<int>(counter_count);
   return {.statistics = workspace.take<kernels::RowStatistics>(all_row_blocks),
           .row_blocks = int(row_blocks),
           .query_sums = workspace.take<float>(queries * round_up(problem_.head_size, 8)),
@@ -87,21 +77,22 @@ kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const 
           .value_sums = workspace.take<float>(keys * schedule.copies * round_up(problem_.value_size, 8)),
           .summed_queries = queries,
           .summed_keys = keys,
-          .counters = workspace.take<int>(counters),
-          .counter_count = counters};
+          .counters = counters,
+          .counter_count = counter_count,
+          .teams = {counters + before_teams, workspace.take<std::byte>(plan_.team_places * plan_.tiling.team_bytes),
+                    unsigned(plan_.team_places)}};
 }
 
 void BackwardCall::enqueue(Launcher& launcher) const {
-  for (const AlignedInput* input : {&query_, &key_, &value_, &output_, &grad_output_}) input->fill(launcher);
-  mask_.fill(launcher, query_, key_);
-  centres_.fill(launcher, key_, value_, mask_);
-  quantised_.fill(launcher, query_, key_, value_, mask_, centres_.centres());
+  inputs_.fill(launcher);
+  output_.fill(launcher);
+  grad_output_.fill(launcher);
 
   const Extents& mask_shape = tensors_.grad_mask.shape;
-  const Tensor& key = first_present(quantised_.centred_key(), key_);
-  kernels::TmaBackwardParams params{{.query = query_.view(),
+  const Tensor& key = first_present(inputs_.quantised.centred_key(), inputs_.key);
+  kernels::TmaBackwardParams params{{.query = inputs_.query.view(),
                                      .key = view_of(key),
-                                     .value = value_.view(),
+                                     .value = inputs_.value.view(),
                                      .output = output_.view(),
                                      .grad_output = grad_output_.view(),
                                      .lse = tensors_.lse,
@@ -112,25 +103,25 @@ void BackwardCall::enqueue(Launcher& launcher) const {
                                      .grad_value = view_of(tensors_.grad_value),
                                      .grad_mask = view_of(tensors_.grad_mask),
                                      .grad_mask_size = mask_shape[0] * mask_shape[1] * mask_shape[2] * mask_shape[3],
-                                     .scoring = mask_.scoring(),
+                                     .scoring = inputs_.mask.scoring(),
                                      .schedule = plan_.schedule,
                                      .buffers = buffers_,
-                                     .quantised = quantised_.params(),
-                                     .key_centres = centres_.centres().key}};
+                                     .quantised = inputs_.quantised.params(),
+                                     .key_centres = inputs_.centres.centres().key}};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
-    params.query_map = tensor_map(query_.tensor(), tiling.tile_queries, tiling.tma_swizzle);
+    params.query_map = tensor_map(inputs_.query.tensor(), tiling.tile_queries, tiling.tma_swizzle);
     params.key_map = tensor_map(key, tiling.tile_keys, tiling.tma_swizzle);
-    params.value_map = tensor_map(value_.tensor(), tiling.tile_keys, tiling.tma_swizzle);
+    params.value_map = tensor_map(inputs_.value.tensor(), tiling.tile_keys, tiling.tma_swizzle);
     params.grad_output_map = tensor_map(grad_output_.tensor(), tiling.tile_queries, tiling.tma_swizzle);
   }
   if (tiling.tma_swizzle != 0 && uses_int8(problem_)) {
-    params.query_bytes_map = tensor_map(quantised_.query_bytes(), tiling.tile_queries, tiling.tma_swizzle);
-    params.key_bytes_map = tensor_map(quantised_.key_bytes(), tiling.tile_keys, tiling.tma_swizzle);
+    params.query_bytes_map = tensor_map(inputs_.quantised.query_bytes(), tiling.tile_queries, tiling.tma_swizzle);
+    params.key_bytes_map = tensor_map(inputs_.quantised.key_bytes(), tiling.tile_keys, tiling.tma_swizzle);
   }
   launcher.launch(plan_.prepare, {problem_.batch * problem_.heads * buffers_.row_blocks, 4 * kStatisticsRows}, params);
   launcher.launch(tiling.kernel, plan_.geometry, params);
-  if (const int64_t rows = buffers_.summed_keys + buffers_.summed_queries; rows > 0)
+  if (const int64_t rows = 2 * buffers_.summed_keys + buffers_.summed_queries; rows > 0)
     launcher.launch(plan_.finish, {rows / 64, 128}, params);
 }
 

@@ -1,9 +1,8 @@
 // A planned call with its workspace laid out, ready to enqueue its kernels.
 #pragma once
 
-#include "cuda/aligned_input.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/quantised_inputs.hpp"
+#include "cuda/prepared_inputs.hpp"
 
 namespace anyattn::cuda {
 
@@ -16,10 +15,7 @@ class ForwardCall {
   const Problem& problem_;
   const ForwardTensors& tensors_;
   const ForwardPlan& plan_;
-  AlignedInput query_, key_, value_;
-  PreparedMask mask_;
-  PreparedCentres centres_;
-  QuantisedInputs quantised_;
+  PreparedInputs inputs_;
 };
 
 class BackwardCall {
@@ -33,10 +29,8 @@ class BackwardCall {
   const Problem& problem_;
   const BackwardTensors& tensors_;
   const BackwardPlan& plan_;
-  AlignedInput query_, key_, value_, output_, grad_output_;
-  PreparedMask mask_;
-  PreparedCentres centres_;
-  QuantisedInputs quantised_;
+  PreparedInputs inputs_;
+  AlignedInput output_, grad_output_;
   kernels::BackwardBuffers buffers_;
 };
 

@@ -40,7 +40,7 @@ class Kernel {
 
  private:
   friend class Launcher;
-  static constexpr size_t kMaxFields = 32;
+  static constexpr size_t kMaxFields = 40;
   enum class Type : char { integer, boolean, dtype };
 
   Kernel& add(const char* name, Type type, int value) {

@@ -39,7 +39,7 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
   constexpr int64_t kStartCost = 96, kSumCost = 160, kConvertCost = 128;
   constexpr int64_t kMaxParts = 64;
 
-  const int64_t wave = std::max(card.multiprocessors * tiling.blocks_per_multiprocessor / tiling.slices, 1);
+  const int64_t wave = std::max(resident_blocks(tiling, card) / tiling.slices, 1);
   const int64_t key_tiles = ceil_div(problem.keys, tiling.tile_keys);
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
   const int64_t units = problem.batch * problem.heads * key_tiles;
@@ -57,11 +57,17 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
       best_cost = candidate;
     }
   }
+  // Enough heads take turns for a head's jobs to start this many steps apart, and so not to wait for each other. With
+  // more, the queries of wide heads would leave L2 between two jobs.
+  const int64_t steps_apart = problem.head_size <= 64 ? 16 : 5;
+  const int64_t heads = problem.batch * problem.heads;
+  const int64_t groups = std::clamp<int64_t>(heads * query_tiles / (wave * steps_apart), 1, heads);
   return {.key_tiles = int(key_tiles),
           .units = int(units),
           .whole_units = int(best == 1 && !grouped ? units : units - rest),
           .parts = int(best),
-          .copies = problem.deterministic ? int(problem.group() * best) : 1};
+          .copies = problem.deterministic ? int(problem.group() * best) : 1,
+          .interleaved_heads = int(ceil_div(heads, groups))};
 }
 
 }  // namespace
@@ -75,7 +81,9 @@ Kernel& define_heads(Kernel& kernel, const Problem& problem) {
 ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
   specialise(tiling, problem, Pass::forward, aligned);
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
-  return {tiling, geometry(problem.batch * problem.heads * query_tiles, tiling, card), query_tiles};
+  const int64_t jobs = problem.batch * problem.heads * query_tiles;
+  const int64_t rest = jobs % card.multiprocessors;
+  return {tiling, geometry(jobs + rest * (tiling.shares - 1), tiling, card), query_tiles, jobs - rest};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
@@ -93,6 +101,10 @@ BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tili
       .define("ordered_parts", tiling.ordered_parts);
   BackwardPlan plan{
       tiling, Kernel(kPrepareBackward), Kernel(kFinishBackward), geometry(jobs, tiling, card), schedule, one_key_tile};
+  if (tiling.team_bytes > 0) {
+    plan.teams = plan.geometry.blocks / tiling.team;
+    plan.team_places = std::min(plan.teams, 2 * ceil_div(resident_blocks(tiling, card), tiling.team));
+  }
   define_heads(plan.prepare, problem);
   define_heads(plan.finish, problem)
       .define("tile_keys", tiling.tile_keys)

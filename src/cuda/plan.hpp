@@ -24,11 +24,18 @@ struct Tiling {
   int tile_queries, tile_keys;
   int threads, shared_bytes;
   int blocks_per_multiprocessor = 1;
+  int shares = 1;           // blocks for each job of a persistent forward's last wave
   bool persistent = false;  // a block takes one job after another
   int slices = 1;           // blocks for each job
+  int team = 1;             // of those, how many share their scores; see mma/team.cuh
+  int team_bytes = 0;       // of global memory, for a team
   int ordered_parts = 1;    // see ordering.cuh
   int tma_swizzle = 0;      // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
 };
+
+inline int resident_blocks(const Tiling& tiling, const Card& card) {
+  return card.multiprocessors * tiling.blocks_per_multiprocessor;
+}
 
 /// In both plans, `tiling.kernel` has its whole Config. That holds sizes of heads and tiles and which options are on,
 /// but never a length or a batch size.
@@ -36,6 +43,7 @@ struct ForwardPlan {
   Tiling tiling;
   Geometry geometry;
   int64_t query_tiles;
+  int64_t whole_jobs;  // those before the last wave
 };
 
 struct BackwardPlan {
@@ -44,6 +52,7 @@ struct BackwardPlan {
   Geometry geometry;
   kernels::BackwardSchedule schedule;
   bool one_key_tile;  // then the queries' gradient needs no float32 sums
+  int64_t teams = 0, team_places = 0;
 };
 
 /// `aligned`: whether the tensors to write have rows aligned to 8 bytes.

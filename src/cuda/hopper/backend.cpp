@@ -125,14 +125,25 @@ std::span<const Rule<Tuning>> rules_for(std::span<const Rule<Tuning>> rules, con
   return {first, from_width(first->max_width + 1)};
 }
 
+int64_t forward_jobs(const Problem& problem, const ForwardTuning& tuning) {
+  return problem.batch * problem.heads * ceil_div(problem.queries, int64_t{64} * tuning.warpgroups);
+}
+
+/// Where the last wave would leave most of the card idle, several blocks share out the warpgroups of each of its jobs.
+int shares_of_last_jobs(const Problem& problem, const ForwardTuning& tuning, const cuda::Card& card) {
+  const int64_t rest = forward_jobs(problem, tuning) % card.multiprocessors;
+  return rest == 0 ? 1 : int(std::min<int64_t>(card.multiprocessors / rest, tuning.warpgroups));
+}
+
 /// Taller jobs share each tile of keys among more queries, but leave more of the last wave idle.
 ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
   constexpr int64_t kJobCostInKeys = 250;
   const auto time = [&](const Rule<ForwardTuning>& rule) {
-    const int64_t jobs =
-        problem.batch * problem.heads * ceil_div(problem.queries, int64_t{64} * rule.tuning.warpgroups);
-    const int64_t keys = round_up(problem.keys, rule.tuning.keys) + kJobCostInKeys;
-    return double(ceil_div(jobs, card.multiprocessors) * keys) * rule.pace;
+    const ForwardTuning& tuning = rule.tuning;
+    const int64_t waves = ceil_div(forward_jobs(problem, tuning), card.multiprocessors);
+    const int64_t last_warpgroups = ceil_div(tuning.warpgroups, shares_of_last_jobs(problem, tuning, card));
+    const double last_wave = double(2 + last_warpgroups) / (2 + tuning.warpgroups);
+    return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kJobCostInKeys) * rule.pace;
   };
   const bool roomy = works_on_each_score(problem) || problem.has_dense_mask();
   const auto rules = roomy                      ? rules_for<ForwardTuning>(kRoomyForwardRules, problem)
@@ -164,6 +175,7 @@ class Hopper final : public cuda::CudaBackend {
             .tile_keys = tuning.keys,
             .threads = 128 * (tuning.warpgroups + 1),
             .shared_bytes = kernels::kHopperSharedBytes,
+            .shares = shares_of_last_jobs(problem, tuning, card),
             .persistent = true,
             .tma_swizzle = tuning.swizzle};
   }

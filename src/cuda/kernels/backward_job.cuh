@@ -13,7 +13,7 @@ struct BackwardJob {
   int steps;     // negative when no job is left
   int sum_slot;  // the tile of key and value sums to add to; negative to write the gradients directly
   int partial;   // whether a key mask or the end of the keys hides or biases any of them
-  Walk<Config::dense_mask> walk;
+  Walk<Config, Config::dense_mask> walk;
 
   /// Jobs that run at the same time share a head and a part, so that its queries and their sums stay in L2.
   DEVICE static BackwardJob at(u32 index, const BackwardParams& params) {
@@ -115,10 +115,10 @@ struct BackwardJob {
   /// In deterministic mode a job runs some steps behind the one with the key tile before, and no unit is cut into
   /// parts. Taking several heads in turn lets that much time pass between the two.
   DEVICE static u32 interleaved(u32 position, const BackwardSchedule& schedule) {
-    constexpr u32 kHeads = 8;
+    const u32 group = schedule.interleaved_heads;
     const u32 tiles = schedule.key_tiles;
-    const u32 first_matrix = position / (kHeads * tiles) * kHeads;
-    const u32 heads = min(kHeads, schedule.units / tiles - first_matrix);
+    const u32 first_matrix = position / (group * tiles) * group;
+    const u32 heads = min(group, schedule.units / tiles - first_matrix);
     const u32 offset = position - first_matrix * tiles;
     return (first_matrix + offset % heads) * tiles + offset / heads;
   }
@@ -129,7 +129,7 @@ struct BackwardJob {
     if (sum_slot < 0) {
       store_fragment<Config::element, Config::aligned>(
           x, view, {batch, head, {first_key + row, params.scoring.sizes.keys}, channels});
-    } else if (steps > 0) {
+    } else if (steps > 0 && first_key + row < params.scoring.sizes.keys) {
       add_to_slab(x, slab_at<Width>(sums, i64(sum_slot) * Config::tile_keys + row), channels);
     }
   }

@@ -1,4 +1,4 @@
-// Runs after the backward's main kernel: rounds the float32 sums into the gradients. One block for every 64 summed
+// Runs after the backward's main kernel: rounds the float32 sums into the gradients. Two blocks for every 64 summed
 // keys, then one for every 64 queries, last head first as that is still in L2. Each warp converts one slab. Config
 // gives `element`, `head_size`, `value_size`, `tile_keys`, `aligned`, `int8` and `centred`.
 #pragma once
@@ -77,16 +77,21 @@ extern "C" __global__ void __launch_bounds__(128)
   const BackwardBuffers& buffers = params.buffers;
   ptx::follow_previous_kernel();
 
-  if (blockIdx.x < buffers.summed_keys / 64) {
-    const int slot = int(blockIdx.x / (Config::tile_keys / 64));
-    const int row_in_tile = int(blockIdx.x % (Config::tile_keys / 64)) * 64 + 16 * warp_in_group();
+  if (blockIdx.x / 2 < buffers.summed_keys / 64) {
+    const u32 block = blockIdx.x / 2;
+    const int slot = int(block / (Config::tile_keys / 64));
+    const int row_in_tile = int(block % (Config::tile_keys / 64)) * 64 + 16 * warp_in_group();
     const int matrix = (schedule.whole_units + slot) / schedule.key_tiles;
     const int first_key = (schedule.whole_units + slot) % schedule.key_tiles * Config::tile_keys + row_in_tile;
     const int key_heads = sizes.heads / sizes.group;
     const Place place{matrix / key_heads, matrix % key_heads, {first_key, sizes.keys}};
     const i64 row = i64(slot) * schedule.copies * Config::tile_keys + row_in_tile;
-    convert<Config::head_size>(buffers.key_sums, row, schedule.copies, 1.f, params.grad_key, place, params);
-    convert<Config::value_size>(buffers.value_sums, row, schedule.copies, 1.f, params.grad_value, place, params);
+    if (first_key >= sizes.keys) return;
+    if (blockIdx.x % 2 == 0) {
+      convert<Config::head_size>(buffers.key_sums, row, schedule.copies, 1.f, params.grad_key, place, params);
+    } else {
+      convert<Config::value_size>(buffers.value_sums, row, schedule.copies, 1.f, params.grad_value, place, params);
+    }
   } else {
     const int block = int(gridDim.x - 1 - blockIdx.x);
     const int matrix = block / buffers.row_blocks;

@@ -38,6 +38,7 @@ struct ForwardJob {
 
   /// Whether a tile of keys needs masking for queries that all see `common`.
   DEVICE static bool needs_mask(const Visit& visit, const Span& common) {
+    if constexpr (Config::key_mask && !Config::banded && !Config::packed) return visit.partial;
     const int first_key = visit.tile * Config::tile_keys;
     return visit.partial || first_key < common.first || first_key + Config::tile_keys > common.end;
   }

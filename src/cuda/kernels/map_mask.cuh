@@ -11,10 +11,9 @@ class MaskMapper {
  public:
   DEVICE explicit MaskMapper(const MapMaskParams& params)
       : params_(params),
-        mask_(params.scoring.mask),
+        batch_(int(blockIdx.x) / params.lines / params.heads),
+        head_(int(blockIdx.x) / params.lines % params.heads),
         tiles_(params.scoring.map.tiles),
-        elements_(row_of<Element>(mask_, int(blockIdx.x) / params.lines / params.heads,
-                                  int(blockIdx.x) / params.lines % params.heads, 0)),
         counts_(params.scoring.map.lines + i64(blockIdx.x) * (2 * tiles_ + 1)) {}
 
   DEVICE void run() {
@@ -26,11 +25,10 @@ class MaskMapper {
   }
 
  private:
-  using Element = Bits<Config::mask_element>;
   static constexpr int kHidden = -1;
 
   DEVICE float bias_at(int query, int key) const {
-    return bias_of<Config::mask_element>(elements_[query * mask_.token_stride + key * mask_.channel_stride]);
+    return bias_in<Config::mask_element>(params_.scoring.mask, batch_, head_, query, key);
   }
 
   /// A key whose bias lies this far below that of a visible one has a weight of exactly 0, whatever the query: scores
@@ -103,9 +101,7 @@ class MaskMapper {
   }
 
   const MapMaskParams& params_;
-  const View& mask_;
-  int tiles_;
-  const Element* elements_;
+  int batch_, head_, tiles_;
   int* counts_;
 };
 

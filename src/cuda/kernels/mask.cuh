@@ -25,6 +25,12 @@ DEVICE float bias_of(Bits<Element> element) {
   }
 }
 
+/// Reads the caller's mask.
+template <DType Element>
+DEVICE float bias_in(const View& mask, int batch, int head, int query, int key) {
+  return bias_of<Element>(row_of<Bits<Element>>(mask, batch, head, query)[key * mask.channel_stride]);
+}
+
 /// A tile to visit, and whether the mask's elements hide or bias any of its scores.
 struct Visit {
   int tile;
@@ -32,13 +38,13 @@ struct Visit {
 };
 
 /// The tiles that a job visits along one axis: those at the positions from `first` up to `end`.
-template <bool Mapped>
+template <class Config, bool Mapped>
 struct Walk {
   int first, end;
-  const int* entries;
+  const int* entries;  // null for a dense mask that has no map
 
   DEVICE Visit operator[](int position) const {
-    if (!Mapped || entries == nullptr) return {position, Mapped};
+    if (!Mapped || (Config::dense_mask && entries == nullptr)) return {position, Mapped};
     const int entry = entries[position];
     return {entry >> 1, (entry & 1) != 0};
   }
@@ -72,14 +78,14 @@ class Mask {
   }
 
   /// The key tiles that a tile of queries sees.
-  DEVICE Walk<kMasked> key_walk(int first_query) const {
+  DEVICE Walk<Config, kMasked> key_walk(int first_query) const {
     const int last_query = min(first_query + Config::tile_queries, scoring_.sizes.queries) - 1;
     const Span keys{keys_of(first_query).first, keys_of(last_query).end};
     return walk<kMasked, Config::tile_keys>(keys, Config::dense_mask ? first_query / Config::tile_queries : 0);
   }
 
   /// The query tiles that see a tile of keys, as far as a key mask is not concerned.
-  DEVICE Walk<Config::dense_mask> query_walk(int first_key) const {
+  DEVICE Walk<Config, Config::dense_mask> query_walk(int first_key) const {
     const int last_key = min(first_key + Config::tile_keys, scoring_.sizes.keys) - 1;
     const Span queries{queries_of(first_key).first, queries_of(last_key).end};
     return walk<Config::dense_mask, Config::tile_queries>(queries, first_key / Config::tile_keys);
@@ -114,11 +120,8 @@ class Mask {
     return scoring_.key_bias + i64(line(0)) * scoring_.map.tiles * Config::tile_keys;
   }
 
-  /// Reads the caller's mask.
   DEVICE float bias_at(int query, int key) const {
-    const View& view = scoring_.mask;
-    return bias_of<Config::mask_element>(
-        row_of<Bits<Config::mask_element>>(view, batch_, head_, query)[key * view.channel_stride]);
+    return bias_in<Config::mask_element>(scoring_.mask, batch_, head_, query, key);
   }
 
   /// The first half of the softcap. `apply` and `scale` do the rest.
@@ -208,14 +211,13 @@ class Mask {
   }
 
   template <bool Mapped, int TileSize>
-  DEVICE Walk<Mapped> walk(const Span& tokens, int line_index) const {
+  DEVICE Walk<Config, Mapped> walk(const Span& tokens, int line_index) const {
     const bool none = kBounded && tokens.first >= tokens.end;
     const int first = none ? 0 : int(u32(tokens.first) / TileSize);
     const int end = none ? 0 : int(u32(tokens.end + TileSize - 1) / TileSize);
     const TileMap& map = scoring_.map;
     if (!Mapped || (Config::dense_mask && map.lines == nullptr)) return {first, end, nullptr};
     const int* counts = map.lines + i64(line(line_index)) * (2 * map.tiles + 1);
-    __builtin_assume(counts + map.tiles + 1 != nullptr);
     return {counts[first], counts[end], counts + map.tiles + 1};
   }
 

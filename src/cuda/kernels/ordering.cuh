@@ -3,6 +3,7 @@
 // Each job keeps a counter that says down to which query it and all earlier jobs have added, and waits on that of the
 // job before. Jobs are drawn in order, so the one waited for is always running. Going from the last query to the first,
 // a job under a band or among packed sequences starts with queries that no earlier job has, and need not wait there.
+
 #pragma once
 
 #include "backward_job.cuh"
@@ -20,23 +21,36 @@ class Ordering {
     if constexpr (kActive) {
       const i64 unit = i64(job.matrix(params)) * params.schedule.key_tiles + job.first_key / Config::tile_keys;
       counter_ = params.buffers.counters + 1 + unit * Config::ordered_parts + part;
-      shared_below_ = job.first_key == 0 ? 0 : job.mask(params).queries_of(job.first_key - 1).end;
+      free_from_ = job.first_key == 0 ? 0 : job.mask(params).queries_of(job.first_key - 1).end;
     }
   }
 
+  /// Starts the read that `wait` would need, so that other work can hide its latency. It needs no fence, as only
+  /// additions depend on it, and no cache holds those.
+  DEVICE void look_ahead(int query) {
+    if (kActive && query < free_from_) free_from_ = kAll - ptx::load_relaxed(counter_ - Config::ordered_parts);
+  }
+
   /// Before adding to the tile that starts at `query`.
-  DEVICE void wait(int query) const {
-    while (kActive && query < shared_below_ && ptx::load_acquire(counter_ - Config::ordered_parts) < kAll - query) {
-    }
+  DEVICE void wait(int query) {
+    while (kActive && query < free_from_) look_ahead(query);
   }
 
   /// Once those additions are complete.
   DEVICE void pass(int query) const {
-    if constexpr (kActive) ptx::store_release(counter_, kAll - query);
+    if constexpr (kActive) ptx::raise_release(counter_, kAll - query);
+  }
+
+  /// The same as a message, for another thread to `deliver`. It is never 0.
+  DEVICE u64 message(int query, const BackwardParams& params) const {
+    return u64(counter_ - params.buffers.counters) << 32 | u32(kAll - query);
+  }
+  DEVICE static void deliver(u64 message, const BackwardParams& params) {
+    ptx::raise_release(params.buffers.counters + (message >> 32), int(message));
   }
 
   /// Once all of the job's additions are complete.
-  DEVICE void finish() const {
+  DEVICE void finish() {
     wait(0);
     pass(0);
   }
@@ -44,7 +58,7 @@ class Ordering {
  private:
   static constexpr int kAll = 1 << 30;  // counters start at 0, which stands for a query past the last
   int* counter_ = nullptr;
-  int shared_below_ = 0;
+  int free_from_ = 0;  // earlier jobs have no more to add to the queries from here on
 };
 
 }  // namespace anyattn::kernels

@@ -169,7 +169,22 @@ struct ForwardParams {
   Centres centres;
 };
 
+/// A persistent block takes every gridDim.x-th ticket. The first `whole_jobs` jobs have one ticket each. Those of the
+/// last wave have `shares`, whose blocks share out the job's warpgroups.
+struct Tickets {
+  unsigned whole_jobs;
+  Divisor shares;
+
+  unsigned job(unsigned ticket) const {
+    return ticket < whole_jobs ? ticket : whole_jobs + shares.quotient(ticket - whole_jobs);
+  }
+  bool includes(unsigned ticket, int warpgroup) const {
+    return ticket < whole_jobs || shares.remainder(ticket - whole_jobs) == shares.remainder(warpgroup);
+  }
+};
+
 struct TmaForwardParams : ForwardParams {
+  Tickets tickets;
   TensorMap query_map, key_map, value_map;
 };
 
@@ -190,7 +205,17 @@ struct alignas(16) RowStatistics {
 struct BackwardSchedule {
   int key_tiles;
   int units, whole_units, parts;
-  int copies;  // of the key and value sums: in deterministic mode, one for each job that adds to them
+  int copies;             // of the key and value sums: in deterministic mode, one for each job that adds to them
+  int interleaved_heads;  // in deterministic mode
+};
+
+constexpr int kTeamCounters = 2;
+
+/// See mma/team.cuh.
+struct TeamBuffers {
+  int* counters;
+  void* memory;
+  unsigned places;  // the teams that the memory serves at once
 };
 
 /// The memory that the backward's three kernels share. The sums are made of sums.cuh's slabs.
@@ -202,8 +227,9 @@ struct BackwardBuffers {
   float* key_sums;
   float* value_sums;
   i64 summed_queries, summed_keys;  // the rows that these have, in one copy
-  int* counters;                    // the next job, then ordering.cuh's
+  int* counters;                    // the next job, then ordering.cuh's, then the teams'
   i64 counter_count;
+  TeamBuffers teams;
 };
 
 struct BackwardParams {

@@ -22,6 +22,7 @@ struct Tuning {
   int stages;
   int blocks;                  // that a multiprocessor has registers for
   bool whole_queries = false;  // whether a sliced forward holds all slices of its queries
+  int largest_team = 8;        // of a sliced backward's blocks
 
   template <class Visitor>
   void visit(const Visitor& f) {
@@ -32,6 +33,7 @@ struct Tuning {
     f("stages", stages);
     f("blocks", blocks);
     f("whole_queries", whole_queries);
+    f("largest_team", largest_team);
   }
 };
 
@@ -49,6 +51,7 @@ constexpr Rule kHalfForward[] = {
     {72,     {4,     128,     48,   128,   2,      3}},
     {128,    {4,     128,     64,   128,   2,      2}},
     {80,     {4,     128,     48,   128,   1,      2}},
+    {80,     {8,     256,     48,   128,   1,      1}},
     {128,    {8,     128,     48,   128,   2,      1}},
     {160,    {4,     64,      64,   256,   2,      2}},
     {256,    {8,     128,     64,   256,   2,      1}},
@@ -91,7 +94,7 @@ constexpr Rule kFloatBackward[] = {
 };
 // clang-format on
 
-int resident_blocks(const Tuning& tuning, int bytes, const cuda::Card& card) {
+int blocks_that_fit(const Tuning& tuning, int bytes, const cuda::Card& card) {
   constexpr int kReservedBytes = 1024;  // for each block
   return std::min(tuning.blocks, (card.shared_bytes + kReservedBytes) / (bytes + kReservedBytes));
 }
@@ -137,9 +140,19 @@ class Tiles {
             .tile_keys = tuning_.keys,
             .threads = 32 * tuning_.warps,
             .shared_bytes = bytes,
-            .blocks_per_multiprocessor = resident_blocks(tuning_, bytes, card),
+            .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
             .slices = slices_,
             .ordered_parts = slices_};
+  }
+
+  /// A team's blocks wait for each other, so it must be able to start even beside other streams' teams.
+  void form_teams(cuda::Tiling& tiling, const cuda::Card& card) const {
+    constexpr int kFewestTeams = 4;
+    tiling.team = std::max(std::min(tuning_.largest_team, resident_blocks(tiling, card) / kFewestTeams), 1);
+    while (slices_ % tiling.team != 0) --tiling.team;
+    tiling.kernel.define("team", tiling.team);
+    // Each member's P and dS, for two rounds.
+    if (slices_ > 1) tiling.team_bytes = 2 * tiling.team * 2 * tuning_.keys * tuning_.queries * element_bytes_;
   }
 
  private:
@@ -172,14 +185,16 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   const auto first_with = [&](int warps) {
     return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) {
       return rule.max_width >= std::max(problem.head_size, problem.value_size) &&
-             rule.tuning.warps * resident_blocks(rule.tuning, bytes(rule.tuning), card) >= warps;
+             rule.tuning.warps * blocks_that_fit(rule.tuning, bytes(rule.tuning), card) >= warps;
     });
   };
   const auto busy = first_with(8);
   Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
-  tuning.blocks = resident_blocks(tuning, bytes(tuning), card);  // fewer blocks get more registers
+  tuning.blocks = blocks_that_fit(tuning, bytes(tuning), card);  // fewer blocks get more registers
   cuda::apply_overrides(direction.variable, tuning);
-  return tiles(tuning).tiling(direction.file, bytes(tuning), card);
+  cuda::Tiling tiling = tiles(tuning).tiling(direction.file, bytes(tuning), card);
+  if (&direction.file == &kBackward) tiles(tuning).form_teams(tiling, card);
+  return tiling;
 }
 
 /// The lengths over which quantising a token pays off: the keys that a query sees, and the reverse.

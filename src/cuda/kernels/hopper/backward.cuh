@@ -76,14 +76,17 @@ struct Backward {
       if constexpr (Config::int8) shared.factor_ring.init(1, 4 * Layout::kKeyWarpgroups);
       ptx::fence_async();
     }
+    if (Ordering<Config>::kActive && threadIdx.x < 4) shared.mailboxes[threadIdx.x] = 0;
     if constexpr (Config::centred) shared.ones.template fill<Config::element>();
     __syncthreads();
-    ptx::follow_previous_kernel();
+    // Started early, the next kernel would crowd onto the few multiprocessors that this one leaves free.
+    ptx::await_previous_kernel();
 
     const int warpgroup = uniform(int(threadIdx.x / 128));
     if (warpgroup == 0) {
       ptx::set_registers<Layout::kLaunchRegisters, Layout::kLoadRegisters>();
       if (threadIdx.x == 0) load(params, shared);
+      if (Ordering<Config>::kActive && threadIdx.x / 4 == 8) QueryWorker<Config>::deliver_turns(params, shared);
     } else if (warpgroup == 1) {
       ptx::set_registers<Layout::kLaunchRegisters, Layout::kQueryRegisters>();
       QueryWorker<Config>(params, shared).run();

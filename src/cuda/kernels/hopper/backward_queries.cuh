@@ -22,24 +22,55 @@ class QueryWorker {
       shared_.job_ring.wait_full(job_at_);
       const int steps = uniform(job().steps);
       if (steps < 0) break;
-      const Order order(job(), warp_in_group(), params_);
+      Order order(job(), warp_in_group(), params_);
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, scores_at_.advance()) pieces_from<0>(step, order);
+      for (int step = 0; step < steps; ++step, scores_at_.advance()) {
+        if constexpr (Order::kActive) pass_turn(step, order);
+        pieces_from<0>(step, order);
+      }
       shared_.job_ring.release(job_at_);
       if (Order::kActive && lane() == 0) {
-        ptx::wait_bulk();
+        ptx::wait_bulk<0>();
+        ptx::fence_async_global();
         order.finish();
       }
     }
+    if (Order::kActive && lane() == 0) ptx::exchange(mailbox(), kClosed);
     ptx::wait_bulk_read();
   }
 
+  /// Passing a turn takes a fence that lasts about as long as a step, so four idle lanes do it for the four warps.
+  DEVICE static void deliver_turns(const BackwardParams& params, Shared& shared) {
+    constexpr u32 kLanes = 0xf;
+    for (bool open = true; __any_sync(kLanes, open) != 0; ptx::sleep(100)) {
+      const u64 message = ptx::exchange(shared.mailboxes[lane()], 0);
+      open = open && message != kClosed;
+      if (!open || message == 0) continue;
+      ptx::fence_async_global();
+      Order::deliver(message, params);
+    }
+  }
+
  private:
+  static constexpr u64 kClosed = 1;
+
+  DEVICE u64& mailbox() const { return shared_.mailboxes[warp_in_group()]; }
   DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
+
+  /// Runs while the step's dS is still being made.
+  DEVICE void pass_turn(int step, Order& order) const {
+    constexpr int kPending = Layout::kKeyColumns <= 64 ? 1 : 0;  // steps this short end before their additions do
+    if (lane() == 0) {
+      order.look_ahead(job().first_query(step));
+      ptx::wait_bulk<kPending * ceil_div(Layout::kKeyColumns, Layout::kPieceColumns)>();
+      if (step > kPending) ptx::exchange(mailbox(), order.message(job().first_query(step - 1 - kPending), params_));
+    }
+    __syncwarp();
+  }
 
   /// Makes the step's gradient, a few columns at a time.
   template <int Column>
-  DEVICE void pieces_from(int step, const Order& order) {
+  DEVICE void pieces_from(int step, Order& order) {
     constexpr int kColumns = smaller(Layout::kPieceColumns, Layout::kKeyColumns - Column);
     constexpr bool kLast = Column + kColumns == Layout::kKeyColumns;
 
@@ -62,14 +93,11 @@ class QueryWorker {
     if constexpr (kSumsRows) pin(row_sums);
     if constexpr (kLast) shared_.scores_ring.release(scores_at_);
 
-    if (Order::kActive && Column == 0 && lane() == 0) {
-      ptx::wait_bulk();
-      if (step > 0) order.pass(job().first_query(step - 1));
-      order.wait(job().first_query(step));
-      ptx::fence_async_global();
+    if constexpr (Order::kActive && Column == 0) {
+      if (lane() == 0) order.wait(job().first_query(step));
+      __syncwarp();
     }
     if constexpr (kSumsRows) {
-      if constexpr (Order::kActive) __syncwarp();
       job().add_row_sums(row_sums[0], row_sums[2], job().first_query(step) + 16 * warp_in_group(), params_);
       if constexpr (Order::kActive) __threadfence();
     }

@@ -69,8 +69,8 @@ struct Forward {
       tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes + more_bytes), batch, head, token);
       at.advance();
     };
-    for (u32 index = blockIdx.x; index < params.jobs; index += gridDim.x) {
-      const Job job(index, params);
+    for (u32 ticket = blockIdx.x; params.tickets.job(ticket) < params.jobs; ticket += gridDim.x) {
+      const Job job(params.tickets.job(ticket), params);
       const auto walk = job.mask(params).key_walk(job.first_query);
       const int key_head = job.key_head(params);
       const auto fill_keys = [&](int position) {
@@ -106,12 +106,15 @@ struct Forward {
         : params_(params), shared_(shared), warpgroup_(warpgroup), turns_(warpgroup) {}
 
     DEVICE void run() {
-      for (u32 index = blockIdx.x; index < params_.jobs; index += gridDim.x) {
+      for (u32 ticket = blockIdx.x; params_.tickets.job(ticket) < params_.jobs; ticket += gridDim.x) {
+        const Job job(params_.tickets.job(ticket), params_);
+        if (!params_.tickets.includes(ticket, warpgroup_)) return stand_by(job);
         Output output{};
         RowSoftmax softmax;
-        attend(Job(index, params_), output, softmax);
+        attend(job, output, softmax);
         // Finding the job again is cheaper than holding it in registers.
-        Job(ptx::opaque(int(index)), params_).store(output, softmax, params_, first_row(), {0, Config::value_size});
+        Job(params_.tickets.job(ptx::opaque(int(ticket))), params_)
+            .store(output, softmax, params_, first_row(), {0, Config::value_size});
       }
     }
 
@@ -122,6 +125,24 @@ struct Forward {
     static constexpr int kEarly = Scores::size * Config::early_eighths / 8;
 
     DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
+
+    /// Lets the tiles and turns of the block's last job go by.
+    DEVICE void stand_by(const Job& job) {
+      const auto let_go = [](auto& ring, auto& at) {
+        ring.wait_full(at);
+        release(ring, at);
+      };
+      const auto walk = job.mask(params_).key_walk(job.first_query);
+      if (walk.first == walk.end) return;
+      let_go(shared_.key_ring, key_at_);
+#pragma unroll 1
+      for (int position = walk.first + 1; position < walk.end; ++position) {
+        turns_.wait();
+        turns_.pass();
+        let_go(shared_.key_ring, key_at_);
+        let_go(shared_.value_ring, value_at_);
+      }
+    }
 
     DEVICE void attend(const Job& job, Output& output, RowSoftmax& softmax) {
       const auto walk = job.mask(params_).key_walk(job.first_query);
@@ -158,7 +179,7 @@ struct Forward {
         pin(output, weights);
         release(shared_.value_ring, value_at_);
       };
-      const auto needs_mask = [&] { return any_lane(Job::needs_mask(walk[position], common)); };
+      const auto needs_mask = [&](const Visit& visit) { return any_lane(Job::needs_mask(visit, common)); };
       const auto careful_step = [&](bool masked) {
         job.weigh(scores, softmax, shrink, params_, first_row(), walk[position].tile, masked);
       };
@@ -166,7 +187,7 @@ struct Forward {
       // The first tile sets the reference.
       shared_.key_ring.wait_full(key_at_);
       start_scores();
-      bool masked = needs_mask();
+      bool masked = needs_mask(walk[position]);
       ptx::wgmma_wait<0>();
       pin(scores);
       scales.apply(scores, key_scales());
@@ -177,12 +198,13 @@ struct Forward {
       // Each later tile's quick step starts beside the product of the tile before with its values.
 #pragma unroll 1
       while (++position < end) {
+        const Visit visit = walk[position];
         shared_.key_ring.wait_full(key_at_);
         turns_.wait();
         start_scores();
         start_values();
         turns_.pass();
-        masked = needs_mask();
+        masked = needs_mask(visit);
         ptx::wgmma_wait<1>();
         pin(scores);
 

@@ -50,8 +50,11 @@ struct HalfEngine {
     ptx::mma<Element>(sums.x, left.x, b);
   }
 
-  DEVICE static void store_pair(u16* destination, float low, float high) {
-    *reinterpret_cast<u32*>(destination) = ptx::pack<Element>(low, high);
+  /// `start` is the place of the thread's first element.
+  template <int Pitch>
+  DEVICE static void store_left(u16* start, const Left& left) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) *reinterpret_cast<u32*>(start + i % 2 * 8 * Pitch + i / 2 * 8) = left.x[i];
   }
 
   /// Each load of the right side serves all `Count` fragments.
@@ -112,8 +115,10 @@ struct FloatOperands {
     sums[2] += left[2] + left[3];
   }
 
-  DEVICE static void store_pair(float* destination, float low, float high) {
-    *reinterpret_cast<float2*>(destination) = {low, high};
+  template <int Pitch>
+  DEVICE static void store_left(float* start, const Left& left) {
+    *reinterpret_cast<float2*>(start) = {left[0], left[1]};
+    *reinterpret_cast<float2*>(start + 8 * Pitch) = {left[2], left[3]};
   }
 };
 

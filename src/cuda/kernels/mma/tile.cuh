@@ -8,6 +8,8 @@
 
 namespace anyattn::kernels::mma {
 
+constexpr int kSectorBytes = 32;
+
 /// Where `wanted`, copies 16 bytes, or writes zeros if the source is not `valid`. Before sm_80 the copy goes through
 /// registers. It then has no branch, so that a tile's loads can all start before the first has arrived.
 DEVICE void start_copy(void* destination, const void* source, bool wanted, bool valid) {
@@ -32,6 +34,18 @@ DEVICE void clear(Fragment<Columns>& sums) {
 #pragma unroll
   for (float& element : sums.x) element = Element == DType::int8 ? kIntegerZero : 0.f;
 }
+
+/// `Count` fragments, rounded to be the left side of a product.
+template <class Engine, int Count, int Columns>
+struct alignas(16) LeftOperand {
+  typename Engine::Left step[Columns / Engine::depth][Count];
+
+  template <int Width>  // twice as many in FP8
+  DEVICE void set(int m, const Fragment<Width>& x) {
+#pragma unroll
+    for (int i = 0; i < Columns / Engine::depth; ++i) step[i][m] = Engine::round_left(x, i * Engine::depth);
+  }
+};
 
 template <DType Element, int RowCount, int ColumnCount>
 struct alignas(16) Tile {
@@ -58,18 +72,15 @@ struct alignas(16) Tile {
     const int rows_left = place.channels.first + column < place.channels.end ? place.tokens.end - token : 0;
     const auto* source = row_of<Bits<Element>>(view, place.batch, place.head, token) + place.channels.first + column;
     const bool idle = Threads % kRuns != 0 && first_row >= kRowsAtOnce;
-    constexpr bool kBranches = kArchitecture >= 80 || Engine::stored != Element;
-    if (kBranches && idle) return;
+    if (kArchitecture >= 80 && idle) return;
 #pragma unroll
     for (int row = 0; row < rows; row += kRowsAtOnce, source += kRowsAtOnce * view.token_stride) {
-      const bool past = row + kRowsAtOnce > rows && first_row + row >= rows;
-      if (kBranches && past) break;
-      const bool wanted = kBranches || !(idle || past);
+      const bool wanted = !idle && (row + kRowsAtOnce <= rows || first_row + row < rows);
       Stored* destination = data + (first_row + row) * pitch + column;
       const bool valid = wanted && row < rows_left && keep(token + row);
       if constexpr (Engine::stored == Element) {
         start_copy(destination, source, wanted, valid);
-      } else {
+      } else if (wanted) {
         const uint2 x = valid ? *reinterpret_cast<const uint2*>(source) : uint2{};
         *reinterpret_cast<float4*>(destination) = {ptx::widen<Element>(x.x, 0), ptx::widen<Element>(x.x, 1),
                                                    ptx::widen<Element>(x.y, 0), ptx::widen<Element>(x.y, 1)};
@@ -82,12 +93,30 @@ struct alignas(16) Tile {
     load<Threads>(view, place, [](int /*token*/) { return true; });
   }
 
-  /// Writes a warp's 16 rows.
-  DEVICE void store(int first_row, const Fragment<columns>& x) {
+  /// Brings what `load` will read into L1.
+  template <int Threads>
+  DEVICE static void prefetch(const View& view, const Place& place) {
+    constexpr int kRun = kSectorBytes / size_of(Element);
+    constexpr int kRuns = ceil_div(columns, kRun);
+#pragma unroll
+    for (int first = 0; first < rows * kRuns; first += Threads) {
+      const u32 run = first + ptx::opaque(int(threadIdx.x));
+      const int token = place.tokens.first + int(run / kRuns);
+      const int channel = place.channels.first + int(run % kRuns) * kRun;
+      if (run < rows * kRuns && token < place.tokens.end && channel < place.channels.end)
+        ptx::prefetch_to_l1(row_of<Bits<Element>>(view, place.batch, place.head, token) + channel);
+    }
+  }
+
+  /// Writes a warp's rows.
+  template <int Count>
+  DEVICE void store(int first_row, const LeftOperand<Engine, Count, columns>& x) {
     Stored* start = data + (first_row + thread_row()) * pitch + thread_column();
 #pragma unroll
-    for (int i = 0; i < Fragment<columns>::size; i += 2)
-      Engine::store_pair(start + 8 * half_of(i) * pitch + column_of(i), x[i], x[i + 1]);
+    for (int i = 0; i < columns / Engine::depth * Count; ++i) {
+      Engine::template store_left<pitch>(start + i % Count * 16 * pitch + i / Count * Engine::depth,
+                                         x.step[i / Count][i % Count]);
+    }
   }
 };
 
@@ -108,18 +137,6 @@ DEVICE void add_row_products(Fragment<Right::rows>* sums, const Left& left, int 
   for (int column = 0; column < kWhole; column += Engine::depth) step.template operator()<Engine::depth>(column);
   if constexpr (kWhole < Left::columns) step.template operator()<8>(kWhole);
 }
-
-/// `Count` fragments, rounded to be the left side of a product.
-template <class Engine, int Count, int Columns>
-struct LeftOperand {
-  typename Engine::Left step[Columns / Engine::depth][Count];
-
-  template <int Width>  // twice as many in FP8
-  DEVICE void set(int m, const Fragment<Width>& x) {
-#pragma unroll
-    for (int i = 0; i < Columns / Engine::depth; ++i) step[i][m] = Engine::round_left(x, i * Engine::depth);
-  }
-};
 
 /// sums[m] += left[m] right
 template <class Engine, int Count, class Right>

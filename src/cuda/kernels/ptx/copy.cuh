@@ -28,6 +28,7 @@ DEVICE void store_shared_if(bool condition, void* destination, const uint4& x) {
       : "memory");
 }
 
+DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 /// Loads the map's box. What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
@@ -60,10 +61,13 @@ DEVICE void add_bulk(void* destination, const void* source, int bytes) {
 /// Waits until this thread's add_bulk calls have read their source.
 DEVICE void wait_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-/// Waits until they have also changed their destination, and orders that before the thread's later accesses.
-DEVICE void wait_bulk() { asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory"); }
+/// Waits until all but the last `Pending` have also changed their destination.
+template <int Pending>
+DEVICE void wait_bulk() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
-/// Orders this thread's earlier accesses to global memory before its later TMA ones.
+/// Orders TMA's completed accesses to global memory before later ordinary ones.
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 DEVICE void add_global(float4* destination, const float4& x) {

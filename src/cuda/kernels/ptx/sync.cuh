@@ -51,13 +51,14 @@ DEVICE void set_registers() {
   if constexpr (To < From) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(To));
 }
 
-/// Kernels of one call overlap their start with the end of the one before. Every thread calls this before it first
-/// touches global memory: it lets the next kernel start, and waits until the one before has finished.
+/// Kernels of one call overlap their start with the end of the one before. Every thread calls one of these two before
+/// it first touches global memory. The second also lets the next kernel start.
+DEVICE void await_previous_kernel() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 DEVICE void follow_previous_kernel() {
-  if constexpr (kArchitecture >= 90) {
-    asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-  }
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;");
+  await_previous_kernel();
 }
 
 DEVICE int load_acquire(const int* address) {
@@ -65,8 +66,29 @@ DEVICE int load_acquire(const int* address) {
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
-DEVICE void store_release(int* address, int value) {
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+DEVICE void increment_release(int* address) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(address) : "memory");
 }
+
+DEVICE int load_relaxed(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+DEVICE void raise_release(int* address, int value) {
+  asm volatile("red.release.gpu.global.max.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+/// Swaps a word of shared memory, in order with this thread's other accesses.
+DEVICE u64 exchange(u64& word, u64 value) {
+  u64 old;
+  asm volatile("atom.acq_rel.cta.shared.exch.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "r"(shared_address(&word)), "l"(value)
+               : "memory");
+  return old;
+}
+
+DEVICE void sleep(u32 nanoseconds) { asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds)); }
 
 }  // namespace anyattn::kernels::ptx

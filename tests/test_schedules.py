@@ -1,0 +1,47 @@
+"""How the GPU back ends share out work. Small calls give each block so little that these paths would not run."""
+
+import pytest
+import torch
+
+from rigs import HOPPER, HOPPER_INT8, MMA, MMA_FLOAT32, MMA_INT8, T4, on
+
+
+def multiprocessors():
+    return torch.cuda.get_device_properties().multi_processor_count
+
+
+def feature_options(rig, feature, queries, keys):
+    keep = rig.keep(1, 1, queries if feature == "dense_mask" else 1, keys)
+    keep[..., 100:400] = False
+    return {
+        "plain": {},
+        "causal": {"is_causal": True},
+        "key_mask": {"attn_mask": keep},
+        "dense_mask": {"attn_mask": keep},
+    }[feature]
+
+
+@on(HOPPER, HOPPER_INT8)
+@pytest.mark.parametrize("feature", ["plain", "causal", "key_mask", "dense_mask"])
+def test_whole_waves_and_a_last_one_whose_jobs_are_shared(rig, feature):
+    for heads in multiprocessors(), multiprocessors() + 5, multiprocessors() + 25:
+        rig.check(*rig.inputs(1, heads, 370, 700), **feature_options(rig, feature, 370, 700))
+
+
+@on(MMA, MMA_FLOAT32, T4)
+@pytest.mark.parametrize("feature", ["plain", "causal", "key_mask", "dense_mask"])
+def test_more_teams_than_their_memory_has_places(rig, feature):
+    rig.check(*rig.inputs(2, 24, 330, 700, 256), **feature_options(rig, feature, 330, 700))
+
+
+@on(MMA, T4)
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_smaller_teams_of_a_small_card(rig, size, monkeypatch):
+    monkeypatch.setenv("ANYATTN_TUNE_BACKWARD", f"largest_team={size}")
+    rig.check(*rig.inputs(1, 3, 330, 270, 512), rig.randn(1, 1, 330, 270).requires_grad_())
+
+
+@on(MMA, MMA_INT8)
+def test_a_last_round_of_any_length(rig):
+    for queries in range(1, 600, 64):
+        rig.check(*rig.inputs(1, 2, queries, 270, 256 if rig.precision else 512), deterministic=True)
