@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _autograd, _dispatch, _operators, _sliced
+from . import _autograd, _dispatch, _operators, _shortcut, _sliced
 from ._arguments import read_arguments
 from ._call import Call
 from ._dropout import draw_seed
@@ -92,6 +92,12 @@ def attention(
         return_lse: Also return each row's log-sum-exp: float32, shaped (..., heads, queries), and differentiable.
         backend: "hopper", "mma", "cpu" or "sliced". The call runs there or raises.
     """
+    usual = deterministic is None and window is None and softcap is None and not (centre_keys or return_lse)
+    usual = usual and _is_plain_eager(query, key, value, attn_mask) and observer is None
+    if usual and type(dropout_p) is float and dropout_p == 0 and (scale is None or type(scale) is float):
+        result = _shortcut.attend(query, key, value, attn_mask, is_causal, scale, enable_gqa, precision, backend)
+        if result is not None:
+            return result
     calls, leading = read_arguments(
         query, key, value, attn_mask, dropout_p, is_causal,
         scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
@@ -106,18 +112,22 @@ def attention(
 
 
 def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
-    """The eager route writes through raw pointers, which anything that watches torch's operators would miss."""
-    compiling = torch.compiler.is_compiling()
-    if not compiling and observer is not None:
+    if not torch.compiler.is_compiling() and observer is not None:
         observer(call)
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return _run_transformed
-    if compiling or torch._C._len_torch_dispatch_stack() or _is_jit_tracing():
-        return _operators.run
-    query, key, value, mask, _, _, _ = call
-    if type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor):
+    if _is_plain_eager(call.query, call.key, call.value, call.mask):
         return _autograd.run
-    return _operators.run
+    return _run_transformed if _is_transformed() else _operators.run
+
+
+def _is_plain_eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """The eager routes write through raw pointers, which anything that watches torch's operators would miss."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_jit_tracing() or _is_transformed():
+        return False
+    return type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor)
+
+
+def _is_transformed() -> bool:
+    return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
 def _run_transformed(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:

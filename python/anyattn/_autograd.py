@@ -1,5 +1,6 @@
 """The eager route: an autograd function, which costs less host time than an operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,5 +67,9 @@ class _Attention(torch.autograd.Function):
         return (*_dispatch.backward(call, backend, seed, output, lse, grad_output, grad_lse), None, None)
 
 
-# Function.apply is a Python wrapper for torch.func's transforms, which never come this way. It costs microseconds.
-_apply: Any = super(torch.autograd.Function, _Attention).apply
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Function.apply less its Python wrapper, which serves only torch.func's transforms and costs microseconds."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+_apply = direct_apply(_Attention)

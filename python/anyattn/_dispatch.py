@@ -5,7 +5,6 @@ from torch import Tensor
 
 from . import _native, _sliced
 from ._call import Call
-from ._layout import empty_in_order
 from ._libraries import locate_nvrtc
 from ._stats import BACKEND_NAMES, PRECISION_NAMES, count
 
@@ -34,9 +33,7 @@ def forward(call: Call, backend: int, seed: Tensor | None, lse: Tensor | None) -
         if lse is not None:
             lse[0], lse[1] = rows, 0
         return output
-    output = empty_in_order(call.query, call.value.shape[3])
-    _native.forward(call, seed, output, lse)
-    return output
+    return _native.forward(call, seed, lse)
 
 
 def backward(
@@ -53,13 +50,9 @@ def backward(
         grad_output = torch.zeros_like(output)
     if backend == SLICED:
         return _sliced.backward(call, seed, grad_output, None if grad_lse is None else grad_lse[0])
-    query, key, value, mask, options, _, _ = call
-    channels = query.shape[3]
-    gradients = empty_in_order(query, channels), empty_in_order(key, channels), empty_in_order(value, value.shape[3])
+    mask = call.mask
     grad_lse = None if grad_lse is None else grad_lse[:1].contiguous()
-    if mask is None or not options.flags & _native.MASK_GRADIENT:
-        _native.backward(call, seed, output, lse, grad_output, grad_lse, *gradients, None)
-        return (*gradients, None)
+    if mask is None or not call.options.flags & _native.MASK_GRADIENT:
+        return (*_native.backward(call, seed, output, lse, grad_output, grad_lse, None), None)
     grad_mask = mask.new_empty(mask.shape, dtype=torch.float32)
-    _native.backward(call, seed, output, lse, grad_output, grad_lse, *gradients, grad_mask)
-    return (*gradients, grad_mask.to(mask.dtype))
+    return (*_native.backward(call, seed, output, lse, grad_output, grad_lse, grad_mask), grad_mask.to(mask.dtype))

@@ -26,7 +26,8 @@ def explain(call: Call, architecture: int, /) -> tuple[int, int, str]: ...
 def compile(call: Call, architecture: int, /) -> str: ...
 
 # lse is (2, B, H, L), the log-sum-exp and then its residual; grad_lse is (1, B, H, L).
-def forward(call: Call, seed: Tensor | None, output: Tensor, lse: Tensor | None, /) -> None: ...
+# They give the output, and the gradients of query, key and value.
+def forward(call: Call, seed: Tensor | None, lse: Tensor | None, /) -> Tensor: ...
 def backward(
     call: Call,
     seed: Tensor | None,
@@ -34,9 +35,6 @@ def backward(
     lse: Tensor,
     grad_output: Tensor,
     grad_lse: Tensor | None,
-    grad_query: Tensor,
-    grad_key: Tensor,
-    grad_value: Tensor,
     grad_mask: Tensor | None,
     /,
-) -> None: ...
+) -> tuple[Tensor, Tensor, Tensor]: ...

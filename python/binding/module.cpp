@@ -105,30 +105,34 @@ template <auto kMeasure, auto kRun, class Tensors>
 void launch(nb::handle query, const anyattn_problem& problem, const Tensors& tensors) {
   anyattn_context context = context_for(problem.query);
   check(kMeasure(&problem, &tensors, &context, &context.workspace_bytes));
-  nb::object workspace;
-  if (context.workspace_bytes > 0) workspace = allocate_bytes(query, context.workspace_bytes, &context.workspace);
+  const Scratch workspace(query, problem.query, context.workspace_bytes);
+  context.workspace = workspace.data();
   call_without_gil(kRun, &problem, &tensors, &context);
 }
 
-void forward(const nb::tuple& call, nb::handle seed, nb::handle output, nb::handle lse) {
+nb::object forward(const nb::tuple& call, nb::handle seed, nb::handle lse) {
   TensorReader read(/*needs_data=*/true);
   const anyattn_problem problem = read_problem_to_run(read, call, seed);
   float* planes = read_planes(read, "lse", lse, 2, problem);
+  const Result output(call[0], problem.query, problem.value.shape[3]);
   const anyattn_forward_tensors tensors{
       .size = sizeof(anyattn_forward_tensors),
-      .output = read("output", output),
+      .output = output.view,
       .lse = planes,
       .lse_residual = residual_plane(planes, problem),
   };
   launch<anyattn_forward_workspace, anyattn_forward>(call[0], problem, tensors);
+  return output.tensor;
 }
 
-void backward(const nb::tuple& call, nb::handle seed, nb::handle output, nb::handle lse, nb::handle grad_output,
-              nb::handle grad_lse, nb::handle grad_query, nb::handle grad_key, nb::handle grad_value,
-              nb::handle grad_mask) {
+nb::tuple backward(const nb::tuple& call, nb::handle seed, nb::handle output, nb::handle lse, nb::handle grad_output,
+                   nb::handle grad_lse, nb::handle grad_mask) {
   TensorReader read(/*needs_data=*/true);
   const anyattn_problem problem = read_problem_to_run(read, call, seed);
   float* planes = read_planes(read, "lse", lse, 2, problem);
+  const Result grad_query(call[0], problem.query, problem.query.shape[3]);
+  const Result grad_key(call[1], problem.key, problem.key.shape[3]);
+  const Result grad_value(call[2], problem.value, problem.value.shape[3]);
   const anyattn_backward_tensors tensors{
       .size = sizeof(anyattn_backward_tensors),
       .output = read("output", output),
@@ -136,12 +140,13 @@ void backward(const nb::tuple& call, nb::handle seed, nb::handle output, nb::han
       .lse_residual = residual_plane(planes, problem),
       .grad_output = read("grad_output", grad_output),
       .grad_lse = read_planes(read, "grad_lse", grad_lse, 1, problem),
-      .grad_query = read("grad_query", grad_query),
-      .grad_key = read("grad_key", grad_key),
-      .grad_value = read("grad_value", grad_value),
+      .grad_query = grad_query.view,
+      .grad_key = grad_key.view,
+      .grad_value = grad_value.view,
       .grad_mask = read("grad_mask", grad_mask),
   };
   launch<anyattn_backward_workspace, anyattn_backward>(call[0], problem, tensors);
+  return nb::make_tuple(grad_query.tensor, grad_key.tensor, grad_value.tensor);
 }
 
 nb::tuple plan(const nb::tuple& call) {
@@ -205,8 +210,8 @@ void define_module(nb::module_& module) {
   module.def("plan", plan);
   module.def("explain", explain);
   module.def("compile", compile);
-  module.def("forward", forward, given, optional, given, optional);
-  module.def("backward", backward, given, optional, given, given, given, optional, given, given, given, optional);
+  module.def("forward", forward, given, optional, optional);
+  module.def("backward", backward, given, optional, given, given, given, optional, optional);
 }
 
 }  // namespace

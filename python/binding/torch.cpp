@@ -11,13 +11,25 @@
 #include <string>
 
 namespace anyattn::python {
+
+/// DLPack's DLManagedTensorVersioned.
+struct ManagedTensor {
+  uint32_t major, minor;
+  void* owner;
+  void (*release)(ManagedTensor*);
+  uint64_t flags;
+  nb::dlpack::dltensor tensor;
+};
+
 namespace {
 
 /// The table of DLPack 1.x's C exchange protocol.
 struct ExchangeApi {
   uint32_t major, minor;
   const ExchangeApi* previous;
-  void (*unused[3])();
+  int (*allocate)(nb::dlpack::dltensor* prototype, ManagedTensor** result, void* error_context,
+                  void (*set_error)(void* context, const char* kind, const char* message));
+  void (*unused[2])();
   int (*view)(void* object, nb::dlpack::dltensor* result);  // may be null
 };
 
@@ -41,7 +53,7 @@ constexpr DTypeName kDTypes[] = {
 
 /// These references are never released, as static destructors run after the interpreter has gone.
 struct Torch {
-  nb::handle module, tensor_type, is_neg, uint8, get_num_threads, current_stream;
+  nb::handle module, tensor_type, is_neg, uint8, get_num_threads, current_stream, empty_like, empty_in_order;
   nb::handle new_empty_name, data_ptr_name;
   bool is_rocm = false;  // ROCm builds call their devices "cuda" too
   const ExchangeApi* exchange_api = nullptr;
@@ -124,6 +136,8 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api) {
   torch.uint8 = nb::getattr(torch.module, "uint8").release();
   torch.get_num_threads = nb::getattr(torch.module, "get_num_threads").release();
   torch.current_stream = nb::getattr(torch.module.attr("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
+  torch.empty_like = nb::getattr(torch.module, "empty_like").release();
+  torch.empty_in_order = nb::getattr(nb::module_::import_("anyattn._layout"), "empty_in_order").release();
   torch.new_empty_name = PyUnicode_InternFromString("new_empty");
   torch.data_ptr_name = PyUnicode_InternFromString("data_ptr");
   torch.is_rocm = !nb::getattr(torch.module.attr("version"), "hip", nb::none()).is_none();
@@ -147,6 +161,15 @@ anyattn_tensor TensorReader::operator()(const char* name, nb::handle tensor) {
   return result;
 }
 
+Result::Result(nb::handle like, const anyattn_tensor& like_view, int64_t channels) {
+  // This is empty_in_order's first case, which takes longer to find in Python than to allocate.
+  const int64_t* strides = like_view.strides;
+  const bool alike =
+      like_view.shape[3] == channels && strides[3] == 1 && std::min({strides[0], strides[1], strides[2]}) > 1;
+  tensor = alike ? torch.empty_like(like) : torch.empty_in_order(like, channels);
+  if (!read_through_dlpack(tensor, view)) read_through_methods("a result", tensor, true, view);
+}
+
 const void* read_integers(const char* name, nb::handle tensor, const char* dtype, int64_t count, nb::handle like) {
   const bool fits = !tensor.is_none() && nb::getattr(tensor, "dtype").is(nb::getattr(torch.module, dtype)) &&
                     nb::getattr(tensor, "device").equal(nb::getattr(like, "device")) &&
@@ -168,10 +191,25 @@ anyattn_context context_for(const anyattn_tensor& tensor) {
   return context;
 }
 
-nb::object allocate_bytes(nb::handle like, size_t bytes, void** data) {
-  nb::object tensor = like.attr(torch.new_empty_name)(bytes, nb::arg("dtype") = torch.uint8);
-  *data = data_pointer(tensor);
-  return tensor;
+Scratch::Scratch(nb::handle like, const anyattn_tensor& view, size_t bytes) {
+  if (bytes == 0) return;
+  auto size = int64_t(bytes);
+  const int32_t type = view.device_type == ANYATTN_DEVICE_CUDA ? nb::device::cuda::value : nb::device::cpu::value;
+  nb::dlpack::dltensor prototype{.device = {type, view.device_index},
+                                 .ndim = 1,
+                                 .dtype = {uint8_t(nb::dlpack::dtype_code::UInt), 8, 1},
+                                 .shape = &size};
+  ManagedTensor* managed = nullptr;
+  const auto ignore = [](void*, const char*, const char*) {};  // the slow way then raises torch's own exception
+  if (torch.exchange_api != nullptr && torch.exchange_api->allocate(&prototype, &managed, nullptr, ignore) == 0) {
+    managed_.reset(managed);
+    data_ = static_cast<char*>(managed->tensor.data) + managed->tensor.byte_offset;
+  } else {
+    tensor_ = like.attr(torch.new_empty_name)(bytes, nb::arg("dtype") = torch.uint8);
+    data_ = data_pointer(tensor_);
+  }
 }
+
+void Scratch::Release::operator()(ManagedTensor* tensor) const { tensor->release(tensor); }
 
 }  // namespace anyattn::python

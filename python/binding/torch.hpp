@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "anyattn/anyattn.h"
@@ -11,6 +12,8 @@
 namespace anyattn::python {
 
 namespace nb = nanobind;
+
+struct ManagedTensor;
 
 /// Looks up torch's types and functions. `parallel_for` is the address of torch_parallel_for, or 0. `exchange_api` is
 /// the capsule of torch's DLPack C functions; with anything else, tensors are read through their Python methods.
@@ -30,13 +33,36 @@ class TensorReader {
   std::vector<nb::object> copies_;
 };
 
+/// A new tensor with the sizes and the memory order of `like`, which `like_view` describes, but for its channels.
+struct Result {
+  Result(nb::handle like, const anyattn_tensor& like_view, int64_t channels);
+
+  nb::object tensor;
+  anyattn_tensor view{};
+};
+
 /// The address of `count` contiguous integers on the device of `like`. `dtype` is their type's name in torch.
 const void* read_integers(const char* name, nb::handle tensor, const char* dtype, int64_t count, nb::handle like);
 
 /// The current stream of a CUDA tensor's device, or torch's threads for a CPU tensor.
 anyattn_context context_for(const anyattn_tensor& tensor);
 
-/// A byte tensor on the device of `like` and its address. Torch's allocator orders its reuse on the stream.
-nb::object allocate_bytes(nb::handle like, size_t bytes, void** data);
+/// Memory from torch's allocator, which orders its reuse on the stream.
+class Scratch {
+ public:
+  /// On the device of `like`, which `view` describes.
+  Scratch(nb::handle like, const anyattn_tensor& view, size_t bytes);
+
+  void* data() const { return data_; }
+
+ private:
+  struct Release {
+    void operator()(ManagedTensor* tensor) const;
+  };
+
+  std::unique_ptr<ManagedTensor, Release> managed_;
+  nb::object tensor_;  // where DLPack's allocator is missing or fails
+  void* data_ = nullptr;
+};
 
 }  // namespace anyattn::python
