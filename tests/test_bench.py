@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -167,6 +168,18 @@ def test_command_reports_every_candidate(tmp_path, capsys):
     assert "…" not in table
     with Image.open(plot) as image:
         assert image.format == "PNG"
+
+
+def test_other_packages_are_checked_or_say_why_they_did_not_run(tmp_path, monkeypatch):
+    def sageattn(*tensors, is_causal, smooth_k):
+        return exact(*tensors, is_causal=is_causal)
+
+    monkeypatch.setitem(sys.modules, "sageattention", types.SimpleNamespace(sageattn=sageattn))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
+    assert main([*TINY, "--dtypes", "fp32", "--peers", "sage", "flash4", "--json", str(tmp_path / "b.json")]) == 0
+    forward, training = (row["candidates"] for row in json.loads((tmp_path / "b.json").read_text())["rows"])
+    assert (forward["sage"]["status"], training["sage"]["status"]) == ("ok", "refuses")
+    assert "not installed" in forward["flash4"]["detail"]
 
 
 def test_command_names_the_back_end_that_served(tmp_path):

@@ -19,6 +19,7 @@ from anyattn.cli.bench import machine, report
 from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
 from anyattn.cli.bench.measure import Row, Settings, measure
 from anyattn.cli.bench.models import command as models
+from anyattn.cli.bench.packages import PACKAGES
 from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn.cli.bench.precompile import compile_all
 from anyattn.cli.bench.timing import ROUNDS
@@ -45,7 +46,9 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--size", choices=("full", "small"), help="the set of cases (default: full on a GPU, small on a CPU)")
     add("--dtypes", nargs="+", type=read_dtype, choices=DTYPES, help="default: bfloat16 on a GPU, all on a CPU")
     add("--passes", choices=_PASSES, default="both", help="training is forward + backward (default: both)")
-    add("--peers", nargs="*", choices=PEERS, help="default: all but math on a GPU, flash and math on a CPU")
+    add(
+        "--peers", nargs="*", choices=[*PEERS, *PACKAGES], help="default: cudnn, flash, efficient; on a CPU flash, math"
+    )
     add("--backend", choices=BACKENDS, help="force one of anyattn's back ends")
     add("--precision", nargs="+", choices=PRECISIONS, default=["exact"], help="the lowest allowed; --backend forces it")
     add("--centre-keys", action="store_true", help="run anyattn with centre_keys=True")

@@ -1,5 +1,6 @@
-"""PyTorch's attention back ends, each on its own."""
+"""The attention that anyattn is timed beside: PyTorch's back ends, each on its own, and other packages."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyattn.cli.bench.cases import Attention, Case
+from anyattn.cli.bench.packages import PACKAGES
 
 PEERS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -27,7 +29,9 @@ class RefusedError(RuntimeError):
 
 
 def peer_attention(name: str) -> Attention:
-    """torch's scaled_dot_product_attention, held to one back end unless `name` is TORCH_DEFAULT."""
+    """One of PACKAGES, or torch's scaled_dot_product_attention, held to one back end unless `name` is TORCH_DEFAULT."""
+    if name in PACKAGES:
+        return _package_attention(name)
     if name == TORCH_DEFAULT:
         return torch.nn.functional.scaled_dot_product_attention
 
@@ -40,6 +44,20 @@ def peer_attention(name: str) -> Attention:
                 if "No available kernel" in str(error) or "No viable backend" in str(error):
                     raise RefusedError(str(error)) from None
                 raise
+
+    return attention
+
+
+def _package_attention(name: str) -> Attention:
+    load = functools.cache(PACKAGES[name])
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        try:
+            return load()(query, key, value, **options)
+        except ImportError as error:
+            raise RuntimeError(f"it is not installed: {error}") from None
+        except (AssertionError, NotImplementedError) as error:
+            raise RefusedError(str(error)) from None
 
     return attention
 
