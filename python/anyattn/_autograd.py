@@ -1,7 +1,7 @@
 """The eager route: an autograd function, which costs less host time than an operator."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -69,7 +69,8 @@ class _Attention(torch.autograd.Function):
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Function.apply less its Python wrapper, which serves only torch.func's transforms and costs microseconds."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+    base: Any = super(torch.autograd.Function, function)
+    return cast(Callable[..., Any], base.apply)
 
 
 _apply = direct_apply(_Attention)
