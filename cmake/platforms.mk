@@ -13,6 +13,22 @@ cmake --build $(BUILD)/$@ -j $(JOBS)
 endef
 CROSS_TEST = ctest --test-dir $(BUILD)/$@ --output-on-failure --no-tests=error
 
+# $(call on_arm,qemu's name for a processor,what the library must detect there)
+on_arm = QEMU_CPU=$(1) ANYATTN_TEST_TARGETS="$(2)"
+ARM_SAMPLE = qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/$@/tests/cpp/anyattn_tests --gtest_brief=1 \
+  --gtest_filter='Abi.*:*.HeadSizes/neon_*16:*Int8.NormalInputs/*'
+
+# A sample runs on a processor with no extension and on one with DotProd, and every test on one with BF16 too. That takes
+# a quarter of an hour. qemu 7.2 itself aborts when a forked child starts a thread.
+test-arm: export GTEST_FILTER = -Pool.WorksInAForkedChild
+test-arm:
+	$(call cross_build,aarch64-linux,aarch64-linux-gnu-g++ qemu-aarch64 clang-tidy,g++-aarch64-linux-gnu qemu-user clang-tidy)
+	clang-tidy -p $(BUILD)/$@ --quiet --extra-arg=-Wno-ignored-optimization-argument src/cpu/targets.cpp \
+	  src/cpu/rows.cpp src/cpu/targets/neon*.cpp
+	$(call on_arm,cortex-a53,neon scalar) $(ARM_SAMPLE)
+	$(call on_arm,neoverse-n1,neon scalar int8) $(ARM_SAMPLE)
+	$(call on_arm,max,neon_bf16 neon scalar int8) $(CROSS_TEST) --timeout 7200
+
 # Wine gets a prefix of its own, runs without Mono, Gecko and its debugger, and needs UTF-8 for the tests' file names.
 test-windows: export WINEPREFIX = $(abspath $(BUILD))/test-windows/wine
 test-windows: export WINEDLLOVERRIDES = mscoree,mshtml,winedbg.exe=

@@ -1,3 +1,4 @@
+include(CheckCXXCompilerFlag)
 include(CheckCXXSourceCompiles)
 
 target_sources(anyattn_objects PRIVATE backend.cpp backward.cpp centres.cpp forward.cpp low_entries.cpp mask_gradient.cpp
@@ -48,5 +49,19 @@ elseif(ANYATTN_X86_64)
   endif()
   if(ANYATTN_ASSEMBLES_BF16 AND ANYATTN_ASSEMBLES_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
     anyattn_cpu_target(amx ${avx512} -mavx512bf16)
+  endif()
+endif()
+
+check_cxx_source_compiles("#if !defined(__aarch64__) && !defined(_M_ARM64)\n#error\n#endif\nint main() {}" ANYATTN_ARM64)
+# GCC's first scheduler loads all of a step's words at once, and the sums then spill.
+set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+if(ANYATTN_ARM64)
+  anyattn_cpu_target(neon ${neon})
+endif()
+if(ANYATTN_ARM64 AND NOT MSVC)
+  anyattn_cpu_target(neon_dot ${neon} -march=armv8.2-a+dotprod)
+  check_cxx_compiler_flag(-march=armv8.2-a+bf16 ANYATTN_COMPILES_ARM_BF16)
+  if(ANYATTN_COMPILES_ARM_BF16)
+    anyattn_cpu_target(neon_bf16 ${neon} -march=armv8.2-a+bf16)
   endif()
 endif()

@@ -30,7 +30,7 @@ int64_t uses_of_a_token(const Problem& problem) {
 std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
   const InstructionSet& set = instruction_set();
   if (set.bytes == nullptr)
-    return concat("its 8-bit kernels need VNNI, which instruction set ", set.name, " lacks here");
+    return concat("its 8-bit kernels need VNNI or Arm's DotProd, which instruction set ", set.name, " lacks here");
   if (problem.head_size < 1 || problem.head_size > kMaxByteChannels) {
     return concat("its 8-bit kernels take head sizes from 1 to ", kMaxByteChannels, ", not ", problem.head_size);
   }

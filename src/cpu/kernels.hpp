@@ -163,6 +163,7 @@ struct ByteKernels {
 
 // One for each file in targets/.
 extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kAmxKernels;
-extern const ByteKernels kAvx2ByteKernels, kAvx512ByteKernels;
+extern const Kernels kNeonKernels, kNeonBf16Kernels;
+extern const ByteKernels kAvx2ByteKernels, kAvx512ByteKernels, kNeonByteKernels;
 
 }  // namespace anyattn::cpu

@@ -7,7 +7,9 @@
 #include "cpu/backend.hpp"
 
 #if defined(ANYATTN_HAS_AVX2)
-#include "cpu/simd/features.hpp"
+#include "cpu/simd/features_x86.hpp"
+#elif defined(ANYATTN_HAS_NEON)
+#include "cpu/simd/features_arm.hpp"
 #endif
 
 namespace anyattn::cpu {
@@ -38,6 +40,20 @@ std::vector<InstructionSet> find_available() {
 #endif
 #if defined(ANYATTN_HAS_AMX)
   if (features.amx) sets.insert(sets.begin(), {"amx", &kAvx512Kernels, &kAmxKernels, wide_bytes, true});
+#endif
+#if defined(ANYATTN_HAS_NEON)
+  [[maybe_unused]] const Features features = detect_features();
+  const ByteKernels* bytes = nullptr;
+#if defined(ANYATTN_HAS_NEON_DOT)
+  if (features.dot_product) bytes = &kNeonByteKernels;
+#endif
+  sets.insert(sets.begin(), {"neon", &kNeonKernels, &kNeonKernels, bytes});
+#endif
+#if defined(ANYATTN_HAS_NEON_BF16)
+  // Apple's bf16 dot product is slower than two float32 FMAs. Arm's and Qualcomm's are twice as fast.
+  if (features.bf16) {
+    sets.insert(sets.begin() + (features.apple ? 1 : 0), {"neon_bf16", &kNeonKernels, &kNeonBf16Kernels, bytes});
+  }
 #endif
   return sets;
 }

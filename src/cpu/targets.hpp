@@ -11,7 +11,7 @@ struct InstructionSet {
   const char* name;
   const Kernels* floats;
   const Kernels* bfloat16;
-  const ByteKernels* bytes = nullptr;  // null without VNNI
+  const ByteKernels* bytes = nullptr;  // null without a product of bytes
   bool has_tiles = false;              // for bf16
 
   const Kernels& kernels(DType dtype) const { return dtype == DType::bfloat16 ? *bfloat16 : *floats; }

@@ -40,12 +40,13 @@ std::vector<int32_t> random_starts(Call& call, int64_t sequences, int64_t tokens
 }
 
 INSTANTIATE_TEST_SUITE_P(Floats, Cpu,
-                         testing::Combine(testing::Values("scalar", "avx2", "avx512"),
+                         testing::Combine(testing::Values("scalar", "avx2", "avx512", "neon"),
                                           testing::Values(ANYATTN_FLOAT32, ANYATTN_FLOAT16, ANYATTN_BFLOAT16)),
                          case_name);
-// In the other dtypes these two run the kernels of avx512.
+// In the other dtypes these run the kernels of avx512 or neon.
 INSTANTIATE_TEST_SUITE_P(Pairs, Cpu,
-                         testing::Combine(testing::Values("avx512_bf16", "amx"), testing::Values(ANYATTN_BFLOAT16)),
+                         testing::Combine(testing::Values("avx512_bf16", "amx", "neon_bf16"),
+                                          testing::Values(ANYATTN_BFLOAT16)),
                          case_name);
 
 }  // namespace

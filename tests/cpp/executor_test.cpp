@@ -110,5 +110,16 @@ TEST(CallingThread, KeepsItsFloatingPointMode) {
   EXPECT_GT(smallest / 2, 0);
 }
 
+#if defined(__x86_64__) || defined(_M_X64) || defined(__aarch64__) || defined(_M_ARM64)
+TEST(EveryThread, TakesSubnormalNumbersAsZero) {
+  Call call(ANYATTN_FLOAT32, {1, 8, 200, 1, 8});
+  call.executor.threads = 4;
+  call.value.fill([](const Index&) { return FLT_MIN / 2; });
+  ASSERT_GT(call.value.get({}), 0);
+  call.forward();
+  EXPECT_EQ(call.output.values(), Values(size_t{8} * 200 * 8));
+}
+#endif
+
 }  // namespace
 }  // namespace anyattn::test

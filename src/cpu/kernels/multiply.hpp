@@ -21,6 +21,16 @@ static ANYATTN_INLINE void advance(Lookahead& lookahead, int lines) {
   }
 }
 
+/// A format may have a `dot` that takes one word as it is, which saves copying that to every lane.
+template <class Format>
+ANYATTN_INLINE auto for_all_lanes(float word) {
+  if constexpr (requires(typename Format::V vector) { Format::dot(word, vector, vector); }) {
+    return word;
+  } else {
+    return Format::V::all(word);
+  }
+}
+
 /// Rows x Vectors sums stay in registers. Each step loads Vectors vectors and Rows words for Rows * Vectors products.
 template <class Format, int Rows, int Vectors, class Left>
 ANYATTN_INLINE void add_products(typename Format::V (&sums)[Rows * Vectors], const Left& left, Matrix right,
@@ -32,7 +42,7 @@ ANYATTN_INLINE void add_products(typename Format::V (&sums)[Rows * Vectors], con
     for (int i = 0; i < Vectors; ++i) columns[i] = V::load(at(right, word, i * V::kLanes));
     ANYATTN_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const V factor = V::all(left(row, word));
+      const auto factor = for_all_lanes<Format>(left(row, word));
       ANYATTN_UNROLL
       for (int i = 0; i < Vectors; ++i) {
         sums[row * Vectors + i] = Format::dot(factor, columns[i], sums[row * Vectors + i]);

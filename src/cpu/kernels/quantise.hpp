@@ -127,8 +127,7 @@ ANYATTN_INLINE void for_each_vector(const Kernels& floats, const Block& from, in
   }
 }
 
-// The processor multiplies signed bytes by unsigned ones. So the queries' bytes are raised by 128, and a key's sums
-// start from -128 times the total of its bytes.
+// The queries' bytes are raised by a bias, so a key's sums start from minus that bias times the total of its bytes.
 template <class Bytes, const Kernels& FloatKernels>
 void quantise_queries(const Block& from, int lanes, const float* centre, Matrix to, float* centre_dots) {
   using V = typename Bytes::V;
@@ -136,7 +135,7 @@ void quantise_queries(const Block& from, int lanes, const float* centre, Matrix 
     if (centre_dots != nullptr)
       dot_with(channels, from.columns, [&](int i) { return V::all(centre[i]); }).store(centre_dots + first);
     rotate(channels, from.columns);
-    round_to_bytes<Bytes>(channels, from.columns, 128, {at(to, 0, first), to.stride});
+    round_to_bytes<Bytes>(channels, from.columns, Bytes::kQueryBias, {at(to, 0, first), to.stride});
   });
 }
 
@@ -150,7 +149,7 @@ void quantise_keys(const Block& from, const float* centre, Matrix to) {
     round_to_bytes<Bytes>(channels, count, 0, {at(to, 0, first), to.stride});
     V total = Bytes::all(0);
     for (int word = 0; word < words; ++word) {
-      total = Bytes::dot(V::load(at(to, word, first)), Bytes::all(int32_t(0x80808080)), total);
+      total = Bytes::dot(V::load(at(to, word, first)), Bytes::all(int32_t(0x01010101U * Bytes::kQueryBias)), total);
     }
     Bytes::negated(total).store(at(to, words + 1, first));
   });
@@ -165,7 +164,7 @@ void dots_with_queries(float* result, const Block& from, const float* centre, Ma
     const V scale = V::load(at(queries, words, first));
     const auto query = [&](int i) {
       const V word = V::load(at(queries, i / kBytesPerWord, first));
-      return (Bytes::to_floats(Bytes::unsigned_byte(word, i % kBytesPerWord)) - V::all(128)) * scale;
+      return Bytes::query_byte(word, i % kBytesPerWord) * scale;
     };
     dot_with(channels, from.columns, query).store(result + first);
   });

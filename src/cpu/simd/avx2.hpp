@@ -3,9 +3,7 @@
 
 #include <immintrin.h>
 
-#include <cstring>
-
-#include "cpu/simd/common.hpp"
+#include "cpu/simd/tails.hpp"
 
 namespace anyattn::cpu {
 
@@ -61,7 +59,7 @@ struct Avx2 {
 
   template <class T>
   static ANYATTN_INLINE V read(const T* from, int count) {
-    return count == kLanes ? load(from) : read_tail(from, count);
+    return count == kLanes ? load(from) : read_tail<V, kLanes>(from, count);
   }
   template <class T>
   ANYATTN_INLINE void write(T* to, int count) const {
@@ -69,19 +67,6 @@ struct Avx2 {
   }
 
  private:
-  template <class T>
-  static ANYATTN_NOINLINE V read_tail(const T* from, int count) {
-    T copy[kLanes] = {};
-    std::memcpy(copy, from, count * sizeof(T));
-    return load(copy);
-  }
-  template <class T>
-  static ANYATTN_NOINLINE void write_tail(V vector, T* to, int count) {
-    T copy[kLanes];
-    vector.store(copy);
-    std::memcpy(to, copy, count * sizeof(T));
-  }
-
   static ANYATTN_INLINE __m128i load_halves(const void* from) {
     return _mm_loadu_si128(static_cast<const __m128i*>(from));
   }

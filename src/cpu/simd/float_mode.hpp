@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <xmmintrin.h>
+#elif defined(_M_ARM64)
+#include <intrin.h>
 #endif
 
 namespace anyattn::cpu {
@@ -23,8 +25,13 @@ class FloatMode {
   static constexpr uint64_t kFlushToZero = 0x9fc0;  // FTZ, every exception masked, DAZ
   static uint64_t get() { return _mm_getcsr(); }
   static void set(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
-#elif defined(__aarch64__)
+#elif defined(_M_ARM64)
   static constexpr uint64_t kFlushToZero = 1 << 24;
+  static constexpr int kFpcr = 0x5a20;
+  static uint64_t get() { return _ReadStatusReg(kFpcr); }
+  static void set(uint64_t mode) { _WriteStatusReg(kFpcr, int64_t(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlushToZero = 1 << 24;  // FZ, for inputs and results alike
   static uint64_t get() {
     uint64_t mode = 0;
     asm volatile("mrs %0, fpcr" : "=r"(mode));

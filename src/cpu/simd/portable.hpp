@@ -1,4 +1,4 @@
-// A vector type for any processor. GCC and Clang turn its arithmetic into SSE2 or NEON instructions.
+// A vector type for any processor. GCC and Clang turn its arithmetic into its baseline vector instructions.
 #pragma once
 
 #include <cstring>

@@ -9,6 +9,6 @@ using Integers = int32_t __attribute__((vector_size(64)));
 }  // namespace
 
 constinit const ByteKernels kAvx512ByteKernels =
-    make_byte_kernels<ByteQuads<Avx512<Target>, Integers>, kAvx512Kernels>("AVX-512 VNNI");
+    make_byte_kernels<VnniQuads<Avx512<Target>, Integers>, kAvx512Kernels>("AVX-512 VNNI");
 
 }  // namespace anyattn::cpu

@@ -9,6 +9,6 @@ using Integers = int32_t __attribute__((vector_size(32)));
 }  // namespace
 
 constinit const ByteKernels kAvx2ByteKernels =
-    make_byte_kernels<ByteQuads<Avx2<Target>, Integers>, kAvx2Kernels>("AVX-VNNI");
+    make_byte_kernels<VnniQuads<Avx2<Target>, Integers>, kAvx2Kernels>("AVX-VNNI");
 
 }  // namespace anyattn::cpu
