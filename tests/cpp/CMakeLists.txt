@@ -43,7 +43,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" OR MINGW)
   add_test(NAME installed_package_runs_the_examples
            COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOBJDUMP=${CMAKE_OBJDUMP} -DGENERATOR=${CMAKE_GENERATOR}
                    -DTOOLCHAIN=${CMAKE_TOOLCHAIN_FILE} "-DEMULATOR=${CMAKE_CROSSCOMPILING_EMULATOR}"
-                   "-DEXAMPLES=${PROJECT_SOURCE_DIR}/examples/c"
+                   "-DEXAMPLES=${PROJECT_SOURCE_DIR}/examples/c;${PROJECT_SOURCE_DIR}/examples/cpp"
                    -DBUILD=${PROJECT_BINARY_DIR} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/installed -P
                    ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 endif()

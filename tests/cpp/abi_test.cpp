@@ -1,12 +1,13 @@
-// Validation, size tags and planning, through the C ABI.
+// Validation, size tags and planning, through the C ABI and its C++ wrapper.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <span>
 #include <string>
 
-#include "call.hpp"
-#include "system.hpp"
+#include "anyattn/anyattn.hpp"
+#include "core/process.hpp"
+#include "cpu_fixture.hpp"
 
 extern "C" anyattn_status mean_from_c(float first, float second, float* mean);
 
@@ -196,9 +197,77 @@ TEST_F(Abi, TheInstructionSetCanBeForced) {
   expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, anyattn_cpu_targets());
 }
 
+// Other tests skip what was not detected, so `make test-arm` says what each emulated processor has.
+TEST_F(Abi, TheExpectedInstructionSetsAreDetected) {
+  const std::string_view expected = environment("ANYATTN_TEST_TARGETS");
+  if (expected.empty()) GTEST_SKIP() << "ANYATTN_TEST_TARGETS is unset";
+  problem.backend = ANYATTN_BACKEND_CPU;
+  problem.precision = ANYATTN_PRECISION_INT8;
+  const char* bytes = anyattn_make_plan(&problem, &plan) == ANYATTN_OK ? " int8" : "";
+  EXPECT_EQ(anyattn_cpu_targets() + std::string(bytes), expected);
+}
+
 TEST_F(Abi, NegativeThreadsAreAnError) {
   context.executor.threads = -1;
   expect_error(run_forward(), ANYATTN_INVALID_ARGUMENT, "executor.threads is -1");
+}
+
+Tensor view(const Array& array) {
+  const auto& [batch, heads, tokens, channels] = array.raw.shape;
+  return {array.raw.data, anyattn_dtype(array.raw.dtype), {batch, heads, tokens, channels}};
+}
+
+TEST(Wrapper, IsExactWithEachSetterAsItsWorkspaceGrowsAndShrinks) {
+  Context context({.threads = 2});
+  for (const int64_t tokens : {20, 300, 40}) {
+    Call call(ANYATTN_FLOAT32, {1, 2, tokens, tokens + 1, 8, 12});
+    call.set_scale(0.5);
+    call.set_window(7, 3);
+    call.set_dropout(0.25);
+    call.query_starts = {0, 9, int32_t(tokens)};
+    call.key_starts = {0, 12, int32_t(tokens + 1)};
+    Problem problem(view(call.query), view(call.key), view(call.value));
+    problem.set_scale(0.5);
+    problem.set_window(7, 3);
+    problem.set_dropout(0.25, &call.dropout_seed);
+    problem.set_sequences(2, call.query_starts.data(), call.key_starts.data());
+    const ForwardTensors forward(view(call.output), call.lse.data(), call.lse_residual.data());
+    context.forward(problem, forward);
+    Context moved = std::move(context);
+    moved.backward(problem, BackwardTensors(forward, view(call.grad_output), view(call.grad_query), view(call.grad_key),
+                                            view(call.grad_value)));
+    context = std::move(moved);
+
+    const Results exact = exact_results(call);
+    const Results plain = plain_results(call);
+    expect_close("output", call.output, exact.output, plain.output, call.dtype);
+    expect_close("grad_query", call.grad_query, exact.grad_query, plain.grad_query, call.dtype);
+    expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key, call.dtype);
+    expect_close("grad_value", call.grad_value, exact.grad_value, plain.grad_value, call.dtype);
+  }
+}
+
+TEST(Wrapper, ThrowsTheStatusAndTheMessage) {
+  const Call call(ANYATTN_BFLOAT16, {1, 1, 256, 256, 64});
+  const Tensor input = view(call.query);
+  const auto expect_thrown = [&](Context context, const Problem& problem, anyattn_status status, const char* text) {
+    try {
+      context.forward(problem, ForwardTensors(call.output.raw));
+      ADD_FAILURE() << text;
+    } catch (const Error& error) {
+      EXPECT_EQ(error.status(), status) << text;
+      EXPECT_PRED_FORMAT2(testing::IsSubstring, text, error.what());
+    }
+  };
+  const Tensor remote = input.on_cuda(1);
+  expect_thrown(Context(), {input, remote, input}, ANYATTN_INVALID_ARGUMENT, "key is on cuda:1");
+  expect_thrown(Context(), {remote, remote, remote}, ANYATTN_INVALID_ARGUMENT, "a stream and an allocator");
+  expect_thrown(Context(nullptr, [](size_t) { return nullptr; }), {input, input, input}, ANYATTN_INVALID_ARGUMENT,
+                "not on CUDA");
+  Problem sliced(input, input, input);
+  sliced.backend = ANYATTN_BACKEND_SLICED;
+  expect_thrown(Context(), sliced, ANYATTN_UNSUPPORTED, "no fused kernel");
+  EXPECT_EQ(explain(Problem(remote, remote, remote), 86).backend, ANYATTN_BACKEND_MMA);
 }
 
 }  // namespace
