@@ -57,6 +57,12 @@ elseif(MINGW)
   target_link_options(anyattn PRIVATE -static)
 endif()
 
+if(NOT MSVC AND NOT CMAKE_CROSSCOMPILING AND NOT SKBUILD)
+  add_executable(cpu_peak EXCLUDE_FROM_ALL tools/cpu_peak.cpp)
+  target_compile_options(cpu_peak PRIVATE -march=native -ffp-contract=fast)
+  target_link_libraries(cpu_peak PRIVATE anyattn)
+endif()
+
 include(cmake/package.cmake)
 if(SKBUILD OR ANYATTN_BUILD_PYTHON)
   add_subdirectory(python)
