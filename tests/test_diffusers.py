@@ -129,14 +129,12 @@ def test_the_dispatcher_passes_every_option(options):
     assert anyattn.stats().total() == 1
 
 
-def test_the_dispatcher_gets_the_lse_and_context_parallelism_is_refused():
+def test_the_dispatcher_gets_the_lse():
     register()
     query = torch.randn(2, 5, 3, 16)
     dispatch, tensors = attention_dispatch.dispatch_attention_fn, (query, query, query)
     _, lse = dispatch(*tensors, attention_kwargs={"return_lse": True}, backend="anyattn")
     torch.testing.assert_close(lse, (torch.einsum("blhd,bshd->blhs", query, query) / 4).logsumexp(-1))
-    with pytest.raises(NotImplementedError, match="context parallelism"):
-        dispatch(*tensors, backend="anyattn", parallel_config=object())
 
 
 @pytest.mark.parametrize("name", ["pixart", "flux"])

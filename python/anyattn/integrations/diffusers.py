@@ -106,6 +106,8 @@ def _switch_layer(layer: Any, precision: str, backend: str | None, undo: ExitSta
     def restore() -> None:
         if layer.processor is ours:  # else the user has set another since
             layer.processor = processor
+            if hasattr(ours, "_parallel_config"):  # a model that has been split between ranks since stays so
+                processor._parallel_config = ours._parallel_config
 
     layer.processor = ours
     undo.callback(restore)
@@ -143,21 +145,30 @@ def _named_backend(precision: str, backend: str | None) -> Any:
         return_lse: bool = False,
         _parallel_config: Any = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        if _parallel_config is not None:
-            raise NotImplementedError("the anyattn back end does not take part in diffusers' context parallelism")
         if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
             attn_mask = attn_mask[:, None, None]  # key padding, as diffusers' own back end reads it
         tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa, "precision": precision, "backend": backend}
+        run = attention if _parallel_config is None else _across_ranks(_parallel_config.context_parallel_config)
         if not return_lse:
-            output: Tensor = attention(*tensors, attn_mask, dropout_p, is_causal, **options)
+            output: Tensor = run(*tensors, attn_mask, dropout_p, is_causal, **options)
             return output.transpose(1, 2)
-        output, lse = attention(*tensors, attn_mask, dropout_p, is_causal, return_lse=True, **options)
+        output, lse = run(*tensors, attn_mask, dropout_p, is_causal, return_lse=True, **options)
         return output.transpose(1, 2), lse.transpose(1, 2)
 
     member = _add_name("_".join(part for part in ("anyattn", precision, backend) if part not in ("exact", None)))
-    _AttentionBackendRegistry.register(member)(attend)
+    has_parallelism = hasattr(_AttentionBackendRegistry, "_supports_context_parallel")
+    traits = {"supports_context_parallel": True} if has_parallelism else {}
+    _AttentionBackendRegistry.register(member, **traits)(attend)
     return member
+
+
+def _across_ranks(config: Any) -> Callable[..., Any]:
+    """diffusers splits the tokens and makes the groups. Its own ring would not pass a mask on with its keys."""
+    from anyattn import distributed  # some builds of torch have no torch.distributed
+
+    groups = {"ring": config._ring_mesh.get_group(), "ulysses": config._ulysses_mesh.get_group()}
+    return functools.partial(distributed.attention, **groups)
 
 
 def _add_name(value: str) -> Any:
