@@ -285,7 +285,7 @@ def memory_is_linear_in_the_shard(layout):
     for length in 128, 512:
         tensors = CPU.randn(4, 1, 4, length, 32)
         peaks.append(peak_bytes(functools.partial(run_both_ways, *tensors, attend=layout), torch.device("cpu")))
-    limit = 4.5 if layout.ulysses is None else 7  # with four ranks, gathering all keys and their gradients takes 5
+    limit = 4.5 if layout.ulysses is None else 7  # times this rank's query, key, value and output
     assert tensors.nbytes <= peaks[1] < min(4.5 * peaks[0], limit * tensors.nbytes)
 
 

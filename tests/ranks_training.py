@@ -78,4 +78,5 @@ TRAINING_CHECKS = {
     f"{name}, {method}": functools.partial(check_training, wrap, method)
     for name, wrap in {"DDP": nn.parallel.DistributedDataParallel, "FSDP2": with_fsdp}.items()
     for method in (None, "ring", "ulysses")
+    if name == "DDP" or hasattr(torch.cpu.Stream, "record_event")  # torch 2.6's FSDP2 does not run on a CPU
 }
