@@ -14,7 +14,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DANYATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
 # Empty if the system has GoogleTest.
 FETCHED_GTEST := $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || echo $(BUILD)/googletest)
-SOURCES = $(shell find examples include src python tests -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
+SOURCES = $(shell find examples include src python tests tools -regex '.*\.[ch]\(pp\)*' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: build demo sanitize test test-cpp test-python test-mindspore test-packaging lint lint-python lint-cpp configure-tests
 .NOTPARALLEL:

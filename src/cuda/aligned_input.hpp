@@ -29,6 +29,7 @@ class AlignedInput {
   /// Enqueues the copy, if there is one.
   void fill(Launcher& launcher) const;
 
+  bool copied() const { return copied_; }
   kernels::View view() const { return view_of(aligned_); }
   const Tensor& tensor() const { return aligned_; }
 

@@ -244,6 +244,7 @@ struct BackwardParams {
   BackwardBuffers buffers;
   Quantised quantised;
   const float* key_centres;
+  bool statistics_wait;  // whether they are made from what the call's earlier kernels write
 };
 
 struct TmaBackwardParams : BackwardParams {

@@ -30,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(4 * kStatisticsRows)
     return reinterpret_cast<const uint4*>(
         row_of<Bits<Config::element>>(view, matrix / sizes.heads, matrix % sizes.heads, query));
   };
-  ptx::follow_previous_kernel();
+  ptx::let_next_kernel_start();
+  if (params.statistics_wait) ptx::await_previous_kernel();
 
   float lse = params.lse[at];
   float residual = params.lse_residual != nullptr ? params.lse_residual[at] : 0.f;
@@ -57,6 +58,8 @@ extern "C" __global__ void __launch_bounds__(4 * kStatisticsRows)
   if (buffers.row_sums != nullptr) clear<float>(buffers.row_sums, buffers.summed_queries);
   clear<int>(buffers.counters, buffers.counter_count);
   clear<float>(params.grad_mask.data, params.grad_mask_size);
+  // Otherwise it runs beside the mask's kernels, and must only outlast them.
+  if (blockIdx.x == gridDim.x - 1) ptx::await_previous_kernel();
 }
 
 }  // namespace anyattn::kernels

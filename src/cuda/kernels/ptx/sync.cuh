@@ -51,13 +51,16 @@ DEVICE void set_registers() {
   if constexpr (To < From) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(To));
 }
 
-/// Kernels of one call overlap their start with the end of the one before. Every thread calls one of these two before
-/// it first touches global memory. The second also lets the next kernel start.
+/// Kernels of one call overlap their start with the end of the one before. Each must await that one before it touches
+/// what the call's earlier kernels write, and in any case before it ends.
 DEVICE void await_previous_kernel() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
-DEVICE void follow_previous_kernel() {
+DEVICE void let_next_kernel_start() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+DEVICE void follow_previous_kernel() {
+  let_next_kernel_start();
   await_previous_kernel();
 }
 
