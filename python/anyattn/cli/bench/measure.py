@@ -130,7 +130,7 @@ def _fill(rows: Sequence[Row], inputs: Inputs, checker: Checker, settings: Setti
             return Measurement("refuses")
         except torch.OutOfMemoryError:
             return Measurement("no memory")
-        except (RuntimeError, ValueError) as error:
+        except Exception as error:  # other packages have exceptions of their own
             return Measurement("fails", str(error))
         if verdict.ok or row is None:  # we claim no speed for a wrong result
             timers[name] = timer
