@@ -33,12 +33,11 @@ void ForwardCall::enqueue(Launcher& launcher) const {
                                     .lse = tensors_.lse,
                                     .lse_residual = tensors_.lse_residual,
                                     .scoring = inputs_.mask.scoring(),
-                                    .jobs = unsigned(problem_.batch * problem_.heads * plan_.query_tiles),
                                     .query_tiles = kernels::Divisor(plan_.query_tiles),
                                     .heads = kernels::Divisor(problem_.heads),
                                     .quantised = inputs_.quantised.params(),
                                     .centres = inputs_.centres.centres()},
-                                   {unsigned(plan_.whole_jobs), kernels::Divisor(plan_.tiling.shares)}};
+                                   plan_.tickets};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
     params.query_map = tensor_map(query, tiling.tile_queries, tiling.tma_swizzle);

@@ -83,7 +83,9 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
   const int64_t jobs = problem.batch * problem.heads * query_tiles;
   const int64_t rest = jobs % card.multiprocessors;
-  return {tiling, geometry(jobs + rest * (tiling.shares - 1), tiling, card), query_tiles, jobs - rest};
+  const kernels::Tickets tickets{unsigned(jobs + rest * (tiling.shares - 1)), unsigned(jobs - rest),
+                                 kernels::Divisor(tiling.shares)};
+  return {tiling, geometry(tickets.count, tiling, card), query_tiles, tickets};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {

@@ -43,7 +43,7 @@ struct ForwardPlan {
   Tiling tiling;
   Geometry geometry;
   int64_t query_tiles;
-  int64_t whole_jobs;  // those before the last wave
+  kernels::Tickets tickets;
 };
 
 struct BackwardPlan {

@@ -3,7 +3,6 @@
 // Each job keeps a counter that says down to which query it and all earlier jobs have added, and waits on that of the
 // job before. Jobs are drawn in order, so the one waited for is always running. Going from the last query to the first,
 // a job under a band or among packed sequences starts with queries that no earlier job has, and need not wait there.
-
 #pragma once
 
 #include "backward_job.cuh"

@@ -163,7 +163,6 @@ struct ForwardParams {
   float* lse;
   float* lse_residual;
   Scoring scoring;
-  unsigned jobs;
   Divisor query_tiles, heads;
   Quantised quantised;
   Centres centres;
@@ -172,11 +171,12 @@ struct ForwardParams {
 /// A persistent block takes every gridDim.x-th ticket. The first `whole_jobs` jobs have one ticket each. Those of the
 /// last wave have `shares`, whose blocks share out the job's warpgroups.
 struct Tickets {
-  unsigned whole_jobs;
+  unsigned count, whole_jobs;
   Divisor shares;
 
   unsigned job(unsigned ticket) const {
-    return ticket < whole_jobs ? ticket : whole_jobs + shares.quotient(ticket - whole_jobs);
+    const unsigned whole = ticket < whole_jobs ? ticket : whole_jobs;
+    return whole + shares.quotient(ticket - whole);
   }
   bool includes(unsigned ticket, int warpgroup) const {
     return ticket < whole_jobs || shares.remainder(ticket - whole_jobs) == shares.remainder(warpgroup);

@@ -69,7 +69,7 @@ struct Forward {
       tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes + more_bytes), batch, head, token);
       at.advance();
     };
-    for (u32 ticket = blockIdx.x; params.tickets.job(ticket) < params.jobs; ticket += gridDim.x) {
+    for (u32 ticket = blockIdx.x; ticket < params.tickets.count; ticket += gridDim.x) {
       const Job job(params.tickets.job(ticket), params);
       const auto walk = job.mask(params).key_walk(job.first_query);
       const int key_head = job.key_head(params);
@@ -106,7 +106,7 @@ struct Forward {
         : params_(params), shared_(shared), warpgroup_(warpgroup), turns_(warpgroup) {}
 
     DEVICE void run() {
-      for (u32 ticket = blockIdx.x; params_.tickets.job(ticket) < params_.jobs; ticket += gridDim.x) {
+      for (u32 ticket = blockIdx.x; ticket < params_.tickets.count; ticket += gridDim.x) {
         const Job job(params_.tickets.job(ticket), params_);
         if (!params_.tickets.includes(ticket, warpgroup_)) return stand_by(job);
         Output output{};
@@ -181,7 +181,9 @@ struct Forward {
       };
       const auto needs_mask = [&](const Visit& visit) { return any_lane(Job::needs_mask(visit, common)); };
       const auto careful_step = [&](bool masked) {
-        job.weigh(scores, softmax, shrink, params_, first_row(), walk[position].tile, masked);
+        // Opaque, or the entry's address is kept in registers for this.
+        const int tile = walk[Config::key_mask ? ptx::opaque(position) : position].tile;
+        job.weigh(scores, softmax, shrink, params_, first_row(), tile, masked);
       };
 
       // The first tile sets the reference.
@@ -198,7 +200,7 @@ struct Forward {
       // Each later tile's quick step starts beside the product of the tile before with its values.
 #pragma unroll 1
       while (++position < end) {
-        const Visit visit = walk[position];
+        const Visit visit = walk[position];  // early, to hide the load
         shared_.key_ring.wait_full(key_at_);
         turns_.wait();
         start_scores();
