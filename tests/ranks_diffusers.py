@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import functools
-import re
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,10 +16,10 @@ from diffusers import (  # noqa: F401 (imported before the ranks fork)
 import anyattn
 from anyattn.cli.bench.models.architectures import ARCHITECTURES
 from anyattn.integrations.diffusers import register, switch
+from manual import run_samples
 from ranks import run_checks
 from whole_models import Reference, results
 
-MANUAL = Path(__file__).parents[1] / "docs" / "distributed.md"
 CASES = {
     2: {
         "wan in a ring": ("wan", 8, {"ring_degree": 2}),
@@ -96,9 +94,7 @@ def check_manual():
     transformer, inputs = build("wan", 8)
     reference, target = copy.deepcopy(transformer), torch.randn_like(inputs["hidden_states"])
     torch.nn.functional.mse_loss(reference(**inputs).sample, target).backward()
-    names = {"transformer": transformer, "inputs": inputs, "target": target}
-    for sample in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL):
-        exec(sample, names)
+    names = run_samples("docs/distributed.md", {"transformer": transformer, "inputs": inputs, "target": target})
     assert names["output"].shape == names["query"].shape
     ours, wanted = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (transformer, reference))
     assert (ours - wanted).norm() < 1e-5 * wanted.norm()

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -123,18 +122,3 @@ def test_ascend_keeps_its_own_kernel(monkeypatch):
     with pytest.warns(UserWarning, match="as it is on Ascend"):
         assert not enable_mindone()
     assert getattr(Attention, NAME).__module__ == Attention.__module__
-
-
-def test_the_samples_of_the_manual_run(tmp_path, monkeypatch):
-    manual = Path(__file__).parent.parent / "docs" / "mindspore.md"
-    samples = re.findall(r"```python\n(.*?)```", manual.read_text(), re.DOTALL)
-    (tmp_path / "samples.py").write_text("\n".join(samples))  # the graph compiler reads source files
-    monkeypatch.syspath_prepend(tmp_path)
-    sys.modules.pop("samples", None)
-    module = importlib.import_module("samples")
-    assert [gradient.shape for gradient in module.gradients] == [
-        module.query.shape,
-        module.key.shape,
-        module.value.shape,
-    ]
-    assert np.isfinite(array(module.output)).all()

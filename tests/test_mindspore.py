@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 ms = pytest.importorskip("mindspore", reason="needs MindSpore: run make test-mindspore")
 
 from anyattn.mindspore import attention  # noqa: E402
+from manual import check_reference, run_samples  # noqa: E402
 from mindspore_exactness import BothWays, Layer, array, check_exact, mode, plain_results, randn, tensor  # noqa: E402, F401
 
 pytestmark = pytest.mark.usefixtures("mode")
@@ -213,3 +215,13 @@ assert peaks[1] - peaks[0] < 100 * 1024, peaks
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_manual(monkeypatch):
+    check_reference(sys.modules["anyattn.mindspore"])
+    pytest.importorskip("mindone")
+    module = types.ModuleType("samples")
+    monkeypatch.setitem(sys.modules, "samples", module)  # the graph compiler looks a function's globals up there
+    names = run_samples("docs/mindspore.md", vars(module))
+    assert [gradient.shape for gradient in names["gradients"]] == [names[it].shape for it in ("query", "key", "value")]
+    assert np.isfinite(array(names["output"])).all()
