@@ -17,6 +17,8 @@ from anyattn.cli.bench import check, timing
 from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, Case, make_call, make_inputs
 from anyattn.cli.bench.check import NAMES, Checker
 from anyattn.cli.bench.memory import peak_bytes
+from anyattn.cli.bench.packages import PACKAGES
+from anyattn.cli.bench.peers import PEERS
 from anyattn.cli.bench.precompile import Job, compile_all
 from anyattn.cli.bench.timing import GraphTimer, median_seconds
 from rigs import needs_vnni
@@ -180,6 +182,15 @@ def test_other_packages_are_checked_or_say_why_they_did_not_run(tmp_path, monkey
     forward, training = (row["candidates"] for row in json.loads((tmp_path / "b.json").read_text())["rows"])
     assert (forward["sage"]["status"], training["sage"]["status"]) == ("ok", "refuses")
     assert "not installed" in forward["flash4"]["detail"]
+
+
+def test_the_plot_takes_every_peer(tmp_path, monkeypatch):
+    for name in PACKAGES:
+        monkeypatch.setitem(PACKAGES, name, lambda: exact)
+    plot, options = tmp_path / "b.svg", ["--dtypes", "fp32", "--passes", "forward", "--peers", *PEERS, *PACKAGES]
+    assert main([*TINY, *options, "--plot", str(plot)]) == 0
+    for label in (*(f"torch {name}" for name in PEERS), *PACKAGES):
+        assert f"<!-- {label} -->" in plot.read_text()
 
 
 def test_command_names_the_back_end_that_served(tmp_path):

@@ -8,9 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from anyattn.cli.bench.measure import OURS, Row
+from anyattn.cli.bench.peers import PEERS
 from anyattn.cli.bench.report import group, rival
 
-_COLOURS = {OURS: "#d55e00", "cudnn": "#0072b2", "flash": "#56b4e9", "efficient": "#009e73", "math": "#b0b0b0"}
+_COLOURS = {
+    OURS: "#d55e00", "cudnn": "#0072b2", "flash": "#56b4e9", "efficient": "#009e73", "math": "#b0b0b0",
+    "flash4": "#cc79a7", "sage": "#e69f00", "flex": "#505050",
+}  # fmt: skip
 
 
 def write_plot(path: Path, rows: Sequence[Row], caption: str, on_gpu: bool) -> None:
@@ -26,7 +30,7 @@ def write_plot(path: Path, rows: Sequence[Row], caption: str, on_gpu: bool) -> N
         _draw(axes, members, names, 1e12 if on_gpu else 1e9)
         axes.set_title(f"{dtype}, {pass_name}", loc="left")
         axes.set_xlabel(f"{'T' if on_gpu else 'G'}FLOP/s; labels give the speed-up over {rival(members)}")
-    handles = [Patch(color=_COLOURS[name], label=name if name == OURS else f"torch {name}") for name in names]
+    handles = [Patch(color=_COLOURS[name], label=f"torch {name}" if name in PEERS else name) for name in names]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(names), frameon=False)
     figure.suptitle(caption, wrap=True)
     figure.savefig(path, dpi=120)
