@@ -42,6 +42,13 @@ def test_the_program_runs_as_it_would_alone(run, program, tmp_path):
     assert not list(tmp_path.glob("anyattn-run-*"))
 
 
+def test_without_fork_and_exec_as_on_windows_it_waits_for_the_program(run):
+    site = "import os; MINE = 1; del os.fork, os.register_at_fork, os.execve"
+    result = run("train.py", "two words", train=PLAIN, sitecustomize=site)
+    assert result.stdout == "__main__ ['two words'] False 1\n"
+    assert (result.returncode, result.stderr) == (7, "anyattn: attention calls: none arrived\n")
+
+
 def test_a_signal_ends_the_program_itself(run):
     result = run("--quiet", "train.py", train="import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
     assert (result.returncode, result.stderr) == (-signal.SIGTERM, "")

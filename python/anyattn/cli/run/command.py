@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -34,13 +36,18 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 
 def run(arguments: argparse.Namespace) -> NoReturn:
     command = _command(arguments.program, arguments.module)
+    replaces = hasattr(os, "fork")  # Windows' exec returns to the shell at once, and splits arguments at spaces
+    program = os.getpid() if replaces else None
     settings = Settings(
-        arguments.precision, arguments.backend, arguments.centre_keys, arguments.provide, arguments.quiet, os.getpid()
+        arguments.precision, arguments.backend, arguments.centre_keys, arguments.provide, arguments.quiet, program
     )
     path = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))
     environment = {**os.environ, VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
     try:
-        os.execve(command[0], command, environment)
+        if replaces:
+            os.execve(command[0], command, environment)
+        signal.signal(signal.SIGINT, lambda *_: None)  # the console interrupts the program too
+        sys.exit(subprocess.call(command, env=environment))
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
 

@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     centre_keys: bool
     packages: list[str]
     quiet: bool
-    program: int  # its process ID
+    program: int | None  # its process ID, where that is known
 
 
 def start() -> None:
@@ -45,7 +45,7 @@ def start() -> None:
 class _Report:
     """The outermost Python process makes a file, those under it add their calls, and it prints the sum."""
 
-    def __init__(self, program: int) -> None:
+    def __init__(self, program: int | None) -> None:
         if _REPORT_VARIABLE not in os.environ:
             path = ""
             with contextlib.suppress(OSError):  # without the file, each process prints its own line
@@ -55,7 +55,8 @@ class _Report:
         self._outermost, self._path = json.loads(os.environ[_REPORT_VARIABLE])
         self._program = program
         self._reported = _stats.totals()
-        os.register_at_fork(after_in_child=self._take_calls)  # those of the parent are the parent's to report
+        if hasattr(os, "fork"):
+            os.register_at_fork(after_in_child=self._take_calls)  # those of the parent are the parent's to report
 
     def follow_multiprocessing(self) -> None:
         """Its forked processes skip atexit."""
@@ -66,7 +67,7 @@ class _Report:
         calls = self._take_calls()
         if os.getpid() == self._outermost:
             processes = [calls, *self._collect()]
-            if any(processes) or os.getpid() == self._program:  # a shell script may start many idle ones
+            if any(processes) or self._program in (os.getpid(), None):  # a shell script may start many idle ones
                 _print(processes)
         elif calls:
             self._hand_in(calls)
@@ -85,10 +86,12 @@ class _Report:
     def _collect(self) -> list[Counter[str]]:
         try:
             with open(self._path) as file:
-                os.unlink(self._path)
-                return [Counter(json.loads(line)) for line in file]
+                lines = file.readlines()
         except OSError:
             return []
+        with contextlib.suppress(OSError):  # Windows refuses while any process has it open
+            os.unlink(self._path)
+        return [Counter(json.loads(line)) for line in lines]
 
 
 def _print(processes: list[Counter[str]]) -> None:
