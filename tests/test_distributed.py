@@ -38,7 +38,10 @@ def test_two_ranks_on_one_gpu(tmp_path):
 
 @pytest.mark.parametrize(
     ("groups", "error", "message"),
-    [({}, ValueError, "neither ring nor ulysses"), ({"ring": 2}, TypeError, "ring is 2; it must be a process group")],
+    [
+        ({}, ValueError, "neither.*init_process_group"),
+        ({"ring": 2}, TypeError, "ring is 2; it must be a process group"),
+    ],
 )
 def test_a_group_is_needed(groups, error, message):
     with pytest.raises(error, match=message):

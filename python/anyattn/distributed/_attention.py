@@ -51,7 +51,8 @@ def attention(
         ulysses: The group that trades tokens for heads. With both, they are the two axes of one mesh.
     """
     if ring is None and ulysses is None:
-        raise ValueError("neither ring nor ulysses is given; pass a process group, as in ring=dist.group.WORLD")
+        when = "" if dist.is_initialized() else ", which is None until dist.init_process_group has run"
+        raise ValueError(f"neither ring nor ulysses is given; pass a process group, as in ring=dist.group.WORLD{when}")
     ring, ulysses = _read_group("ring", ring), _read_group("ulysses", ulysses)
     call, lengths = agree(ring, ulysses, query, key, value, attn_mask, dropout_p, is_causal, **options)
     if ulysses is not None and (copies := key_head_copies(call.query.shape[1], call.key.shape[1], ulysses.size())) > 1:
