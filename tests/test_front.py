@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import anyattn
-from anyattn import _explain, _libraries
+from anyattn import _arguments, _explain, _libraries
 from exactness import assert_exact
 
 TORCH_SDPA = functional.scaled_dot_product_attention
@@ -59,7 +59,7 @@ def test_explain_tells_where_the_call_then_runs(dtype, options, backend, reason,
 
 
 def test_explain_takes_the_arguments_of_attention():
-    assert inspect.signature(_explain._first_call).parameters == inspect.signature(anyattn.attention).parameters
+    assert inspect.signature(_arguments.first_call).parameters == inspect.signature(anyattn.attention).parameters
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

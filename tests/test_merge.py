@@ -7,7 +7,7 @@ import torch
 
 import anyattn
 from anyattn import _dispatch
-from anyattn._explain import _first_call
+from anyattn._arguments import first_call
 from exactness import assert_exact
 from rigs import CPU, HOPPER, MMA, MMA_FLOAT32, on
 
@@ -39,7 +39,7 @@ def test_the_backward_of_each_part_takes_the_merged_results(rig):
     query, key, value = inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 70, 256)]
     grad_output = rig.randn(1, 2, 70, 64)
     halves = zip(key.chunk(2, 2), value.chunk(2, 2), strict=True)
-    calls = [_first_call(query, *half, backend=rig.backend) for half in halves]
+    calls = [first_call(query, *half, backend=rig.backend) for half in halves]
     with torch.no_grad():
         output, lse = attend_in_parts(128, 128)(*inputs, None, return_lse=True, backend=rig.backend)
         merged = output, torch.stack((lse, torch.zeros_like(lse)))

@@ -83,6 +83,32 @@ def read_arguments(
     return split_into_calls(query, key, value, mask, options, enable_gqa)
 
 
+def first_call(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    precision: str | None = None,
+    centre_keys: bool = False,
+    deterministic: bool | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Call:
+    """Takes the arguments of `attention`. If that makes several calls, they all have the plan of this one."""
+    calls, _ = read_arguments(
+        query, key, value, attn_mask, dropout_p, is_causal,
+        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
+    )  # fmt: skip
+    return calls[0]
+
+
 def is_causal_bias(mask: object) -> bool:
     # Importing that module takes seconds, and no such mask can exist before something else has.
     module = sys.modules.get("torch.nn.attention.bias")

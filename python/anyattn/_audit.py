@@ -11,8 +11,8 @@ import torch
 from torch.nn import Module, functional
 
 from . import _attention, _routing
+from ._arguments import first_call
 from ._call import Call
-from ._explain import _first_call
 from ._trial import Errors, Trial, can_try, unobserved
 
 _NO_MODULE = "(no module)"
@@ -93,7 +93,7 @@ def audit(model: Module | None = None, *, samples: int = 3) -> Iterator[Audit]:
         if not watcher.forwarding.seen:  # under `enable`, it has been
             with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # torch takes more than anyattn
                 with unobserved():
-                    call = _first_call(*arguments, **options)
+                    call = first_call(*arguments, **options)
                 watcher(call)
         return output
 

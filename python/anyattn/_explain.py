@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from . import _native
-from ._arguments import read_arguments
-from ._call import Call
+from ._arguments import first_call
 from ._libraries import locate_nvrtc
 from ._stats import BACKEND_NAMES, PRECISION_NAMES
 
@@ -31,41 +28,16 @@ def explain(*arguments: Any, **options: Any) -> Plan:
 
 def explain_for(architecture: int, *arguments: Any, **options: Any) -> Plan:
     """`explain` for a kind of card (90 for sm_90; 0 for the tensors' own), with CPU or meta tensors as stand-ins."""
-    backend, precision, reasons = _native.explain(_first_call(*arguments, **options), architecture)
+    backend, precision, reasons = _native.explain(first_call(*arguments, **options), architecture)
     return Plan(BACKEND_NAMES[backend], PRECISION_NAMES[precision], tuple(reasons.splitlines()))
 
 
 def compile_for(architecture: int, *arguments: Any, **options: Any) -> str:
     """Compiles the kernels that `explain_for` plans (the backward's if an input requires grad); gives the report."""
     locate_nvrtc()
-    return _native.compile(_first_call(*arguments, **options), architecture)
+    return _native.compile(first_call(*arguments, **options), architecture)
 
 
 def cpu_targets() -> list[str]:
     """The instruction sets that the `cpu` back end can use on this machine, best first."""
     return _native.cpu_targets().split()
-
-
-def _first_call(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    precision: str | None = None,
-    centre_keys: bool = False,
-    deterministic: bool | None = None,
-    window: tuple[int, int] | None = None,
-    softcap: float | None = None,
-    return_lse: bool = False,
-    backend: str | None = None,
-) -> Call:
-    calls, _ = read_arguments(
-        query, key, value, attn_mask, dropout_p, is_causal,
-        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
-    )  # fmt: skip
-    return calls[0]

@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn import _native
-from anyattn._arguments import check_tensor
+from anyattn._arguments import check_tensor, first_call
 from anyattn._call import Call
-from anyattn._explain import _first_call
 from anyattn._layout import compact
 from anyattn._stats import BACKEND_NAMES, PRECISION_NAMES
 
@@ -61,7 +60,7 @@ def _read(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *argum
             )
         if mask.ndim > 0 and mask.shape[-1] not in (1, key.shape[2]):
             raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must cover this rank's {key.shape[2]} keys")
-    call = _first_call(query, key, value, mask, *arguments, **options)
+    call = first_call(query, key, value, mask, *arguments, **options)
     _native.plan(_with_tokens(call))
     if call.options.dropout:
         raise NotImplementedError(f"dropout_p is {call.options.dropout}, but there is no dropout across ranks")
