@@ -33,7 +33,7 @@ ERRORS = [
         "query is a nested",
     ),
     ({"attn_mask": True}, TypeError, "attn_mask is a bool"),
-    ({"attn_mask": torch.zeros(5, 6, dtype=torch.uint8)}, ValueError, "attn_mask is torch.uint8; cast"),
+    ({"attn_mask": torch.zeros(5, 6, dtype=torch.uint8)}, ValueError, "attn_mask is torch.uint8; cast it to bool"),
     ({"attn_mask": torch.zeros(5, 6).half()}, ValueError, "attn_mask is float16; cast"),
     ({"attn_mask": torch.zeros(5, 6, device="meta")}, ValueError, "attn_mask is on .* move"),
     ({"attn_mask": torch.zeros(2, 6)}, ValueError, r"attn_mask has shape \(2, 6\), which does not broadcast"),

@@ -9,6 +9,7 @@
 #include <bit>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace anyattn::python {
 
@@ -93,8 +94,10 @@ anyattn_dtype read_dtype(const char* name, nb::handle tensor) {
   for (const DTypeName& known : kDTypes) {
     if (dtype.is(nb::getattr(torch.module, known.name))) return known.id;
   }
-  throw std::invalid_argument(std::string(name) + " is " + nb::str(dtype).c_str() +
-                              "; cast it to float16, bfloat16, float32 or float64 (a mask may also be bool)");
+  const char* remedy = std::string_view(name) == "attn_mask"
+                           ? "; cast it to bool if 1 marks a key to keep. A floating-point mask is added to the scores"
+                           : "; cast it to float16, bfloat16, float32 or float64";
+  throw std::invalid_argument(std::string(name) + " is " + nb::str(dtype).c_str() + remedy);
 }
 
 void read_through_methods(const char* name, nb::handle tensor, bool needs_data, anyattn_tensor& result) {

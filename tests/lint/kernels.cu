@@ -64,7 +64,7 @@ struct Config {
   static constexpr bool one_key_tile = false, turns = true, lean = true;
   static constexpr bool query_in_registers = true, keys_in_registers = true, values_in_registers = false;
   static constexpr int swizzle = 64, query_stages = 2, job_stages = 1, early_eighths = 4, ordered_parts = 4;
-  static constexpr int warps = 4, blocks = 1, slices = 1, stages = 1, team = 1;
+  static constexpr int warps = 4, blocks = 1, slices = 1, stages = 1, team = 1, team_bytes = 0;
 };
 struct MmaForwardConfig : Config {
   static constexpr int shared_bytes = 46080;

@@ -150,9 +150,9 @@ class Tiles {
     constexpr int kFewestTeams = 4;
     tiling.team = std::max(std::min(tuning_.largest_team, resident_blocks(tiling, card) / kFewestTeams), 1);
     while (slices_ % tiling.team != 0) --tiling.team;
-    tiling.kernel.define("team", tiling.team);
     // Each member's P and dS, for two rounds.
     if (slices_ > 1) tiling.team_bytes = 2 * tiling.team * 2 * tuning_.keys * tuning_.queries * element_bytes_;
+    tiling.kernel.define("team", tiling.team).define("team_bytes", tiling.team_bytes);
   }
 
  private:

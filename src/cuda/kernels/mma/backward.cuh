@@ -107,6 +107,7 @@ class Backward {
                                const Team<Config::team, Block::kThreads, Weights>& team) {
     constexpr int kSlices = Config::slices;
     constexpr int kTeam = Config::team;
+    static_assert(2 * kTeam * Block::kThreads * sizeof(Weights) == Config::team_bytes);
     const int steps = block.job().steps;
     const int member = block.slice() % kTeam;
     const auto load = [&](u32 item, int stage, bool /*wanted*/) {
