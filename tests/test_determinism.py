@@ -66,9 +66,12 @@ def test_grouped_heads_under_a_window(rig):
 
 @on_each_backend
 def test_key_mask_with_hidden_tiles(rig):
-    keep = rig.keep(1, 1, 1, 900)
+    keep = rig.keep(1, 1, 1, 1100)
     keep[..., :130] = keep[..., 300:700] = False
-    check_repeatable(rig, rig.inputs(1, rig.size(gpu=24, cpu=1), 300, 900), keep)
+    inputs = rig.inputs(1, rig.size(gpu=24, cpu=1), rig.size(gpu=1200, cpu=300), 1100)
+    check_repeatable(rig, inputs, keep)
+    if rig.device == "cuda":
+        check_repeatable(rig, inputs, keep, is_causal=True)
 
 
 @on_each_backend

@@ -36,8 +36,7 @@ struct BackwardJob {
 
     const auto tile = job.mask(params).key_tile(job.first_key);
     job.partial = int(tile.partial);
-    // The only tile must run, as nothing else writes dQ. In deterministic mode, skipping would hold up the next tile.
-    if (tile.hidden && !Config::one_key_tile && !Config::deterministic) return job;
+    if (tile.hidden && !Config::one_key_tile) return job;  // the only tile must run, as nothing else writes dQ
 
     job.walk = job.mask(params).query_walk(job.first_key);
     const u32 tiles = job.walk.end - job.walk.first;

@@ -105,6 +105,12 @@ class Mask {
     return {false, first_key + Config::tile_keys > scoring_.sizes.keys};
   }
 
+  /// The last tile before this one that a key mask leaves visible; -1 if there is none.
+  DEVICE int key_tile_before(int first_key) const {
+    const auto tiles = walk<Config::key_mask, Config::tile_keys>({0, first_key}, 0);
+    return tiles.first == tiles.end ? -1 : tiles[tiles.end - 1].tile;
+  }
+
   /// The keys that position lets all of 16 queries see.
   DEVICE Span common_keys(int first_query) const { return {keys_of(first_query + 15).first, keys_of(first_query).end}; }
 

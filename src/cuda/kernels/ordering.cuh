@@ -18,16 +18,22 @@ class Ordering {
 
   DEVICE Ordering(const BackwardJob<Config>& job, int part, const BackwardParams& params) {
     if constexpr (kActive) {
-      const i64 unit = i64(job.matrix(params)) * params.schedule.key_tiles + job.first_key / Config::tile_keys;
+      const Mask<Config> mask = job.mask(params);
+      const int tile = job.first_key / Config::tile_keys;
+      const int before = mask.key_tile_before(job.first_key);
+      const i64 unit = i64(job.matrix(params)) * params.schedule.key_tiles + tile;
       counter_ = params.buffers.counters + 1 + unit * Config::ordered_parts + part;
-      free_from_ = job.first_key == 0 ? 0 : job.mask(params).queries_of(job.first_key - 1).end;
+      if constexpr (Config::key_mask) tiles_back_ = tile - before;
+      const bool waits = before >= 0 && !mask.key_tile(job.first_key).hidden;
+      free_from_ = waits ? mask.queries_of((before + 1) * Config::tile_keys - 1).end : 0;
     }
   }
 
   /// Starts the read that `wait` would need, so that other work can hide its latency. It needs no fence, as only
   /// additions depend on it, and no cache holds those.
   DEVICE void look_ahead(int query) {
-    if (kActive && query < free_from_) free_from_ = kAll - ptx::load_relaxed(counter_ - Config::ordered_parts);
+    if (kActive && query < free_from_)
+      free_from_ = kAll - ptx::load_relaxed(counter_ - tiles_back_ * Config::ordered_parts);
   }
 
   /// Before adding to the tile that starts at `query`.
@@ -57,7 +63,8 @@ class Ordering {
  private:
   static constexpr int kAll = 1 << 30;  // counters start at 0, which stands for a query past the last
   int* counter_ = nullptr;
-  int free_from_ = 0;  // earlier jobs have no more to add to the queries from here on
+  int tiles_back_ = 1;  // to the job before, past those that a key mask hides
+  int free_from_ = 0;   // earlier jobs have no more to add to the queries from here on
 };
 
 }  // namespace anyattn::kernels

@@ -82,7 +82,6 @@ class Backward {
       if (kLate && step > 0 && first_half) block.add_grad_query(step - 1, 0);
       block.add_scores(scores, stage);
       pipeline.load_next();
-      if (kArchitecture < 80 && Config::stages == 1 && step + 1 < steps) block.prefetch_queries(step + 1);
       if (Config::dense_mask && step == 0) block.remove_nans(0);
       block.pass_turn(step - 1 - int(kLate));
       block.add_sums(sums, block.differentiate(scores, grad_scores, step, stage), stage);

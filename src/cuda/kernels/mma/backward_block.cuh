@@ -98,17 +98,6 @@ class BackwardBlock {
     }
   }
 
-  /// Before sm_80 a load stalls its thread, so it should at least find its data in L1.
-  DEVICE void prefetch_queries(int step) const {
-    const Span queries{job_.first_query(step), params_.scoring.sizes.queries};
-    shared_.query[0].template prefetch<kThreads>(params_.query, {job_.batch, job_.head, queries, key_channels(0)});
-    shared_.grad_output[0].template prefetch<kThreads>(params_.grad_output,
-                                                       {job_.batch, job_.head, queries, value_channels(0)});
-    if (threadIdx.x < ceil_div(sizeof(RowStatistics), kSectorBytes))
-      ptx::prefetch_to_l1(reinterpret_cast<const char*>(job_.statistics(queries.first, params_)) +
-                          kSectorBytes * threadIdx.x);
-  }
-
   /// A dense mask may hide a key from only some queries. Those that see a NaN have it in their lse, so it can go all
   /// the same. Each warp cleans the rows that it owns.
   DEVICE void remove_nans(int stage) const {

@@ -8,8 +8,6 @@
 
 namespace anyattn::kernels::mma {
 
-constexpr int kSectorBytes = 32;
-
 /// Where `wanted`, copies 16 bytes, or writes zeros if the source is not `valid`. Before sm_80 the copy goes through
 /// registers. It then has no branch, so that a tile's loads can all start before the first has arrived.
 DEVICE void start_copy(void* destination, const void* source, bool wanted, bool valid) {
@@ -91,21 +89,6 @@ struct alignas(16) Tile {
   template <int Threads>
   DEVICE void load(const View& view, const Place& place) {
     load<Threads>(view, place, [](int /*token*/) { return true; });
-  }
-
-  /// Brings what `load` will read into L1.
-  template <int Threads>
-  DEVICE static void prefetch(const View& view, const Place& place) {
-    constexpr int kRun = kSectorBytes / size_of(Element);
-    constexpr int kRuns = ceil_div(columns, kRun);
-#pragma unroll
-    for (int first = 0; first < rows * kRuns; first += Threads) {
-      const u32 run = first + ptx::opaque(int(threadIdx.x));
-      const int token = place.tokens.first + int(run / kRuns);
-      const int channel = place.channels.first + int(run % kRuns) * kRun;
-      if (run < rows * kRuns && token < place.tokens.end && channel < place.channels.end)
-        ptx::prefetch_to_l1(row_of<Bits<Element>>(view, place.batch, place.head, token) + channel);
-    }
   }
 
   /// Writes a warp's rows.
