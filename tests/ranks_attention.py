@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
@@ -246,6 +247,10 @@ def one_bad_rank_makes_all_raise(layout):
         attention(*good, ring=dist.group.WORLD, ulysses=dist.group.WORLD)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(layout(query.requires_grad_(), key, value).sum(), query, create_graph=True)
+    output = layout(query, key, value)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode AD"):
+        torch.autograd.grad(output, query, forward_ad.make_dual(*torch.randn(2, *output.shape, dtype=output.dtype)))
+    assert not torch.autograd.grad(layout(query, key, value).sgn().sum(), query)[0].any()  # zeros without memory
     layout.check(CPU, *good)
 
 

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import anyattn
@@ -114,7 +115,7 @@ def test_first_second_and_forward_derivatives_against_differences(options):
         return anyattn.attention(*inputs, **options)
 
     inputs = [*leaves(1, 2, 4, 3, dtype=torch.float64), torch.randn(4, 4, dtype=torch.float64, requires_grad=True)]
-    assert torch.autograd.gradcheck(attend, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradcheck(attend, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(attend, inputs, fast_mode=True)
 
 
@@ -141,6 +142,85 @@ def test_forward_mode_keeps_the_tangent():
         torch.testing.assert_close(forward_ad.unpack_dual(anyattn.attention(*duals)).tangent, wanted[1][0])
         with pytest.raises(NotImplementedError, match="forward-mode"):
             anyattn.attention(*duals, backend="cpu")
+
+
+def tangents_of(backward, directions):
+    with forward_ad.dual_level():
+        return [forward_ad.unpack_dual(result).tangent for result in backward(forward_ad.make_dual(*directions))]
+
+
+def batched(result, inputs, directions):
+    return torch.autograd.grad(result, inputs, directions, retain_graph=True, is_grads_batched=True)
+
+
+def through(transform):
+    def run(result, inputs, directions):
+        return transform(lambda one: torch.autograd.grad(result, inputs, one, retain_graph=True), directions)
+
+    return run
+
+
+# Each transforms only the backward of a result that is already made, along two directions.
+BACKWARD_TRANSFORMS = {
+    "is_grads_batched": batched,
+    "vmap": through(lambda backward, directions: torch.func.vmap(backward)(directions)),
+    "jvp": through(lambda backward, directions: torch.func.jvp(backward, (directions[0],), (directions[1],))[1]),
+    "dual": through(tangents_of),
+    "functionalize": through(lambda backward, directions: torch.func.functionalize(backward)(directions[0])),
+}
+each_route = pytest.mark.parametrize("route", ["shortcut", "general", "lse", "traced"])
+each_backward_transform = pytest.mark.parametrize("transform", BACKWARD_TRANSFORMS.values(), ids=BACKWARD_TRANSFORMS)
+
+
+def attend_by(route):
+    """Gives a fused result, the same from float64, and the leaves that both depend on."""
+    inputs = leaves(2, 2, 9, 8) + ([] if route == "shortcut" else [torch.randn(2, 1, 9, 9, requires_grad=True)])
+    if route == "traced":
+        inputs[0] = torch.nn.Parameter(inputs[0])  # as any subclass
+    result = anyattn.attention(*inputs, return_lse=True)[1] if route == "lse" else anyattn.attention(*inputs)
+    assert anyattn.stats() == {("cpu", "exact"): 1}
+    exact = plain_attention(*(tensor.double() for tensor in inputs))[route == "lse"].float()
+    return result, exact, inputs[:2] + inputs[3:] if route == "lse" else inputs
+
+
+@each_route
+@each_backward_transform
+@pytest.mark.parametrize("scores_in_a_slice", [30, 1000])
+def test_backward_keeps_a_gradients_batch_axis_and_tangent(monkeypatch, route, transform, scores_in_a_slice):
+    monkeypatch.setattr("anyattn._sliced.CPU_SCORES", scores_in_a_slice)
+    result, exact, inputs = attend_by(route)
+    directions = torch.randn(2, *result.shape)
+    torch.testing.assert_close(transform(result, inputs, directions), transform(exact, inputs, directions))
+
+
+@each_route
+def test_a_trace_of_the_backward_alone_replays_it(route):
+    result, exact, inputs = attend_by(route)
+    traced, replayed = torch.randn(2, *result.shape)
+    graph = make_fx(lambda gradient: torch.autograd.grad(result, inputs, gradient))(traced)
+    torch.testing.assert_close(tuple(graph(replayed)), torch.autograd.grad(exact, inputs, replayed))
+
+
+@each_route
+def test_a_gradient_of_zeros_that_has_no_memory(route):
+    result, _, inputs = attend_by(route)
+    for gradient, leaf in zip(torch.autograd.grad(result.sgn().sum(), inputs), inputs, strict=True):
+        assert torch.equal(gradient, torch.zeros_like(leaf))
+
+
+@each_backward_transform
+def test_a_forced_back_end_refuses_a_transformed_backward(transform):
+    inputs = leaves(1, 2, 9, 8)
+    with pytest.raises(NotImplementedError, match="cannot run a backward under"):
+        transform(anyattn.attention(*inputs, backend="cpu"), inputs, torch.randn(2, 1, 2, 9, 8))
+
+
+def test_a_plain_backward_stays_fused_while_other_tensors_have_tangents():
+    inputs, grad_output = leaves(1, 2, 9, 8), torch.randn(1, 2, 9, 8)
+    output = anyattn.attention(*inputs, backend="cpu")
+    with forward_ad.dual_level():
+        gradients = torch.autograd.grad(output, inputs, grad_output)
+    assert_exact(dict(zip(GRADIENTS, gradients, strict=True)), inputs, grad_output)
 
 
 @pytest.mark.parametrize("mapped", range(4))

@@ -5,14 +5,11 @@ from typing import Literal, overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import _autograd, _dispatch, _operators, _shortcut, _sliced
 from ._arguments import read_arguments
 from ._call import Call
 from ._dropout import draw_seed
-
-_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch.jit is being removed
 
 # Set during an audit, and shown each call that is not being compiled.
 observer: Callable[[Call], None] | None = None
@@ -116,23 +113,18 @@ def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | No
         observer(call)
     if _is_plain_eager(call.query, call.key, call.value, call.mask):
         return _autograd.run
-    return _run_transformed if _is_transformed() else _operators.run
+    return _run_transformed if _autograd.is_transformed() else _operators.run
 
 
 def _is_plain_eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """The eager routes write through raw pointers, which anything that watches torch's operators would miss."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_jit_tracing() or _is_transformed():
+    if torch.compiler.is_compiling() or _autograd.is_watched():
         return False
     return type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor)
 
 
-def _is_transformed() -> bool:
-    return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
-
-
 def _run_transformed(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Forward-mode derivatives and torch.func's transforms follow the torch operations of `sliced`."""
-    _autograd.require_sliced(call, "under forward-mode AD or a torch.func transform")
+    _dispatch.require_sliced(call, "under forward-mode AD or a torch.func transform")
     _dispatch.plan(call._replace(options=call.options._replace(backend=_dispatch.SLICED, precision=0)))
     output, lse = _sliced.forward(call, draw_seed(call))
     return output, lse if return_lse else None

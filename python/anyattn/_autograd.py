@@ -5,12 +5,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from . import _dispatch
+from . import _dispatch, _operators
 from ._call import Call
 from ._dropout import draw_seed
 from ._native import NEEDS_BACKWARD
-from ._stats import BACKEND_NAMES
+
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch.jit is being removed
 
 
 def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -27,18 +29,22 @@ def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     return output, lse[0]
 
 
-def backward_backend(call: Call, forward_backend: int) -> int:
-    """Only `sliced` can record its backward for a second derivative."""
-    if not torch.is_grad_enabled():
-        return forward_backend
-    require_sliced(call, "a backward with create_graph=True")
-    return _dispatch.SLICED
+def is_watched() -> bool:
+    """The eager routes write through raw pointers, which anything that watches torch's operators would miss."""
+    return bool(torch._C._len_torch_dispatch_stack() or _is_jit_tracing() or is_transformed())
 
 
-def require_sliced(call: Call, purpose: str) -> None:
-    if call.options.backend not in (0, _dispatch.SLICED):
-        name = BACKEND_NAMES[call.options.backend]
-        raise NotImplementedError(f'backend "{name}" cannot run {purpose}. Leave backend unset to run it in slices')
+def is_transformed() -> bool:
+    return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+
+
+def is_plain_gradient(gradient: Tensor | None) -> bool:
+    """Whether the backward can stay on an eager route. A watcher may have come since the forward."""
+    if torch.is_grad_enabled() or is_watched():
+        return False
+    if gradient is None:
+        return True
+    return type(gradient) is Tensor and torch._C._has_storage(gradient) and not gradient._is_zerotensor()
 
 
 class _Attention(torch.autograd.Function):
@@ -63,7 +69,8 @@ class _Attention(torch.autograd.Function):
         lse, output, seed, query, key, value, mask, query_starts, key_starts = ctx.saved_tensors
         options, backend = ctx.plan
         call = Call(query, key, value, mask, options, query_starts, key_starts)
-        backend = backward_backend(call, backend)
+        if not (is_plain_gradient(grad_output) and is_plain_gradient(grad_lse)):
+            return (*_operators.backward(call, seed, output, lse, grad_output, grad_lse), None, None)
         return (*_dispatch.backward(call, backend, seed, output, lse, grad_output, grad_lse), None, None)
 
 

@@ -20,6 +20,12 @@ def plan(call: Call) -> int:
     return backend
 
 
+def require_sliced(call: Call, purpose: str) -> None:
+    if call.options.backend not in (0, SLICED):
+        name = BACKEND_NAMES[call.options.backend]
+        raise NotImplementedError(f'backend "{name}" cannot run {purpose}. Leave backend unset to run it in slices')
+
+
 def empty_lse(query: Tensor) -> Tensor:
     """Room for the log-sum-exp and, behind it, for what rounding to float32 took from it."""
     batch, heads, queries, _ = query.shape

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _dispatch, _native
-from ._autograd import backward_backend
 from ._call import Call, Options
 from ._dropout import draw_seed
 from ._layout import empty_in_order
@@ -17,11 +17,43 @@ _CALL = (
     "SymInt window_left, SymInt window_right"
 )
 
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_is_batched = getattr(torch._C._functorch, "is_legacy_batchedtensor", _is_wrapped)  # by `is_grads_batched`
+
 
 def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    tensors = call.query, call.key, call.value, call.mask, call.query_starts, call.key_starts
-    output, lse = _forward(draw_seed(call), *tensors, *call.options)
+    output, lse = _forward(draw_seed(call), *_as_arguments(call))
     return output, lse[0] if return_lse else None
+
+
+def backward(
+    call: Call, seed: Tensor | None, output: Tensor, lse: Tensor, grad_output: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The gradients of query, key, value and mask, after a forward by any route."""
+    if purpose := unfused_purpose(grad_output, grad_lse):
+        _dispatch.require_sliced(call, purpose)
+        return _dispatch.backward(call, _dispatch.SLICED, seed, output, lse, grad_output, grad_lse)
+    return (*_backward(seed, output, lse, grad_output, grad_lse, *_as_arguments(call)), None)[:4]
+
+
+def unfused_purpose(*gradients: Tensor | None) -> str | None:
+    """Names a backward that only `sliced` can run, as autograd or a transform must follow its operations."""
+    if torch.is_grad_enabled():
+        return "a backward with create_graph=True"
+    if torch.compiler.is_compiling():
+        return None
+    for gradient in gradients:
+        if gradient is not None and (_is_batched(gradient) or _is_wrapped(gradient) or _has_tangent(gradient)):
+            return "a backward under is_grads_batched, forward-mode AD or a torch.func transform"
+    return None
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _as_arguments(call: Call) -> tuple[Any, ...]:
+    return call.query, call.key, call.value, call.mask, call.query_starts, call.key_starts, *call.options
 
 
 def _as_call(*arguments: Any) -> Call:
@@ -79,13 +111,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     lse, output, seed, *tensors = ctx.saved_tensors
-    gradients: list[Tensor | None]
-    if torch.is_grad_enabled():
-        call = _as_call(*tensors, *ctx.options)
-        gradients = [*_dispatch.backward(call, backward_backend(call, 0), seed, output, lse, grad_output, grad_lse)]
-    else:
-        gradients = [*_backward(seed, output, lse, grad_output, grad_lse, *tensors, *ctx.options), None]
-    return (None, *gradients[:4], None, None, *[None] * len(ctx.options))
+    gradients = backward(_as_call(*tensors, *ctx.options), seed, output, lse, grad_output, grad_lse)
+    return (None, *gradients, None, None, *[None] * len(ctx.options))
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

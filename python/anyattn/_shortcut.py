@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dispatch, _native
-from ._autograd import backward_backend, direct_apply
+from . import _dispatch, _native, _operators
+from ._autograd import direct_apply, is_plain_gradient
 from ._call import Call, Options, read_backend, read_precision
 from ._libraries import locate_nvrtc
 from ._stats import BACKEND_NAMES, PRECISION_NAMES, count
@@ -77,8 +77,8 @@ class _FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         lse, output, query, key, value, mask = ctx.saved_tensors
         call = _make_call((query, key, value, mask, ctx.options, None, None))
-        if torch.is_grad_enabled():
-            return _dispatch.backward(call, backward_backend(call, 0), None, output, lse, grad_output, None)
+        if not is_plain_gradient(grad_output):
+            return _operators.backward(call, None, output, lse, grad_output, None)
         return (*_native.backward(call, None, output, lse, grad_output, None, None), None)
 
 

@@ -38,11 +38,8 @@ class _Weights(NamedTuple):
 def forward(call: Call, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     """Gives the output and the log-sum-exp."""
     query, value = call.query, call.value
-    # Adding the empty sums gives the results whatever axis or tangent vmap or jvp has put on an input.
-    zero = sum((tensor[:0].sum(dtype=query.dtype) for tensor in call[:4] if isinstance(tensor, Tensor)), start=0)
-    assert isinstance(zero, Tensor)
-    layout = empty_in_order(query.to("meta"), value.shape[3])
-    output = zero.new_empty_strided(layout.shape, layout.stride()).copy_(zero)
+    zero = _zero_from(query, call.key, value, call.mask)
+    output = _filled_in_order(zero, query, value.shape[3])
     lse = zero.new_full(query.shape[:3], -math.inf, dtype=torch.float32) + zero.float()
     with _without_autocast(query):
         for part in _slices(call):
@@ -66,24 +63,25 @@ def backward(
     """
     query, key, value, mask, options, _, _ = call
     wide = _wide_dtype(query)
-    grad_query = empty_in_order(query, query.shape[3]).zero_()
-    grad_key, grad_value = key.new_zeros(key.shape, dtype=wide), value.new_zeros(value.shape, dtype=wide)
-    grad_mask = mask.new_zeros(mask.shape, dtype=wide) if mask is not None and options.flags & MASK_GRADIENT else None
+    zero = _zero_from(grad_output, grad_lse)
+    grad_query = _filled_in_order(zero, query, query.shape[3])
+    grad_key, grad_value = zero.new_zeros(key.shape, dtype=wide), zero.new_zeros(value.shape, dtype=wide)
+    grad_mask = zero.new_zeros(mask.shape, dtype=wide) if mask is not None and options.flags & MASK_GRADIENT else None
     # A hidden key has weight 0, which must not meet a NaN in it. A visible NaN has already spoilt the weights.
     finite_key = key.nan_to_num(0.0, 0.0, 0.0)
     with _without_autocast(query):
         for part in _slices(call):
             probabilities, _, hidden, tanh = _weights(call, part)
-            grad_rows, values = _widen(grad_output[part.queries]), _widen(value[part.keys])
+            grad_rows, values = _widen(_cut(grad_output, part.queries)), _widen(value[part.keys])
             kept, grad_scores = probabilities, _times(grad_rows, values.mT)
             if seed is not None:
                 factors = _dropout_factors(call, part, seed)
                 kept, grad_scores = kept * factors, grad_scores * factors
-            grad_value[part.keys].add_(_transposed_times(kept, grad_rows, values.shape[1]))
+            _cut(grad_value, part.keys).add_(_transposed_times(kept, grad_rows, values.shape[1]))
 
             grad_scores = grad_scores - (probabilities * grad_scores).sum(3, keepdim=True)
             if grad_lse is not None:
-                grad_scores += grad_lse[part.queries].unsqueeze(3)
+                grad_scores = grad_scores + _cut(grad_lse, part.queries).unsqueeze(3)
             grad_scores = probabilities * grad_scores
             if grad_mask is not None:
                 target = _mask_part(grad_mask, part)
@@ -92,15 +90,27 @@ def backward(
                 grad_scores = grad_scores * (1 - tanh.square())
                 if hidden is not None:
                     grad_scores = grad_scores.masked_fill(hidden, 0)
-            grad_query[part.queries] = _times(grad_scores, _widen(finite_key[part.keys])) * _scale(call)
+            _cut(grad_query, part.queries).copy_(_times(grad_scores, _widen(finite_key[part.keys])) * _scale(call))
             rows = _widen(query[part.queries])
-            grad_key[part.keys].add_(_transposed_times(grad_scores, rows, values.shape[1]), alpha=_scale(call))
+            _cut(grad_key, part.keys).add_(_transposed_times(grad_scores, rows, values.shape[1]), alpha=_scale(call))
     return (
         grad_query,
-        empty_in_order(key, key.shape[3]).copy_(grad_key),
-        empty_in_order(value, value.shape[3]).copy_(grad_value),
+        _filled_in_order(grad_key, key, key.shape[3]),
+        _filled_in_order(grad_value, value, value.shape[3]),
         None if grad_mask is None or mask is None else grad_mask.to(mask.dtype),
     )
+
+
+def _zero_from(first: Tensor, *others: Tensor | None) -> Tensor:
+    """A sum over nothing. It has whatever axis or tangent vmap or jvp has put on any of the tensors."""
+    zeros = [tensor.narrow(0, 0, 0).sum(dtype=first.dtype) for tensor in (first, *others) if tensor is not None]
+    return sum(zeros[1:], start=zeros[0])
+
+
+def _filled_in_order(source: Tensor, like: Tensor, channels: int) -> Tensor:
+    """`empty_in_order`, filled from `source` and with its axis or tangent."""
+    layout = empty_in_order(torch.empty_strided(like.shape, like.stride(), device="meta"), channels)
+    return source.new_empty_strided(layout.shape, layout.stride(), dtype=like.dtype).copy_(source)
 
 
 def _slices(call: Call) -> Iterator[_Slice]:
@@ -186,7 +196,13 @@ def _out_of_reach(call: Call, part: _Slice) -> Tensor | None:
 
 def _mask_part(mask: Tensor, part: _Slice) -> Tensor:
     ranges = zip(mask.shape, (*part.queries, part.keys[2]), strict=True)
-    return mask[tuple(slice(None) if size == 1 else wanted for size, wanted in ranges)]
+    return _cut(mask, tuple(slice(None) if size == 1 else wanted for size, wanted in ranges))
+
+
+def _cut(tensor: Tensor, ranges: tuple[slice, ...]) -> Tensor:
+    """tensor[ranges]. Under `is_grads_batched`, torch cannot index a tensor with ranges that take all of it."""
+    sizes = zip(ranges, tensor.shape, strict=False)
+    return tensor if all(wanted.indices(size) == (0, size, 1) for wanted, size in sizes) else tensor[ranges]
 
 
 def _by_key_head(rows: Tensor, kv_heads: int) -> Tensor:

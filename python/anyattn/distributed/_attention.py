@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn._call import Call
+from anyattn._operators import unfused_purpose
 
 from ._agreement import Lengths, agree
 from ._block import Method, WholeKeys
@@ -95,6 +96,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("attention across ranks has no second derivative; leave out create_graph=True")
+        if purpose := unfused_purpose(*gradients):
+            raise NotImplementedError(f"attention across ranks has no second derivative, and cannot run {purpose}")
+        gradients = tuple(gradient.clone() if gradient._is_zerotensor() else gradient for gradient in gradients)
         return (None, *ctx.method.backward(ctx.saved_tensors, gradients), None)[: len(ctx.needs_input_grad)]

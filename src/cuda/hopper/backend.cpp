@@ -162,7 +162,7 @@ class Hopper final : public cuda::CudaBackend {
                      .last_architecture = 90}) {}
 
  private:
-  /// The exact forward keeps the tensor cores 94% busy. In 8 bits, the work on each score sets the pace instead.
+  /// The exact forward keeps the tensor cores saturated. In 8 bits, the work on each score sets the pace instead.
   std::optional<std::string> drawback(const Problem& /*problem*/, int /*architecture*/) const override {
     return "on this card its exact kernels are faster";
   }
