@@ -27,9 +27,9 @@ def cache(shared_cache, tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def stand_ins(batch, heads, queries, keys, head_size, value_size=None, dtype=torch.bfloat16, grad=True):
+def stand_ins(batch, heads, queries, keys, head_size, value_size=None, dtype=torch.bfloat16, grad=True, device="meta"):
     shapes = (queries, head_size), (keys, head_size), (keys, value_size or head_size)
-    return [torch.empty(batch, heads, *shape, dtype=dtype, device="meta", requires_grad=grad) for shape in shapes]
+    return [torch.empty(batch, heads, *shape, dtype=dtype, device=device, requires_grad=grad) for shape in shapes]
 
 
 def key_mask(keys, dtype=torch.bool):
@@ -85,7 +85,8 @@ def test_every_head_size_is_fused_and_fits_the_card(architecture, dtype):
     """The kernels assert that they use just the shared memory that the plan names."""
     pairs = [(size, size) for size in range(1, 513)] + [(8, 512), (512, 8), (128, 136), (192, 128)]
     for head_size, value_size in pairs:
-        plan = explain_for(architecture, *stand_ins(1, 8, 1024, 1024, head_size, value_size, dtype))
+        tensors = stand_ins(1, 8, 1024, 1024, head_size, value_size, dtype, device="cpu")  # meta ones are slow to read
+        plan = explain_for(architecture, *tensors)
         on_hopper = architecture == 90 and dtype != torch.float32 and max(head_size, value_size) <= 256
         assert plan.backend == ("hopper" if on_hopper else "mma")
         forward, backward = map(int, re.findall(r"(\d+) bytes of shared memory", str(plan)))
@@ -124,7 +125,7 @@ def test_every_option_compiles(architecture, backend, features):
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_every_8_bit_head_size_fits_the_card(architecture, precision, dtype):
     for head_size, value_size in [(size, size) for size in range(8, 257, 8)] + [(1, 256), (256, 1)]:
-        tensors = stand_ins(1, 8, 1024, 1024, head_size, value_size, dtype)
+        tensors = stand_ins(1, 8, 1024, 1024, head_size, value_size, dtype, device="cpu")
         plan = explain_for(architecture, *tensors, backend="mma", precision=precision)
         assert plan.precision == (precision if architecture >= 89 else "int8")
         forward, backward = map(int, re.findall(r"(\d+) bytes of shared memory", str(plan)))
