@@ -4,6 +4,11 @@
 #include "cpu/kernels/floats.hpp"
 #include "cpu/simd/prefetch.hpp"
 
+// A target may define this as a pragma for the loop over a product's steps.
+#ifndef ANYATTN_UNROLL_PRODUCT
+#define ANYATTN_UNROLL_PRODUCT
+#endif
+
 namespace anyattn::cpu {
 
 /// Fetches about `lines` cache lines: few enough to arrive during one block of a product, so that nothing waits.
@@ -36,6 +41,7 @@ template <class Format, int Rows, int Vectors, class Left>
 ANYATTN_INLINE void add_products(typename Format::V (&sums)[Rows * Vectors], const Left& left, Matrix right,
                                  int words) {
   using V = typename Format::V;
+  ANYATTN_UNROLL_PRODUCT
   for (int word = 0; word < words; ++word) {
     V columns[Vectors];
     ANYATTN_UNROLL
@@ -54,6 +60,14 @@ ANYATTN_INLINE void add_products(typename Format::V (&sums)[Rows * Vectors], con
 template <class Format, int Rows, int Vectors>
 ANYATTN_INLINE void multiply_block(Matrix result, Matrix left, Matrix right, int words, bool accumulate) {
   using V = typename Format::V;
+  // With few registers a block is short, and the wait for its result's lines would show.
+  if constexpr (V::kLanes > 4 && V::kRegisters <= 16) {
+    ANYATTN_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      for (int column = 0; column < Vectors * V::kLanes; column += kPadding)
+        prefetch_for_writing(at(result, row, column));
+    }
+  }
   // The sums start at zero and join the result at the end, so a long sum over many tiles gathers less rounding error.
   V sums[Rows * Vectors];
   ANYATTN_UNROLL

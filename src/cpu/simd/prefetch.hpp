@@ -1,4 +1,4 @@
-// A hint to load a cache line.
+// Hints to load a cache line.
 #pragma once
 
 #include "cpu/simd/common.hpp"
@@ -15,6 +15,15 @@ static ANYATTN_INLINE void prefetch([[maybe_unused]] const void* address) {
   __builtin_prefetch(address, 0, 2);
 #elif defined(_M_X64)
   _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
+
+/// Into the first-level cache.
+static ANYATTN_INLINE void prefetch_for_writing([[maybe_unused]] const void* address) {
+#if defined(__GNUC__)
+  __builtin_prefetch(address, 1, 3);
+#elif defined(_M_X64)
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
 #endif
 }
 

@@ -1,3 +1,8 @@
+// Beside only 12 products a step, the loop's own instructions show.
+#if defined(__GNUC__)
+#define ANYATTN_UNROLL_PRODUCT _Pragma("GCC unroll 2")
+#endif
+
 #include "cpu/simd/avx2.hpp"
 #include "cpu/kernels/table.hpp"
 
