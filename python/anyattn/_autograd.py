@@ -38,13 +38,16 @@ def is_transformed() -> bool:
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
-def is_plain_gradient(gradient: Tensor | None) -> bool:
+def is_plain_backward(*gradients: Tensor | None) -> bool:
     """Whether the backward can stay on an eager route. A watcher may have come since the forward."""
     if torch.is_grad_enabled() or is_watched():
         return False
-    if gradient is None:
-        return True
-    return type(gradient) is Tensor and torch._C._has_storage(gradient) and not gradient._is_zerotensor()
+    for gradient in gradients:
+        if gradient is None:
+            continue
+        if type(gradient) is not Tensor or not torch._C._has_storage(gradient) or gradient._is_zerotensor():
+            return False
+    return True
 
 
 class _Attention(torch.autograd.Function):
@@ -69,7 +72,7 @@ class _Attention(torch.autograd.Function):
         lse, output, seed, query, key, value, mask, query_starts, key_starts = ctx.saved_tensors
         options, backend = ctx.plan
         call = Call(query, key, value, mask, options, query_starts, key_starts)
-        if not (is_plain_gradient(grad_output) and is_plain_gradient(grad_lse)):
+        if not is_plain_backward(grad_output, grad_lse):
             return (*_operators.backward(call, seed, output, lse, grad_output, grad_lse), None, None)
         return (*_dispatch.backward(call, backend, seed, output, lse, grad_output, grad_lse), None, None)
 

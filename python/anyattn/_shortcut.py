@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _dispatch, _native, _operators
-from ._autograd import direct_apply, is_plain_gradient
+from ._autograd import direct_apply, is_plain_backward
 from ._call import Call, Options, read_backend, read_precision
 from ._libraries import locate_nvrtc
 from ._stats import BACKEND_NAMES, PRECISION_NAMES, count
@@ -77,7 +77,7 @@ class _FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         lse, output, query, key, value, mask = ctx.saved_tensors
         call = _make_call((query, key, value, mask, ctx.options, None, None))
-        if not is_plain_gradient(grad_output):
+        if not is_plain_backward(grad_output):
             return _operators.backward(call, None, output, lse, grad_output, None)
         return (*_native.backward(call, None, output, lse, grad_output, None, None), None)
 

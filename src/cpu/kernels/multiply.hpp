@@ -16,8 +16,8 @@ static ANYATTN_INLINE void advance(Lookahead& lookahead, int lines) {
   constexpr int kLine = 64;
   while (lookahead.count > 0 && lines > 0) {
     Lookahead::Span& span = lookahead.spans[lookahead.count - 1];
-    for (int offset = 0; offset < span.bytes; offset += kLine, --lines) prefetch(span.data + offset);
-    prefetch(span.data + span.bytes - 1);
+    for (int offset = 0; offset < span.bytes; offset += kLine, --lines) prefetch<2>(span.data + offset);
+    prefetch<2>(span.data + span.bytes - 1);
     if (--span.rows == 0) {
       --lookahead.count;
     } else {
@@ -60,12 +60,11 @@ ANYATTN_INLINE void add_products(typename Format::V (&sums)[Rows * Vectors], con
 template <class Format, int Rows, int Vectors>
 ANYATTN_INLINE void multiply_block(Matrix result, Matrix left, Matrix right, int words, bool accumulate) {
   using V = typename Format::V;
-  // With few registers a block is short, and the wait for its result's lines would show.
-  if constexpr (V::kLanes > 4 && V::kRegisters <= 16) {
+  // With AVX2's few registers a block is short, and the wait for its result's lines would show.
+  if constexpr (V::kRegisters == 16) {
     ANYATTN_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      for (int column = 0; column < Vectors * V::kLanes; column += kPadding)
-        prefetch_for_writing(at(result, row, column));
+      for (int column = 0; column < Vectors * V::kLanes; column += kPadding) prefetch<1>(at(result, row, column));
     }
   }
   // The sums start at zero and join the result at the end, so a long sum over many tiles gathers less rounding error.

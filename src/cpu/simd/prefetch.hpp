@@ -1,4 +1,4 @@
-// Hints to load a cache line.
+// A hint to load a cache line.
 #pragma once
 
 #include "cpu/simd/common.hpp"
@@ -9,21 +9,13 @@
 
 namespace anyattn::cpu {
 
-/// Into the second-level cache, which leaves the first to the running product. Any address is allowed.
+/// Into the cache of level 1 or 2. The second leaves the first to the running product. Any address is allowed.
+template <int Level>
 static ANYATTN_INLINE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__)
-  __builtin_prefetch(address, 0, 2);
+  __builtin_prefetch(address, 0, Level == 1 ? 3 : 2);
 #elif defined(_M_X64)
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
-#endif
-}
-
-/// Into the first-level cache.
-static ANYATTN_INLINE void prefetch_for_writing([[maybe_unused]] const void* address) {
-#if defined(__GNUC__)
-  __builtin_prefetch(address, 1, 3);
-#elif defined(_M_X64)
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
+  _mm_prefetch(static_cast<const char*>(address), Level == 1 ? _MM_HINT_T0 : _MM_HINT_T1);
 #endif
 }
 
