@@ -106,14 +106,15 @@ def test_mma_compiles_for_the_real_card(architecture, head_size, dtype):
 
 
 @pytest.mark.parametrize(("architecture", "backend"), [(75, "mma"), (86, "mma"), (90, "hopper")])
-@pytest.mark.parametrize("features", ["dense", "keys", "scores", "centred"])
+@pytest.mark.parametrize("features", ["dense", "keys", "scores", "centred", "four key tiles"])
 def test_every_option_compiles(architecture, backend, features):
-    tensors = stand_ins(2, 4, 2048, 2048, 64, dtype=torch.float16)
+    tensors = stand_ins(2, 4, 2048, 400 if features == "four key tiles" else 2048, 64, dtype=torch.float16)
     options = {
         "dense": {"attn_mask": torch.empty(2048, 2048, dtype=torch.bool, device="meta"), "deterministic": True},
         "keys": {"attn_mask": key_mask(2048, torch.float32).requires_grad_()},
         "scores": {"dropout_p": 0.1, "softcap": 30.0, "window": (100, 20)},
         "centred": {"centre_keys": True, "is_causal": True},
+        "four key tiles": {"centre_keys": True, "deterministic": True},
     }[features]
     report = compile_for(architecture, *tensors, backend=backend, **options)
     assert f"anyattn_{backend}_backward" in report

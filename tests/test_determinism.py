@@ -49,12 +49,29 @@ def test_self_attention(rig):
 @on(HOPPER, MMA)
 @pytest.mark.parametrize("head_size", [128, 256])
 def test_heads_in_groups_of_unequal_size(rig, head_size):
-    check_repeatable(rig, rig.inputs(7, 11, 4000, 500, head_size))
+    check_repeatable(rig, rig.inputs(7, 11, 4000, 600, head_size))
 
 
 @on_each_backend
 def test_few_keys(rig):
     check_repeatable(rig, rig.inputs(1, 2, rig.size(gpu=4096, cpu=700), 50))
+
+
+@on(HOPPER, MMA, *OTHER_GPUS)
+@pytest.mark.parametrize("keys", [120, 190, 256, 330, 512])
+def test_up_to_four_key_tiles_add_in_any_order(rig, keys):
+    check_repeatable(rig, rig.inputs(2, 9, 700, keys))
+
+
+@on(HOPPER, MMA)
+@pytest.mark.parametrize(("head_size", "keys"), [(64, 500), (160, 256)])
+def test_four_key_tiles_with_options(rig, head_size, keys):
+    keep = rig.keep(2, 1, 1, keys)
+    keep[1, ..., 64:256] = False
+    inputs = rig.inputs(2, 8, 1000, keys, head_size, kv_heads=2)
+    check_repeatable(rig, inputs, keep, enable_gqa=True, window=(600, 20))
+    results, grad_output = repeat(rig, inputs, keep, enable_gqa=True, centre_keys=True)
+    assert_exact(results, (*inputs, keep), grad_output, enable_gqa=True)
 
 
 @on_each_backend

@@ -44,4 +44,4 @@ def test_the_smaller_teams_of_a_small_card(rig, size, monkeypatch):
 @on(MMA, MMA_INT8)
 def test_a_last_round_of_any_length(rig):
     for queries in range(1, 600, 64):
-        rig.check(*rig.inputs(1, 2, queries, 270, 256 if rig.precision else 512), deterministic=True)
+        rig.check(*rig.inputs(1, 2, queries, 600, 256 if rig.precision else 512), deterministic=True)

@@ -73,7 +73,7 @@ GROUPS = {
         "hopper",
         (
             Call(128, 128, "float16"),
-            Call(80, 80, options={"deterministic": True}),
+            Call(80, 80, tokens=(150, 530), options={"deterministic": True}),
             Call(200, 256, mask="keys", options={"deterministic": True}),
         ),
     ),
@@ -85,7 +85,7 @@ GROUPS = {
         "mma",
         (
             Call(512, 512, heads=(1, 1)),
-            Call(64, 64, "float32", options={"deterministic": True}),
+            Call(64, 64, "float32", tokens=(150, 530), options={"deterministic": True}),
             Call(160, 96, "float32", heads=(1, 1), mask="gradient"),
         ),
     ),

@@ -65,13 +65,13 @@ kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const 
   const int64_t all_row_blocks = problem_.batch * problem_.heads * row_blocks;
   const int64_t queries = plan_.one_key_tile ? 0 : all_row_blocks * kStatisticsRows;
   const int64_t keys = (schedule.units - schedule.whole_units) / problem_.group() * plan_.tiling.tile_keys;
-  const int64_t before_teams = 1 + (problem_.deterministic ? int64_t{schedule.units} * plan_.tiling.ordered_parts : 0);
+  const int64_t before_teams = 1 + (plan_.ordered ? int64_t{schedule.units} * plan_.tiling.ordered_parts : 0);
   const int64_t counter_count = before_teams + plan_.teams * kernels::kTeamCounters;
   int* counters = workspace.take<int>(counter_count);
   return {.statistics = workspace.take<kernels::RowStatistics>(all_row_blocks),
           .row_blocks = int(row_blocks),
-          .query_sums = workspace.take<float>(queries * round_up(problem_.head_size, 8)),
-          .row_sums = sums_rows(problem_) ? workspace.take<float>(queries) : nullptr,
+          .query_sums = workspace.take<float>(queries * plan_.query_copies * round_up(problem_.head_size, 8)),
+          .row_sums = sums_rows(problem_) ? workspace.take<float>(queries * plan_.query_copies) : nullptr,
           .key_sums = workspace.take<float>(keys * schedule.copies * round_up(problem_.head_size, 8)),
           .value_sums = workspace.take<float>(keys * schedule.copies * round_up(problem_.value_size, 8)),
           .summed_queries = queries,

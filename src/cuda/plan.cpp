@@ -92,7 +92,13 @@ BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tili
   const bool visits_every_query = problem.band.open() && !problem.packing && !problem.has_dense_mask();
   const bool centred = problem.centre_keys || uses_int8(problem);  // then the last kernel has more to add
   const bool one_key_tile = problem.keys <= tiling.tile_keys && visits_every_query && !centred;
-  const auto schedule = schedule_backward(problem, card, tiling, !problem.deterministic || one_key_tile);
+  // 0 + a + b has the bits of 0 + b + a, so two key tiles may share a copy of the queries' sums in any order. With more
+  // copies, clearing and reading them would take longer than waiting for turns.
+  constexpr int64_t kMaxQueryCopies = 2;
+  const int64_t pairs = ceil_div(problem.keys, int64_t{2} * tiling.tile_keys);
+  const bool ordered = problem.deterministic && pairs > kMaxQueryCopies;
+  const int query_copies = problem.deterministic && !ordered ? int(pairs) : 1;
+  const auto schedule = schedule_backward(problem, card, tiling, !ordered);
   const int64_t jobs = schedule.whole_units + int64_t{schedule.units - schedule.whole_units} * schedule.parts;
 
   specialise(tiling, problem, Pass::backward, aligned);
@@ -100,19 +106,28 @@ BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tili
       .define("mask_gradient", problem.mask_gradient)
       .define("centred", sums_rows(problem))
       .define("deterministic", problem.deterministic)
+      .define("query_copies", query_copies)
+      .define("ordered", ordered)
       .define("ordered_parts", tiling.ordered_parts);
-  BackwardPlan plan{
-      tiling, Kernel(kPrepareBackward), Kernel(kFinishBackward), geometry(jobs, tiling, card), schedule, one_key_tile};
+  BackwardPlan plan{.tiling = tiling,
+                    .prepare = Kernel(kPrepareBackward),
+                    .finish = Kernel(kFinishBackward),
+                    .geometry = geometry(jobs, tiling, card),
+                    .schedule = schedule,
+                    .one_key_tile = one_key_tile,
+                    .query_copies = query_copies,
+                    .ordered = ordered};
   if (tiling.team_bytes > 0) {
     plan.teams = plan.geometry.blocks / tiling.team;
     plan.team_places = std::min(plan.teams, 2 * ceil_div(resident_blocks(tiling, card), tiling.team));
   }
-  define_heads(plan.prepare, problem);
+  define_heads(plan.prepare, problem).define("query_copies", query_copies);
   define_heads(plan.finish, problem)
       .define("tile_keys", tiling.tile_keys)
       .define("aligned", aligned)
       .define("int8", uses_int8(problem))
-      .define("centred", sums_rows(problem));
+      .define("centred", sums_rows(problem))
+      .define("query_copies", query_copies);
   return plan;
 }
 

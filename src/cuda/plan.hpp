@@ -52,6 +52,8 @@ struct BackwardPlan {
   Geometry geometry;
   kernels::BackwardSchedule schedule;
   bool one_key_tile;  // then the queries' gradient needs no float32 sums
+  int query_copies;   // of those sums
+  bool ordered;       // whether jobs take turns at adding to them; see ordering.cuh
   int64_t teams = 0, team_places = 0;
 };
 

@@ -57,11 +57,11 @@ namespace anyattn::kernels {
 
 struct Config {
   static constexpr DType element = DType::bfloat16, mask_element = DType::boolean;
-  static constexpr int head_size = 72, value_size = 72, tile_queries = 64, tile_keys = 128;
+  static constexpr int head_size = 72, value_size = 72, tile_queries = 64, tile_keys = 128, query_copies = 1;
   static constexpr bool key_mask = true, dense_mask = false, banded = true, packed = false, aligned = true;
   static constexpr bool softcap = false, dropout = false, mask_gradient = true, deterministic = true;
   static constexpr bool int8 = false, float8 = false, centred = true, backward = false, whole_queries = false;
-  static constexpr bool one_key_tile = false, turns = true, lean = true;
+  static constexpr bool one_key_tile = false, ordered = true, turns = true, lean = true;
   static constexpr bool query_in_registers = true, keys_in_registers = true, values_in_registers = false;
   static constexpr int swizzle = 64, query_stages = 2, job_stages = 1, early_eighths = 4, ordered_parts = 4;
   static constexpr int warps = 4, blocks = 1, slices = 1, stages = 1, team = 1, team_bytes = 0;

@@ -25,7 +25,7 @@ struct BackwardJob {
 
     const bool cut = index >= whole;
     const u32 position = cut ? whole + (index - whole) % cut_units : index;
-    const u32 unit = Config::deterministic && !Config::one_key_tile ? interleaved(position, schedule) : position;
+    const u32 unit = Config::ordered ? interleaved(position, schedule) : position;
     const u32 part = cut ? (index - whole) / cut_units : 0;
     const u32 matrix = unit / schedule.key_tiles;
     const int key_tile = int(unit % schedule.key_tiles);
@@ -64,8 +64,7 @@ struct BackwardJob {
   }
 
   DEVICE SumBlock* query_slab(int query, const BackwardParams& params) const {
-    return slab_at<Config::head_size>(params.buffers.query_sums,
-                                      i64(matrix(params)) * params.buffers.row_blocks * kStatisticsRows + query);
+    return slab_at<Config::head_size>(params.buffers.query_sums, first_summed_row(params) + query);
   }
 
   /// The scales of the queries that `statistics` covers.
@@ -81,7 +80,7 @@ struct BackwardJob {
   /// Adds a warp's sums of dS for 16 queries, which the first lane of each row holds.
   DEVICE void add_row_sums(float upper, float lower, int query, const BackwardParams& params) const {
     if (thread_column() != 0) return;
-    float* sums = params.buffers.row_sums + i64(matrix(params)) * params.buffers.row_blocks * kStatisticsRows + query;
+    float* sums = params.buffers.row_sums + first_summed_row(params) + query;
     atomicAdd(sums + thread_row(), upper);
     atomicAdd(sums + thread_row() + 8, lower);
   }
@@ -111,8 +110,14 @@ struct BackwardJob {
   }
 
  private:
-  /// In deterministic mode a job runs some steps behind the one with the key tile before, and no unit is cut into
-  /// parts. Taking several heads in turn lets that much time pass between the two.
+  /// Where the head starts in the job's copy of the queries' sums.
+  DEVICE i64 first_summed_row(const BackwardParams& params) const {
+    const u32 copy = u32(first_key) / Config::tile_keys % Config::query_copies;
+    return i64(matrix(params)) * params.buffers.row_blocks * kStatisticsRows + copy * params.buffers.summed_queries;
+  }
+
+  /// An ordered job runs some steps behind the one with the key tile before, and no unit is cut into parts. Taking
+  /// several heads in turn lets that much time pass between the two.
   DEVICE static u32 interleaved(u32 position, const BackwardSchedule& schedule) {
     const u32 group = schedule.interleaved_heads;
     const u32 tiles = schedule.key_tiles;

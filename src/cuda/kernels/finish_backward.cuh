@@ -1,6 +1,6 @@
 // Runs after the backward's main kernel: rounds the float32 sums into the gradients. Two blocks for every 64 summed
 // keys, then one for every 64 queries, last head first as that is still in L2. Each warp converts one slab. Config
-// gives `element`, `head_size`, `value_size`, `tile_keys`, `aligned`, `int8` and `centred`.
+// gives `element`, `head_size`, `value_size`, `tile_keys`, `aligned`, `int8`, `centred` and `query_copies`.
 #pragma once
 
 #include "ptx/sync.cuh"
@@ -21,8 +21,11 @@ class CentreTerm {
       const int query = min(place.tokens.first + row, sizes.queries - 1);
       const i64 at = i64(place.batch * sizes.heads + place.head) * sizes.queries + query;
       const float grad_lse = params.grad_lse != nullptr && params.lse[at] != -infinity() ? params.grad_lse[at] : 0.f;
-      weight_[half] =
-          params.scoring.scale * (grad_lse - (Config::int8 ? 0.f : params.buffers.row_sums[first_row + row]));
+      float row_sum = 0;
+#pragma unroll
+      for (int copy = 0; copy < (Config::int8 ? 0 : Config::query_copies); ++copy)
+        row_sum += params.buffers.row_sums[first_row + row + copy * params.buffers.summed_queries];
+      weight_[half] = params.scoring.scale * (grad_lse - row_sum);
       centre_[half] = params.key_centres +
                       centre_offset<Config::head_size>(params.scoring, place.batch, place.head / sizes.group, query);
     }
@@ -43,17 +46,23 @@ class CentreTerm {
   const float* centre_[2];
 };
 
-/// Adds up the slabs that start at `row` and at `copies - 1` further rows, each a tile of keys apart.
+/// The slabs that hold parts of the same sums.
+struct Copies {
+  int count;
+  i64 rows_apart;
+};
+
+/// Adds up the copies of the slab that starts at `row`.
 template <int Width, bool Centred = false>
-DEVICE void convert(float* sums, i64 row, int copies, float factor, const View& view, Place place,
+DEVICE void convert(float* sums, i64 row, Copies copies, float factor, const View& view, Place place,
                     const BackwardParams& params) {
   constexpr int kColumns = smaller(round_up(Width, 8), 128);
 #pragma unroll 1
   for (int first = 0; first < Width; first += kColumns) {
     Fragment<kColumns> x{};
 #pragma unroll 1
-    for (int copy = 0; copy < copies; ++copy) {
-      const SumBlock* slab = slab_at<Width>(sums, row + i64(copy) * Config::tile_keys);
+    for (int copy = 0; copy < copies.count; ++copy) {
+      const SumBlock* slab = slab_at<Width>(sums, row + copy * copies.rows_apart);
 #pragma unroll
       for (int j = 0; j < kColumns / 8; ++j) {
         const float4 four = slab[min(first / 8 + j, ceil_div(Width, 8) - 1)].read();
@@ -86,11 +95,12 @@ extern "C" __global__ void __launch_bounds__(128)
     const int key_heads = sizes.heads / sizes.group;
     const Place place{matrix / key_heads, matrix % key_heads, {first_key, sizes.keys}};
     const i64 row = i64(slot) * schedule.copies * Config::tile_keys + row_in_tile;
+    const Copies copies{schedule.copies, Config::tile_keys};
     if (first_key >= sizes.keys) return;
     if (blockIdx.x % 2 == 0) {
-      convert<Config::head_size>(buffers.key_sums, row, schedule.copies, 1.f, params.grad_key, place, params);
+      convert<Config::head_size>(buffers.key_sums, row, copies, 1.f, params.grad_key, place, params);
     } else {
-      convert<Config::value_size>(buffers.value_sums, row, schedule.copies, 1.f, params.grad_value, place, params);
+      convert<Config::value_size>(buffers.value_sums, row, copies, 1.f, params.grad_value, place, params);
     }
   } else {
     const int block = int(gridDim.x - 1 - blockIdx.x);
@@ -98,8 +108,9 @@ extern "C" __global__ void __launch_bounds__(128)
     const int first_query = block % buffers.row_blocks * 64 + 16 * warp_in_group();
     const Place place{matrix / sizes.heads, matrix % sizes.heads, {first_query, sizes.queries}};
     const float factor = params.scoring.scale / (Config::int8 ? kCentredKeyFactor : 1.f);
+    const Copies copies{Config::query_copies, buffers.summed_queries};
     convert<Config::head_size, Config::int8 || Config::centred>(
-        buffers.query_sums, i64(block) * 64 + 16 * warp_in_group(), 1, factor, params.grad_query, place, params);
+        buffers.query_sums, i64(block) * 64 + 16 * warp_in_group(), copies, factor, params.grad_query, place, params);
   }
 }
 

@@ -1,4 +1,4 @@
-// Deterministic mode: a head's key tiles add to each tile of the queries' sums in the order of the keys.
+// Deterministic mode where a head has many key tiles: they add to each tile of the queries' sums in order.
 //
 // Each job keeps a counter that says down to which query it and all earlier jobs have added, and waits on that of the
 // job before. Jobs are drawn in order, so the one waited for is always running. Going from the last query to the first,
@@ -14,7 +14,7 @@ namespace anyattn::kernels {
 template <class Config>
 class Ordering {
  public:
-  static constexpr bool kActive = Config::deterministic && !Config::one_key_tile;
+  static constexpr bool kActive = Config::ordered;
 
   DEVICE Ordering(const BackwardJob<Config>& job, int part, const BackwardParams& params) {
     if constexpr (kActive) {

@@ -206,7 +206,7 @@ struct BackwardSchedule {
   int key_tiles;
   int units, whole_units, parts;
   int copies;             // of the key and value sums: in deterministic mode, one for each job that adds to them
-  int interleaved_heads;  // in deterministic mode
+  int interleaved_heads;  // where jobs are ordered
 };
 
 constexpr int kTeamCounters = 2;

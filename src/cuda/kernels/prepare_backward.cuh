@@ -1,5 +1,6 @@
 // Runs before the backward's main kernel: writes the RowStatistics, and zeroes what that kernel adds to. One block for
-// each RowStatistics, with four threads a row. Config gives `element`, `head_size` and `value_size`.
+// each RowStatistics, with four threads a row. Config gives `element`, `head_size`, `value_size` and
+// `query_copies`.
 #pragma once
 
 #include "ptx/sync.cuh"
@@ -51,11 +52,12 @@ extern "C" __global__ void __launch_bounds__(4 * kStatisticsRows)
   const int extreme = __syncthreads_or(int(!empty && fabsf(lse) > kModerateScore));
   if (threadIdx.x == 0) statistics.extreme = extreme;
 
+  const i64 summed_queries = buffers.summed_queries * Config::query_copies;
   const i64 summed_keys = buffers.summed_keys * params.schedule.copies;
-  clear<float4>(buffers.query_sums, buffers.summed_queries * round_up(Config::head_size, 8) / 4);
+  clear<float4>(buffers.query_sums, summed_queries * round_up(Config::head_size, 8) / 4);
   clear<float4>(buffers.key_sums, summed_keys * round_up(Config::head_size, 8) / 4);
   clear<float4>(buffers.value_sums, summed_keys * round_up(Config::value_size, 8) / 4);
-  if (buffers.row_sums != nullptr) clear<float>(buffers.row_sums, buffers.summed_queries);
+  if (buffers.row_sums != nullptr) clear<float>(buffers.row_sums, summed_queries);
   clear<int>(buffers.counters, buffers.counter_count);
   clear<float>(params.grad_mask.data, params.grad_mask_size);
   // Otherwise it runs beside the mask's kernels, and must only outlast them.

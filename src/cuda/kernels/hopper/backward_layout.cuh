@@ -78,7 +78,7 @@ struct BackwardLayout {
     Ring<kJobStages> job_ring;      // job, key and value
     Ring<kQueryStages> query_ring;  // query and grad_output
     Ring<kScoreStages> scores_ring;
-    u64 mailboxes[4];  // in deterministic mode, each warp's latest turn to pass
+    u64 mailboxes[4];  // where jobs are ordered, each warp's latest turn to pass
 
     DEVICE KeyFactor& key_factor(u32 stage) {
       if constexpr (Config::int8)

@@ -156,7 +156,7 @@ class BackwardBlock {
     add_products(sums.keys, weights.of_keys, shared_.query[stage]);
   }
 
-  /// For deterministic mode: a barrier must follow `await_turn` before the step's `add_grad_query`, and one must follow
+  /// Where jobs are ordered: a barrier must follow `await_turn` before the step's `add_grad_query`, and one must follow
   /// that before `pass_turn`.
   DEVICE void await_turn(int step) {
     if (threadIdx.x == 0) order_.wait(job_.first_query(step));
