@@ -192,13 +192,6 @@ void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms ter
     }
   }
   clear_padding<Format>(right, tile.keys, tile.lanes);
-  // A product of whole tiles also adds to the gradients of the hidden keys that follow the last row.
-  for (int key = tile.keys; key % Format::kDepthStep != 0; ++key) {
-    for (int word = 0; word * kPerWord < tile.lanes; word += V::kLanes) {
-      V::all(0).store(at(tile.values, key, word));
-      V::all(0).store(at(gradients, key, word));
-    }
-  }
 }
 
 template <class Format>

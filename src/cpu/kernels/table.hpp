@@ -10,7 +10,8 @@
 namespace anyattn::cpu {
 
 /// Both tile sizes must be multiples of kPadding words.
-template <class Format, int QueryTile, int KeyTile>
+template <class Format, int QueryTile, int KeyTile, auto kMultiply = multiply<Format>,
+          auto kColumnDots = column_dots<Format>>
 constexpr Kernels make_kernels(const char* arithmetic) {
   using V = typename Format::V;
   static_assert(QueryTile % (kPadding * Format::kPerWord) == 0 && KeyTile % (kPadding * Format::kPerWord) == 0);
@@ -26,8 +27,8 @@ constexpr Kernels make_kernels(const char* arithmetic) {
       .pack = pack<Format>,
       .store = store<Format>,
       .add_finite = add_finite<V>,
-      .multiply = multiply<Format>,
-      .column_dots = column_dots<Format>,
+      .multiply = kMultiply,
+      .column_dots = kColumnDots,
       .divide_columns = divide_columns<V>,
       .apply_scale = apply_scale<V>,
       .apply_softcap = apply_softcap<V>,
