@@ -36,6 +36,9 @@ def in_this_process(monkeypatch):
         def measure(self, workload, candidate, seconds):
             return super().measure(workload, candidate)
 
+        def take_turns(self, workload, candidates, seconds):
+            return super().take_turns(workload, candidates)
+
         def close(self):
             pass
 
@@ -62,15 +65,42 @@ def test_a_crash_costs_one_cell_and_finished_cells_are_on_disk(tmp_path, monkeyp
         return measure(self, workload, candidate, seconds)
 
     monkeypatch.setattr(worker.Worker, "measure", crash_in_unfused)
-    candidates = "--candidates", "unfused", "anyattn", "slicing", "torch"
-    status, (row,) = bench(tmp_path, *ON_CPU, "--models", "pixart", "--passes", "training", *candidates)
+    options = "--candidates", "unfused", "anyattn", "slicing", "torch", "--steps", "2"
+    status, (row,) = bench(tmp_path, *ON_CPU, "--models", "pixart", "--passes", "training", *options)
     assert (status, on_disk) == (0, [{"unfused": "fails", "anyattn": "ok"}])
     assert statuses(row) == {"anyattn": "ok", "unfused": "fails", "slicing": "ok", "torch": "ok"}
     ours = row["cells"]["anyattn"]
     assert 0 < ours["gap"] < 1e-4
-    assert ours["calls"] == {"cpu exact": 4}
+    assert (ours["calls"], ours["wall_steps"]) == ({"cpu exact": 4}, 2)
     assert 0 < ours["peak_bytes"] < row["cells"]["slicing"]["peak_bytes"]
     assert "the process ended with status -9" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_candidates_take_turns_at_the_timed_steps(tmp_path, monkeypatch):
+    order = []
+
+    def clock(self, step):
+        anyattn.stats(reset=True)
+        step()
+        order.append("a" if anyattn.stats() else "t")
+        return len(order)
+
+    monkeypatch.setattr(steps.Bench, "_clock", clock)
+    options = "--models", "pixart", "--passes", "forward", "--candidates", "anyattn", "torch", "--steps", "3"
+    _, (row,) = bench(tmp_path, *ON_CPU, *options)
+    assert "".join(order) == "at" + "at" + "attaat"  # alone, untimed, and in turns
+    assert [cell["wall_seconds"] for cell in row["cells"].values()] == [8, 7]
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_turns_that_fail_leave_the_time_of_one_step(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(command.Worker, "take_turns", lambda *_: cells.Cell(cells.OUT_OF_TIME))
+    options = "--models", "pixart", "--passes", "forward", "--candidates", "anyattn", "--steps", "3"
+    status, (row,) = bench(tmp_path, *ON_CPU, *options)
+    assert (status, row["cells"]["anyattn"]["wall_steps"]) == (0, 1)
+    assert row["cells"]["anyattn"]["wall_seconds"] > 0
+    assert "the wall time is of one step" in capsys.readouterr().out
 
 
 def test_the_time_limit_ends_the_run(tmp_path):

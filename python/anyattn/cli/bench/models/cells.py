@@ -52,6 +52,8 @@ class Cell:
     status: str
     detail: str = ""
     wall_seconds: float | None = None
+    wall_steps: int = 1
+    """How many steps `wall_seconds` is the median of."""
     device_seconds: float | None = None
     first_seconds: float | None = None
     """The step that compiles kernels and makes the optimiser's state."""

@@ -61,6 +61,14 @@ def run(arguments: argparse.Namespace, device: torch.device) -> int:
     console, log = (Console(highlight=False, markup=False, stderr=stderr) for stderr in (False, True))
     rows: dict[Workload, dict[Candidate, Cell]] = {}
     worker = Worker(settings)
+
+    def time_left() -> float | None:
+        return deadline - time.monotonic() if deadline else None
+
+    def save() -> None:
+        if arguments.json:
+            report.write_json(arguments.json, rows, facts, dataclasses.asdict(settings))
+
     try:
         facts = machine.describe(device) | versions
         console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
@@ -70,22 +78,35 @@ def run(arguments: argparse.Namespace, device: torch.device) -> int:
         for workload, candidates in plan.items():
             row = rows[workload] = {}
             for candidate in candidates:
-                left = deadline - time.monotonic() if deadline else None
-                cell = row[candidate] = worker.measure(workload, candidate, left)
+                cell = row[candidate] = worker.measure(workload, candidate, time_left())
                 log.print(f"{_name(workload, candidate)}: {cell.status}", style="dim")
                 # cuDNN's attention has faulted in whole steps that run well without it.
                 stand_in = candidate.kind == cells.TORCH and cell.status == cells.FAILS and device.type == "cuda"
                 if stand_in and Candidate(cells.NO_CUDNN) not in candidates:
                     candidates.append(Candidate(cells.NO_CUDNN))
                 _compare(row, _GAP_LIMITS[workload.dtype])
-                if arguments.json:
-                    report.write_json(arguments.json, rows, facts, dataclasses.asdict(settings))
+                save()
+            finished = [candidate for candidate, cell in row.items() if cell.status == cells.OK]
+            if finished and settings.steps > 1:
+                _record_turns(row, finished, worker.take_turns(workload, finished, time_left()), settings.steps)
+                save()
     finally:
         worker.close()
         if rows:
             report.print_results(console, rows, device.type == "cuda")
     ours = [cell for row in rows.values() for candidate, cell in row.items() if candidate.kind == cells.OURS]
     return int(any(cell.status in (cells.FAILS, cells.WRONG) for cell in ours))
+
+
+def _record_turns(
+    row: dict[Candidate, Cell], finished: list[Candidate], times: dict[str, float] | Cell, steps: int
+) -> None:
+    for candidate in finished:
+        cell = row[candidate]
+        if isinstance(times, Cell):
+            cell.detail = f"the wall time is of one step; taking turns ended with: {times.detail or times.status}"
+        else:
+            cell.wall_seconds, cell.wall_steps = times[str(candidate)], steps
 
 
 def _versions() -> dict[str, object]:

@@ -39,7 +39,7 @@ def print_results(console: Console, rows: Rows, on_gpu: bool) -> None:
                     figures.append(f"{seconds * 1e3:.1f}" if seconds else "")
                     figures.append(f"{theirs / seconds:.2f}x" if seconds and theirs else "")
                 figures.append(f"{(cell.peak_bytes or 0) / 2**20:.0f}")
-            elif cell.detail and cell.status != cells.SKIPPED:
+            if cell.detail and cell.status != cells.SKIPPED:
                 notes.append(f"! {workload.model}, {workload.pass_name}, {candidate}: {cell.detail}")
             table.add_row(*labels, str(candidate), *figures, style="bold" if candidate.kind == cells.OURS else None)
             labels = ["", ""]

@@ -1,13 +1,13 @@
-"""Runs and times the steps of one cell. This is the part that needs diffusers and peft."""
+"""Runs and times a model's steps. This is the part that needs diffusers and peft."""
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import math
 import os
-import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from anyattn.cli.bench.memory import peak_bytes
 from anyattn.cli.bench.models import cells
 from anyattn.cli.bench.models.cells import Candidate, Cell, Settings, Workload
 from anyattn.cli.bench.peers import PEERS
+from anyattn.cli.bench.timing import median_seconds
 
 _RANK = 16
 _LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -28,6 +29,17 @@ _SAMPLED_VALUES = 1 << 15
 _LOSS_SCALE = 2.0**12  # keeps float16 gradients from underflowing
 # A step that keeps the device this busy is not slowed by the profiler, so its wall time counts too.
 _DEVICE_BOUND = 0.95
+
+
+class _StepTimer:
+    results: tuple[Tensor, ...] = ()  # the cell has checked them
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        clock()
+
+    def sample(self) -> float:
+        return self._clock()
 
 
 class Bench:
@@ -59,6 +71,18 @@ class Bench:
         gc.collect()
         torch.cuda.empty_cache()
         return Cell(cells.OUT_OF_MEMORY)
+
+    def take_turns(self, workload: Workload, candidates: Sequence[Candidate]) -> dict[str, float]:
+        """Each one's median wall time. The host's speed drifts by more than the candidates differ in a short step."""
+        self._prepare(workload)
+        step = self._make_step(workload)
+
+        def clock(candidate: Candidate) -> float:
+            with _attention(candidate, self._model, self._settings.backend):
+                return self._clock(step)
+
+        timers = {str(candidate): _StepTimer(functools.partial(clock, candidate)) for candidate in candidates}
+        return median_seconds(timers, self._settings.steps)
 
     def _prepare(self, workload: Workload) -> None:
         architecture, dtype = workload.architecture, getattr(torch, workload.dtype)
@@ -92,18 +116,15 @@ class Bench:
             return Cell(cells.FAILS, f"anyattn served {calls.total()} calls")
         if candidate.precision != "exact" and all(precision == "exact" for _, precision in calls):
             return Cell(cells.SKIPPED, "8 bits would not be faster here, so every call was exact")
-        walls: list[float] = []
 
         def profiled_step() -> None:
             wall, cell.device_seconds = self._profile(step)
             if cell.device_seconds and cell.device_seconds > _DEVICE_BOUND * wall:
-                walls.append(wall)
+                cell.wall_seconds = wall
 
         self._model.zero_grad()
         cell.peak_bytes = peak_bytes(profiled_step if self._device.type == "cuda" else step, self._device)
-        while len(walls) < self._settings.steps:
-            walls.append(self._clock(step))
-        cell.wall_seconds = statistics.median(walls)
+        cell.wall_seconds = cell.wall_seconds or self._clock(step)
         cell.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         return cell
 

@@ -4,7 +4,9 @@ import contextlib
 import multiprocessing
 import signal
 import warnings
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from typing import Any
 
 from anyattn.cli.bench.models import cells
 from anyattn.cli.bench.models.cells import Candidate, Cell, Settings, Workload
@@ -32,20 +34,31 @@ class Worker:
         self._children = [_Child(settings) for _ in range(1 if settings.device == "cpu" else 2)]
 
     def measure(self, workload: Workload, candidate: Candidate, seconds: float | None = None) -> Cell:
+        cell: Cell = self._ask("measure", (workload, candidate), seconds)
+        return cell
+
+    def take_turns(
+        self, workload: Workload, candidates: Sequence[Candidate], seconds: float | None = None
+    ) -> dict[str, float] | Cell:
+        times: dict[str, float] | Cell = self._ask("take_turns", (workload, candidates), seconds)
+        return times
+
+    def _ask(self, method: str, arguments: tuple[object, ...], seconds: float | None) -> Any:
+        """Gives the result of that method of `Bench`, or a cell that says why there is none."""
         if seconds is not None and seconds <= 0:
             return Cell(cells.OUT_OF_TIME)
         child = self._children[0]
         try:
-            child.pipe.send((workload, candidate))
-            cell: Cell = child.pipe.recv() if child.pipe.poll(seconds) else Cell(cells.OUT_OF_TIME)
-            usable = cell.status not in (cells.FAILS, cells.OUT_OF_TIME)
+            child.pipe.send((method, arguments))
+            answer = child.pipe.recv() if child.pipe.poll(seconds) else Cell(cells.OUT_OF_TIME)
+            usable = not isinstance(answer, Cell) or answer.status not in (cells.FAILS, cells.OUT_OF_TIME)
         except (EOFError, OSError):
             child.process.join(5)
-            cell, usable = Cell(cells.FAILS, f"the process ended with status {child.process.exitcode}"), False
+            answer, usable = Cell(cells.FAILS, f"the process ended with status {child.process.exitcode}"), False
         if not usable:
             self._children.pop(0).end()
             self._children.append(_Child(self._settings))
-        return cell
+        return answer
 
     def close(self) -> None:
         while self._children:
@@ -60,10 +73,10 @@ def _serve(pipe: Connection, settings: Settings) -> None:
     bench = None
     with contextlib.suppress(EOFError, OSError):
         while True:
-            request = pipe.recv()
+            method, arguments = pipe.recv()
             try:
                 bench = bench or Bench(settings)  # not earlier, so that a waiting child leaves the GPU alone
-                cell = bench.measure(*request)
+                answer = getattr(bench, method)(*arguments)
             except Exception as error:
-                cell = Cell(cells.FAILS, f"{type(error).__name__}: {error}".splitlines()[0])
-            pipe.send(cell)
+                answer = Cell(cells.FAILS, f"{type(error).__name__}: {error}".splitlines()[0])
+            pipe.send(answer)
