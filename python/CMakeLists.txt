@@ -3,7 +3,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/module.cpp binding/torch.cpp)
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/calls.cpp binding/modes.cpp binding/module.cpp
+                    binding/torch.cpp)
 target_link_libraries(_native PRIVATE anyattn::anyattn)
 if(APPLE)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "@loader_path")

@@ -67,8 +67,8 @@ def test_scale_grouped_heads_and_a_mask_of_another_dtype():
     [({}, "int8"), ({"low_precision_attention": False}, "exact"), ({"attn_precision": torch.float32}, "exact")],
 )
 def test_a_layer_may_refuse_8_bits(options, precision, monkeypatch):
-    plans = []
-    monkeypatch.setattr(_native, "plan", lambda call, plan=_native.plan: plans.append(call.options) or plan(call))
+    plans, attend = [], _native.attend
+    monkeypatch.setattr(_native, "attend", lambda call, *rest: plans.append(call[4]) or attend(call, *rest))
     attention_override("int8")(None, *torch.randn(3, 1, 9, 16), 2, **options)
     assert plans[0].precision == _native.PRECISIONS[precision]
 

@@ -184,3 +184,17 @@ def test_subclasses_and_parameters():
     assert type(output) is Tagged
     results = {"output": output.as_subclass(torch.Tensor), "grad_key": parameter.grad.as_subclass(torch.Tensor)}
     assert_exact(results, (query, key, value), torch.ones(output.shape))
+
+
+@on(CPU, HOPPER)
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=["shortcut", "general"])
+def test_compiled_autograd_takes_an_eager_forward_in_one_graph(rig, options):
+    from torch._dynamo import compiled_autograd
+
+    inputs = rig.inputs(1, 2, 30, 40)
+    leaves, grad_output = [tensor.detach().requires_grad_() for tensor in inputs], rig.randn(1, 2, 30, 64)
+    output = anyattn.attention(*leaves, backend=rig.backend, **options)
+    with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        output.backward(grad_output)
+    gradients = {name: leaf.grad for name, leaf in zip(GRADIENTS, leaves, strict=True)}
+    assert_exact({"output": output.detach(), **gradients}, inputs, grad_output, **options)

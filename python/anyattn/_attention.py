@@ -6,7 +6,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from . import _autograd, _dispatch, _operators, _shortcut, _sliced
+from . import _autograd, _dispatch, _native, _operators, _shortcut, _sliced
 from ._arguments import read_arguments
 from ._call import Call
 from ._dropout import draw_seed
@@ -117,7 +117,7 @@ def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | No
 
 
 def _is_plain_eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    if torch.compiler.is_compiling() or _autograd.is_watched():
+    if torch.compiler.is_compiling() or _native.is_watched():
         return False
     return type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor)
 

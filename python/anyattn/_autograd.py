@@ -10,9 +10,7 @@ from torch.autograd import forward_ad
 from . import _dispatch, _operators
 from ._call import Call
 from ._dropout import draw_seed
-from ._native import NEEDS_BACKWARD
-
-_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch.jit is being removed
+from ._native import NEEDS_BACKWARD, is_plain_backward
 
 
 def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -29,25 +27,8 @@ def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     return output, lse[0]
 
 
-def is_watched() -> bool:
-    """The eager routes write through raw pointers, which anything that watches torch's operators would miss."""
-    return bool(torch._C._len_torch_dispatch_stack() or _is_jit_tracing() or is_transformed())
-
-
 def is_transformed() -> bool:
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
-
-
-def is_plain_backward(*gradients: Tensor | None) -> bool:
-    """Whether the backward can stay on an eager route. A watcher may have come since the forward."""
-    if torch.is_grad_enabled() or is_watched():
-        return False
-    for gradient in gradients:
-        if gradient is None:
-            continue
-        if type(gradient) is not Tensor or not torch._C._has_storage(gradient) or gradient._is_zerotensor():
-            return False
-    return True
 
 
 class _Attention(torch.autograd.Function):
@@ -72,7 +53,7 @@ class _Attention(torch.autograd.Function):
         lse, output, seed, query, key, value, mask, query_starts, key_starts = ctx.saved_tensors
         options, backend = ctx.plan
         call = Call(query, key, value, mask, options, query_starts, key_starts)
-        if not is_plain_backward(grad_output, grad_lse):
+        if torch.compiler.is_compiling() or not is_plain_backward(grad_output, grad_lse):
             return (*_operators.backward(call, seed, output, lse, grad_output, grad_lse), None, None)
         return (*_dispatch.backward(call, backend, seed, output, lse, grad_output, grad_lse), None, None)
 

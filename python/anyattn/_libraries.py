@@ -11,6 +11,7 @@ from . import _native
 
 
 def bind_torch() -> None:
+    _native.bind_modes()
     _native.bind_torch(_parallel_for_address(), getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
 
 

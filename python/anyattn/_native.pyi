@@ -1,6 +1,8 @@
+from typing import Any
+
 from torch import Tensor
 
-from ._call import Call
+from ._call import Call, Options
 
 BACKENDS: dict[str, int]
 PRECISIONS: dict[str, int]
@@ -17,8 +19,13 @@ def cpu_targets() -> str: ...
 def cuda_status() -> str: ...
 def set_nvrtc_path(path: str, /) -> None: ...
 
-# Must come before every function below.
+# These must come before every function below.
+def bind_modes() -> None: ...
 def bind_torch(parallel_for: int, exchange_api: object, /) -> None: ...
+
+# See binding/modes.hpp.
+def is_watched() -> bool: ...
+def is_plain_backward(grad_output: Tensor | None, grad_lse: Tensor | None, /) -> bool: ...
 
 # These give the back end and the precision, and explain adds the reasons.
 def plan(call: Call, /) -> tuple[int, int]: ...
@@ -38,3 +45,12 @@ def backward(
     grad_mask: Tensor | None,
     /,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+# Plans and runs a forward without dropout, from a Call's fields. It gives the output, the lse (None unless the call
+# needs a backward), the back end and the precision; or None if the call is wrong or has no fused kernel.
+def attend(
+    call: tuple[Tensor, Tensor, Tensor, Tensor | None, Options, None, None], enable_gqa: bool, /
+) -> tuple[Tensor, Any, int, int] | None: ...
+
+# A method for the autograd node that _shortcut records: the gradients of that node's four inputs.
+def differentiate(node: Any, grad_output: Tensor, /) -> tuple[Tensor | None, ...]: ...

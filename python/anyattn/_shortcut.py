@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dispatch, _native, _operators
-from ._autograd import direct_apply, is_plain_backward
+from . import _native, _operators
+from ._autograd import direct_apply
 from ._call import Call, Options, read_backend, read_precision
 from ._libraries import locate_nvrtc
 from ._stats import BACKEND_NAMES, PRECISION_NAMES, count
 
-_make_call = functools.partial(tuple.__new__, Call)  # Call(...) is a Python function
+_Finished = tuple[Tensor, Tensor, Tensor | None, Options]  # the lse, the output, the mask and the options
+
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 def attend(
@@ -31,26 +34,29 @@ def attend(
 ) -> Tensor | None:
     if query.ndim != 4 or (mask is not None and (mask.ndim != 4 or mask.requires_grad)):
         return None
-    on_gpu = query.is_cuda
-    device_type = "cuda" if on_gpu else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        if query.dtype is not dtype or (mask is not None and mask.dtype not in (torch.bool, dtype)):
-            return None
-    if on_gpu:
+    if _is_any_autocast_enabled() and _needs_cast(query, mask):
+        return None
+    if query.is_cuda:
         locate_nvrtc()
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     try:
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        options = _options(trains, deterministic, bool(is_causal), scale, precision, backend)
-        call = _make_call((query, key, value, mask, options, None, None))
-        chosen, used_precision = _native.plan(call)
+        options = _options(trains, _is_deterministic(), bool(is_causal), scale, precision, backend)
     except (RuntimeError, TypeError, ValueError):
         return None
-    if chosen == _dispatch.SLICED or not (enable_gqa or query.size(1) == key.size(1)):
+    result = _native.attend((query, key, value, mask, options, None, None), bool(enable_gqa))
+    if result is None:
         return None
+    output, lse, chosen, used_precision = result
     count(BACKEND_NAMES[chosen], PRECISION_NAMES[used_precision])
-    return _apply(query, key, value, call) if trains else _native.forward(call, None, None)
+    return _record(query, key, value, (lse, output, mask, options)) if trains else output
+
+
+def _needs_cast(query: Tensor, mask: Tensor | None) -> bool:
+    device_type = "cuda" if query.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return False
+    dtype = torch.get_autocast_dtype(device_type)
+    return query.dtype is not dtype or (mask is not None and mask.dtype not in (torch.bool, dtype))
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,23 +69,23 @@ def _options(
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Saves the same tensors as the general function, so that a checkpoint may recompute one with the other."""
+    """Joins a finished forward to the graph.
+
+    It saves the same tensors as the general function, so that a checkpoint may recompute one with the other.
+    """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-        lse = _dispatch.empty_lse(query)
-        output = _native.forward(call, None, lse)
-        ctx.save_for_backward(lse, output, query, key, value, call[3])
-        ctx.options = call[4]
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, rest: _Finished) -> Tensor:
+        lse, output, mask, ctx.options = rest
+        ctx.save_for_backward(lse, output, query, key, value, mask)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         lse, output, query, key, value, mask = ctx.saved_tensors
-        call = _make_call((query, key, value, mask, ctx.options, None, None))
-        if not is_plain_backward(grad_output):
-            return _operators.backward(call, None, output, lse, grad_output, None)
-        return (*_native.backward(call, None, output, lse, grad_output, None, None), None)
+        return _operators.backward(Call(query, key, value, mask, ctx.options), None, output, lse, grad_output, None)
 
 
-_apply = direct_apply(_FusedAttention)
+# Autograd calls this method. It runs a plain backward without Python, and leaves any other to the function above.
+_FusedAttention._backward_cls.apply = _native.differentiate  # type: ignore[attr-defined]
+_record = direct_apply(_FusedAttention)

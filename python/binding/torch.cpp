@@ -54,8 +54,8 @@ constexpr DTypeName kDTypes[] = {
 
 /// These references are never released, as static destructors run after the interpreter has gone.
 struct Torch {
-  nb::handle module, tensor_type, is_neg, uint8, get_num_threads, current_stream, empty_like, empty_in_order;
-  nb::handle new_empty_name, data_ptr_name;
+  nb::handle module, tensor_type, is_neg, uint8, float32, get_num_threads, current_stream, empty_like, empty_in_order;
+  nb::handle new_empty, dtype_keyword, data_ptr_name;
   bool is_rocm = false;  // ROCm builds call their devices "cuda" too
   const ExchangeApi* exchange_api = nullptr;
   ParallelFor parallel_for = nullptr;
@@ -118,6 +118,19 @@ void read_through_methods(const char* name, nb::handle tensor, bool needs_data, 
   if (needs_data) result.data = data_pointer(tensor);
 }
 
+/// This is empty_in_order's first case, which takes longer to find in Python than to allocate.
+bool has_result_layout(const anyattn_tensor& like, int64_t channels) {
+  const int64_t* strides = like.strides;
+  return like.shape[3] == channels && strides[3] == 1 && std::min({strides[0], strides[1], strides[2]}) > 1;
+}
+
+nb::object new_empty(nb::handle like, nb::handle size, nb::handle dtype) {
+  PyObject* const arguments[] = {like.ptr(), size.ptr(), dtype.ptr()};
+  PyObject* tensor = PyObject_Vectorcall(torch.new_empty.ptr(), arguments, 2, torch.dtype_keyword.ptr());
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
+}
+
 void run_on_torch_threads(void* /*self*/, int32_t count, void (*task)(void*), void* argument) {
   struct Call {
     void (*task)(void*);
@@ -137,11 +150,13 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api) {
   torch.tensor_type = nb::getattr(torch.module, "Tensor").release();
   torch.is_neg = nb::getattr(torch.tensor_type, "is_neg").release();
   torch.uint8 = nb::getattr(torch.module, "uint8").release();
+  torch.float32 = nb::getattr(torch.module, "float32").release();
   torch.get_num_threads = nb::getattr(torch.module, "get_num_threads").release();
   torch.current_stream = nb::getattr(torch.module.attr("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
   torch.empty_like = nb::getattr(torch.module, "empty_like").release();
   torch.empty_in_order = nb::getattr(nb::module_::import_("anyattn._layout"), "empty_in_order").release();
-  torch.new_empty_name = PyUnicode_InternFromString("new_empty");
+  torch.new_empty = nb::getattr(torch.tensor_type, "new_empty").release();
+  torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
   torch.data_ptr_name = PyUnicode_InternFromString("data_ptr");
   torch.is_rocm = !nb::getattr(torch.module.attr("version"), "hip", nb::none()).is_none();
   torch.parallel_for = std::bit_cast<ParallelFor>(parallel_for);
@@ -164,12 +179,15 @@ anyattn_tensor TensorReader::operator()(const char* name, nb::handle tensor) {
   return result;
 }
 
-Result::Result(nb::handle like, const anyattn_tensor& like_view, int64_t channels) {
-  // This is empty_in_order's first case, which takes longer to find in Python than to allocate.
-  const int64_t* strides = like_view.strides;
-  const bool alike =
-      like_view.shape[3] == channels && strides[3] == 1 && std::min({strides[0], strides[1], strides[2]}) > 1;
-  tensor = alike ? torch.empty_like(like) : torch.empty_in_order(like, channels);
+Result::Result(nb::handle like, const anyattn_tensor& like_view, int64_t channels)
+    : Result(has_result_layout(like_view, channels) ? torch.empty_like(like) : torch.empty_in_order(like, channels)) {}
+
+Result Result::lse(nb::handle like, const anyattn_tensor& like_view) {
+  const int64_t* shape = like_view.shape;
+  return Result(new_empty(like, nb::make_tuple(2, shape[0], shape[1], shape[2]), torch.float32));
+}
+
+Result::Result(nb::object made) : tensor(std::move(made)) {
   if (!read_through_dlpack(tensor, view)) read_through_methods("a result", tensor, true, view);
 }
 
@@ -208,7 +226,7 @@ Scratch::Scratch(nb::handle like, const anyattn_tensor& view, size_t bytes) {
     managed_.reset(managed);
     data_ = static_cast<char*>(managed->tensor.data) + managed->tensor.byte_offset;
   } else {
-    tensor_ = like.attr(torch.new_empty_name)(bytes, nb::arg("dtype") = torch.uint8);
+    tensor_ = new_empty(like, nb::int_(bytes), torch.uint8);
     data_ = data_pointer(tensor_);
   }
 }

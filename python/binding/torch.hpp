@@ -33,12 +33,18 @@ class TensorReader {
   std::vector<nb::object> copies_;
 };
 
-/// A new tensor with the sizes and the memory order of `like`, which `like_view` describes, but for its channels.
+/// A new tensor on the device of `like`, which `like_view` describes.
 struct Result {
+  /// With the sizes and the memory order of `like`, but for its channels.
   Result(nb::handle like, const anyattn_tensor& like_view, int64_t channels);
+  /// Float32, shaped (2, batch, heads, tokens).
+  static Result lse(nb::handle like, const anyattn_tensor& like_view);
 
   nb::object tensor;
   anyattn_tensor view{};
+
+ private:
+  explicit Result(nb::object made);
 };
 
 /// The address of `count` contiguous integers on the device of `like`. `dtype` is their type's name in torch.
