@@ -5,11 +5,13 @@ from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from . import _autograd, _dispatch, _native, _operators, _shortcut, _sliced
+from . import _autograd, _dispatch, _operators, _shortcut, _sliced
 from ._arguments import read_arguments
 from ._call import Call
 from ._dropout import draw_seed
+from ._native import is_watched
 
 # Set during an audit, and shown each call that is not being compiled.
 observer: Callable[[Call], None] | None = None
@@ -109,7 +111,7 @@ def attention(
 
 
 def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
-    if not torch.compiler.is_compiling() and observer is not None:
+    if not is_compiling() and observer is not None:
         observer(call)
     if _is_plain_eager(call.query, call.key, call.value, call.mask):
         return _autograd.run
@@ -117,7 +119,7 @@ def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | No
 
 
 def _is_plain_eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    if torch.compiler.is_compiling() or _native.is_watched():
+    if is_compiling() or is_watched():
         return False
     return type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor)
 

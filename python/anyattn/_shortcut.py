@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from . import _native, _operators
 from ._autograd import direct_apply
@@ -38,7 +38,7 @@ def attend(
         return None
     if query.is_cuda:
         locate_nvrtc()
-    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    trains = is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     try:
         options = _options(trains, _is_deterministic(), bool(is_causal), scale, precision, backend)
     except (RuntimeError, TypeError, ValueError):

@@ -55,7 +55,7 @@ constexpr DTypeName kDTypes[] = {
 /// These references are never released, as static destructors run after the interpreter has gone.
 struct Torch {
   nb::handle module, tensor_type, is_neg, uint8, float32, get_num_threads, current_stream, empty_like, empty_in_order;
-  nb::handle new_empty, dtype_keyword, data_ptr_name;
+  nb::handle new_empty_strided, dtype_keyword, data_ptr_name;
   bool is_rocm = false;  // ROCm builds call their devices "cuda" too
   const ExchangeApi* exchange_api = nullptr;
   ParallelFor parallel_for = nullptr;
@@ -124,9 +124,10 @@ bool has_result_layout(const anyattn_tensor& like, int64_t channels) {
   return like.shape[3] == channels && strides[3] == 1 && std::min({strides[0], strides[1], strides[2]}) > 1;
 }
 
-nb::object new_empty(nb::handle like, nb::handle size, nb::handle dtype) {
-  PyObject* const arguments[] = {like.ptr(), size.ptr(), dtype.ptr()};
-  PyObject* tensor = PyObject_Vectorcall(torch.new_empty.ptr(), arguments, 2, torch.dtype_keyword.ptr());
+/// It shares most of its code with empty_like, which makes it faster than new_empty.
+nb::object new_empty_strided(nb::handle like, nb::handle sizes, nb::handle strides, nb::handle dtype) {
+  PyObject* const arguments[] = {like.ptr(), sizes.ptr(), strides.ptr(), dtype.ptr()};
+  PyObject* tensor = PyObject_Vectorcall(torch.new_empty_strided.ptr(), arguments, 3, torch.dtype_keyword.ptr());
   if (tensor == nullptr) throw nb::python_error();
   return nb::steal(tensor);
 }
@@ -155,7 +156,7 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api) {
   torch.current_stream = nb::getattr(torch.module.attr("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
   torch.empty_like = nb::getattr(torch.module, "empty_like").release();
   torch.empty_in_order = nb::getattr(nb::module_::import_("anyattn._layout"), "empty_in_order").release();
-  torch.new_empty = nb::getattr(torch.tensor_type, "new_empty").release();
+  torch.new_empty_strided = nb::getattr(torch.tensor_type, "new_empty_strided").release();
   torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
   torch.data_ptr_name = PyUnicode_InternFromString("data_ptr");
   torch.is_rocm = !nb::getattr(torch.module.attr("version"), "hip", nb::none()).is_none();
@@ -184,7 +185,8 @@ Result::Result(nb::handle like, const anyattn_tensor& like_view, int64_t channel
 
 Result Result::lse(nb::handle like, const anyattn_tensor& like_view) {
   const int64_t* shape = like_view.shape;
-  return Result(new_empty(like, nb::make_tuple(2, shape[0], shape[1], shape[2]), torch.float32));
+  const nb::tuple strides = nb::make_tuple(shape[0] * shape[1] * shape[2], shape[1] * shape[2], shape[2], 1);
+  return Result(new_empty_strided(like, nb::make_tuple(2, shape[0], shape[1], shape[2]), strides, torch.float32));
 }
 
 Result::Result(nb::object made) : tensor(std::move(made)) {
@@ -226,7 +228,7 @@ Scratch::Scratch(nb::handle like, const anyattn_tensor& view, size_t bytes) {
     managed_.reset(managed);
     data_ = static_cast<char*>(managed->tensor.data) + managed->tensor.byte_offset;
   } else {
-    tensor_ = new_empty(like, nb::int_(bytes), torch.uint8);
+    tensor_ = new_empty_strided(like, nb::make_tuple(bytes), nb::make_tuple(1), torch.uint8);
     data_ = data_pointer(tensor_);
   }
 }

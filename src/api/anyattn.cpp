@@ -77,16 +77,15 @@ void measure_or_run(const anyattn_problem* raw, const RawTensors* raw_tensors, c
   problem.needs_backward |= std::is_same_v<RawTensors, anyattn_backward_tensors>;
   const auto tensors = validate(problem, tagged("tensors", raw_tensors));
   const anyattn_context& given = tagged("context", raw_context);
-  const Context context{given.workspace, given.stream, Executor(given.executor)};
-  const Backend& backend = fused_backend(problem, raw->backend, 0);
-  const size_t needed = backend.workspace(problem, tensors, context);
+  const size_t provided = given.workspace != nullptr ? given.workspace_bytes : 0;
+  const Context context{given.workspace, bytes == nullptr ? std::optional(provided) : std::nullopt, given.stream,
+                        Executor(given.executor)};
+  const size_t needed = fused_backend(problem, raw->backend, 0).run(problem, tensors, context);
   if (bytes != nullptr) {
     *bytes = needed;
-    return;
+  } else if (provided < needed) {
+    fail("the workspace has ", provided, " bytes but this call needs ", needed);
   }
-  const size_t provided = given.workspace != nullptr ? given.workspace_bytes : 0;
-  if (provided < needed) fail("the workspace has ", provided, " bytes but this call needs ", needed);
-  backend.run(problem, tensors, context);
 }
 
 }  // namespace

@@ -11,9 +11,12 @@
 namespace anyattn {
 
 struct Context {
-  void* workspace;  // holds at least the bytes that the back end asked for
+  void* workspace;
+  std::optional<size_t> workspace_bytes;  // none if the call is only to be measured
   void* stream;
   Executor executor;
+
+  bool has_room(size_t bytes) const { return workspace_bytes && bytes <= *workspace_bytes; }
 };
 
 /// Stateless. `architecture` is that of a CUDA card to plan for (90 for sm_90), or 0 for the tensors' own device. All
@@ -34,10 +37,9 @@ class Backend {
   /// Compiles the problem's kernels, if it has any to compile, and returns the compiler's report.
   virtual std::string compile(const Problem& /*problem*/, int /*architecture*/) const { return {}; }
 
-  virtual size_t workspace(const Problem& problem, const ForwardTensors& tensors, const Context& context) const = 0;
-  virtual size_t workspace(const Problem& problem, const BackwardTensors& tensors, const Context& context) const = 0;
-  virtual void run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const = 0;
-  virtual void run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const = 0;
+  /// These return the bytes of workspace that the call needs, and run it only if the context has room.
+  virtual size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const = 0;
+  virtual size_t run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const = 0;
 };
 
 }  // namespace anyattn

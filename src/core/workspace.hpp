@@ -8,8 +8,8 @@
 
 namespace anyattn {
 
-/// Hands out aligned buffers one after another. A back end runs the same layout code twice: over a default-constructed
-/// Workspace to learn the size (those pointers must not be used), then over the caller's memory.
+/// Hands out aligned buffers one after another. A back end runs the same layout code over a default-constructed
+/// Workspace to learn the size (those pointers must not be used), and over the caller's memory.
 class Workspace {
  public:
   static constexpr int64_t kAlignment = 256;

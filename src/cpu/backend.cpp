@@ -47,6 +47,13 @@ size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Cont
   return run_pass(tiling, tensors, context.executor, workspace, measure_only);
 }
 
+template <class Tensors>
+size_t run_if_room(const Problem& problem, const Tensors& tensors, const Context& context) {
+  const size_t bytes = measure_or_run(problem, tensors, context, /*measure_only=*/true);
+  if (context.has_room(bytes)) measure_or_run(problem, tensors, context, /*measure_only=*/false);
+  return bytes;
+}
+
 class CpuBackend final : public Backend {
  public:
   std::optional<std::string> refusal(const Problem& problem, int /*architecture*/) const override {
@@ -83,17 +90,11 @@ class CpuBackend final : public Backend {
                   kernels.query_tile, " queries by ", kernels.key_tile, " keys");
   }
 
-  size_t workspace(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {
-    return measure_or_run(problem, tensors, context, true);
+  size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {
+    return run_if_room(problem, tensors, context);
   }
-  size_t workspace(const Problem& problem, const BackwardTensors& tensors, const Context& context) const override {
-    return measure_or_run(problem, tensors, context, true);
-  }
-  void run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {
-    measure_or_run(problem, tensors, context, false);
-  }
-  void run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const override {
-    measure_or_run(problem, tensors, context, false);
+  size_t run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const override {
+    return run_if_room(problem, tensors, context);
   }
 };
 

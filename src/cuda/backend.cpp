@@ -48,17 +48,14 @@ std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
 }
 
 template <class Call, class Plan, class Tensors>
-size_t measure(const Problem& problem, const Tensors& tensors, const Plan& plan) {
-  Workspace workspace;
+size_t enqueue_if_room(const Problem& problem, const Tensors& tensors, const Plan& plan, const Context& context) {
+  Workspace workspace = context.workspace != nullptr ? Workspace(context.workspace) : Workspace();
   const Call call(problem, tensors, plan, workspace);
+  if (context.has_room(workspace.bytes())) {
+    Launcher launcher(problem.device().index, context.stream);
+    call.enqueue(launcher);
+  }
   return workspace.bytes();
-}
-
-template <class Call, class Plan, class Tensors>
-void enqueue(const Problem& problem, const Tensors& tensors, const Plan& plan, const Context& context) {
-  Workspace workspace(context.workspace);
-  Launcher launcher(problem.device().index, context.stream);
-  Call(problem, tensors, plan, workspace).enqueue(launcher);
 }
 
 }  // namespace
@@ -126,21 +123,12 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
   return report;
 }
 
-size_t CudaBackend::workspace(const Problem& problem, const ForwardTensors& tensors, const Context& /*context*/) const {
-  return measure<ForwardCall>(problem, tensors, plan(problem, tensors));
+size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
+  return enqueue_if_room<ForwardCall>(problem, tensors, plan(problem, tensors), context);
 }
 
-size_t CudaBackend::workspace(const Problem& problem, const BackwardTensors& tensors,
-                              const Context& /*context*/) const {
-  return measure<BackwardCall>(problem, tensors, plan(problem, tensors));
-}
-
-void CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
-  enqueue<ForwardCall>(problem, tensors, plan(problem, tensors), context);
-}
-
-void CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const {
-  enqueue<BackwardCall>(problem, tensors, plan(problem, tensors), context);
+size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const {
+  return enqueue_if_room<BackwardCall>(problem, tensors, plan(problem, tensors), context);
 }
 
 ForwardPlan CudaBackend::plan(const Problem& problem, const ForwardTensors& tensors) const {

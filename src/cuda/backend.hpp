@@ -20,10 +20,8 @@ class CudaBackend : public Backend {
 
   std::string describe(const Problem& problem, int architecture) const final;
   std::string compile(const Problem& problem, int architecture) const final;
-  size_t workspace(const Problem& problem, const ForwardTensors& tensors, const Context& context) const final;
-  size_t workspace(const Problem& problem, const BackwardTensors& tensors, const Context& context) const final;
-  void run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const final;
-  void run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const final;
+  size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const final;
+  size_t run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const final;
 
  protected:
   explicit CudaBackend(const Limits& limits) : limits_(limits) {}
