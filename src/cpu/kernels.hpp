@@ -102,7 +102,7 @@ struct Kernels {
   int lane_step;
   int values_per_word;
 
-  /// Bracket a thread's calls of `multiply`.
+  /// Bracket a thread's calls of `multiply` and `column_dots`.
   void (*enter)();
   void (*leave)();
 
