@@ -65,7 +65,7 @@ def test_fp8_takes_no_dense_mask():
 @needs_vnni
 def test_the_cpu_runs_what_explain_says():
     for keys, backend, precision in (77, None, "exact"), (77, "cpu", "int8"), (4096, None, "int8"):
-        query, key = (torch.randn(1, 1, tokens, 64) for tokens in (4096, keys))
+        query, key = (torch.randn(1, 1, tokens, 64, dtype=torch.float16) for tokens in (4096, keys))
         plan = anyattn.explain(query, key, key, precision="int8_fp8", backend=backend)
         anyattn.attention(query, key, key, precision="int8_fp8", backend=backend)
         assert (plan.backend, plan.precision) == ("cpu", precision)

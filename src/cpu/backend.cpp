@@ -67,8 +67,8 @@ class CpuBackend final : public Backend {
 
   std::optional<std::string> drawback(const Problem& problem, int /*architecture*/) const override {
     const InstructionSet& set = instruction_set();
-    if (problem.dtype() != DType::float32 && set.has_tiles)
-      return "its 8-bit products do not use the tiles that its exact ones do";
+    if (problem.dtype() == DType::bfloat16 && set.has_tiles)
+      return "its 8-bit products do not use the tiles that its bf16 ones do";
     const BreakEven least = set.kernels(problem.dtype()).values_per_word > 1 ? kAgainstPairs : kAgainstFloats;
     if (problem.head_size < least.head_size) {
       return concat("8-bit scores are faster only from head size ", least.head_size, ", and this one is ",

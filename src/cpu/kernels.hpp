@@ -20,8 +20,8 @@ struct Block {
   int rows, columns;
 };
 
-/// A matrix of 32-bit words in the workspace. A word is one float or, in a product's operands, may be two bf16 values:
-/// neighbours along the summed axis, or the halves of one number. Rows are aligned to 64 bytes.
+/// A matrix of 32-bit words in the workspace. A word is one float or, in a product's operands, may be two bf16 values
+/// that are neighbours along the summed axis. Rows are aligned to 64 bytes.
 struct Matrix {
   float* data;
   int64_t stride;
@@ -102,7 +102,7 @@ struct Kernels {
   int lane_step;
   int values_per_word;
 
-  /// Bracket a thread's calls of `multiply` and `column_dots`.
+  /// Bracket a thread's calls of `multiply`.
   void (*enter)();
   void (*leave)();
 
@@ -115,8 +115,8 @@ struct Kernels {
   /// result (+)= left (rows x depth) * right (depth x columns).
   void (*multiply)(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
                    Lookahead& lookahead);
-  /// The dot product of each column of `a` with the same column of `b`. It sums in the order of `multiply`, so
-  /// that a query with one visible key gets a gradient of exactly 0.
+  /// The dot product of each column of `a` with the same column of `b`. It sums in the order of the vector
+  /// product, so that a query with one visible key gets a gradient of exactly 0.
   void (*column_dots)(float* result, Matrix a, Matrix b, int columns, int depth);
   /// Divides each column by its divisor, and clears it if that is 0.
   void (*divide_columns)(Matrix matrix, int rows, int columns, const float* divisors);
@@ -162,8 +162,7 @@ struct ByteKernels {
 };
 
 // One for each file in targets/.
-extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
-extern const Kernels kAmxKernels, kAmxHalvesKernels;
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kAmxKernels;
 extern const Kernels kNeonKernels, kNeonBf16Kernels;
 extern const ByteKernels kAvx2ByteKernels, kAvx512ByteKernels, kNeonByteKernels;
 

@@ -50,7 +50,7 @@ struct Scratch {
 
   /// The largest Euclidean norm among the tile's tokens, or kUnbounded if one is not finite.
   double largest_norm(const Tiling& tiling, const Tensor& tensor, const Tile& tile) const {
-    const KernelScope scope(tiling.kernels);
+    const FloatMode mode;
     const Block block = block_of(tensor, tile);
     tiling.kernels.pack(block, kRightOverChannels, packed);
     tiling.kernels.column_dots(squares, packed, packed, tiling.lanes(tile), block.columns);

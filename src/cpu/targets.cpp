@@ -39,8 +39,7 @@ std::vector<InstructionSet> find_available() {
   }
 #endif
 #if defined(ANYATTN_HAS_AMX)
-  if (features.amx)
-    sets.insert(sets.begin(), {"amx", &kAvx512Kernels, &kAmxKernels, wide_bytes, &kAmxHalvesKernels, true});
+  if (features.amx) sets.insert(sets.begin(), {"amx", &kAvx512Kernels, &kAmxKernels, wide_bytes, true});
 #endif
 #if defined(ANYATTN_HAS_NEON)
   [[maybe_unused]] const Features features = detect_features();

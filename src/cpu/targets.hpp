@@ -12,13 +12,9 @@ struct InstructionSet {
   const Kernels* floats;
   const Kernels* bfloat16;
   const ByteKernels* bytes = nullptr;  // null without a product of bytes
-  const Kernels* float16 = floats;
-  bool has_tiles = false;  // for bf16 and fp16
+  bool has_tiles = false;              // for bf16
 
-  const Kernels& kernels(DType dtype) const {
-    if (dtype == DType::float16) return *float16;
-    return dtype == DType::bfloat16 ? *bfloat16 : *floats;
-  }
+  const Kernels& kernels(DType dtype) const { return dtype == DType::bfloat16 ? *bfloat16 : *floats; }
 };
 
 /// The one that ANYATTN_CPU_TARGET names, else the best. Throws if this machine cannot run the one named.

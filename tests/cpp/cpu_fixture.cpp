@@ -43,12 +43,11 @@ INSTANTIATE_TEST_SUITE_P(Floats, Cpu,
                          testing::Combine(testing::Values("scalar", "avx2", "avx512", "neon"),
                                           testing::Values(ANYATTN_FLOAT32, ANYATTN_FLOAT16, ANYATTN_BFLOAT16)),
                          case_name);
-// In the dtypes that are left out, these run the kernels of avx512 or neon.
+// In the other dtypes these run the kernels of avx512 or neon.
 INSTANTIATE_TEST_SUITE_P(Pairs, Cpu,
                          testing::Combine(testing::Values("avx512_bf16", "amx", "neon_bf16"),
                                           testing::Values(ANYATTN_BFLOAT16)),
                          case_name);
-INSTANTIATE_TEST_SUITE_P(Halves, Cpu, testing::Values(Cpu::ParamType{"amx", ANYATTN_FLOAT16}), case_name);
 
 }  // namespace
 

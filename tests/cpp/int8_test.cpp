@@ -40,8 +40,7 @@ INSTANTIATE_TEST_SUITE_P(
     Bytes, Int8,
     testing::Values(Cpu::ParamType{"avx2", ANYATTN_FLOAT16}, Cpu::ParamType{"avx512", ANYATTN_FLOAT32},
                     Cpu::ParamType{"avx512_bf16", ANYATTN_BFLOAT16}, Cpu::ParamType{"amx", ANYATTN_BFLOAT16},
-                    Cpu::ParamType{"amx", ANYATTN_FLOAT16}, Cpu::ParamType{"neon", ANYATTN_FLOAT32},
-                    Cpu::ParamType{"neon_bf16", ANYATTN_BFLOAT16}),
+                    Cpu::ParamType{"neon", ANYATTN_FLOAT32}, Cpu::ParamType{"neon_bf16", ANYATTN_BFLOAT16}),
     case_name);
 
 /// `floor` allows for results that are 0 only because terms cancel.

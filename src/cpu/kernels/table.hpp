@@ -10,8 +10,7 @@
 namespace anyattn::cpu {
 
 /// Both tile sizes must be multiples of kPadding words.
-template <class Format, int QueryTile, int KeyTile, auto kMultiply = multiply<Format>,
-          auto kColumnDots = column_dots<Format>>
+template <class Format, int QueryTile, int KeyTile>
 constexpr Kernels make_kernels(const char* arithmetic) {
   using V = typename Format::V;
   static_assert(QueryTile % (kPadding * Format::kPerWord) == 0 && KeyTile % (kPadding * Format::kPerWord) == 0);
@@ -27,8 +26,8 @@ constexpr Kernels make_kernels(const char* arithmetic) {
       .pack = pack<Format>,
       .store = store<Format>,
       .add_finite = add_finite<V>,
-      .multiply = kMultiply,
-      .column_dots = kColumnDots,
+      .multiply = multiply<Format>,
+      .column_dots = column_dots<Format>,
       .divide_columns = divide_columns<V>,
       .apply_scale = apply_scale<V>,
       .apply_softcap = apply_softcap<V>,
