@@ -40,7 +40,7 @@ add_library(anyattn_objects OBJECT
   src/core/executor.cpp
   src/core/process.cpp
   src/core/tensor.cpp
-  src/core/validate.cpp)
+  src/attention/validate.cpp)
 target_link_libraries(anyattn_objects PUBLIC anyattn_settings)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)

@@ -2,7 +2,7 @@
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTEST_ARGS ?= -n auto --maxprocesses 12 --dist worksteal
-MINDSPORE_TESTS ?= tests/test_mindspore.py tests/test_mindone.py
+MINDSPORE_TESTS ?= tests/mindspore/test_mindspore.py tests/mindspore/test_mindone.py
 
 ifeq ($(origin PYTHON),undefined)
 PYTHON := $(CURDIR)/.venv/bin/python
@@ -43,7 +43,7 @@ test-mindspore: build .venv-mindspore/installed
 
 # Installs a wheel, the sdist and the last commit into fresh environments, and uses them there.
 test-packaging: $(ENVIRONMENT)
-	ANYATTN_TEST_PACKAGING=1 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pytest --noconftest -v tests/test_packaging.py
+	ANYATTN_TEST_PACKAGING=1 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pytest --noconftest -v tests/project/test_packaging.py
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer, in a build of their own.
 sanitize: $(ENVIRONMENT) $(FETCHED_GTEST)

@@ -26,7 +26,7 @@ foreach(width RANGE 8 256 8)
 endforeach()
 file(WRITE "${GENERATED}/wgmma_operands.cuh" "${macros}${operands}\n")
 
-file(COPY "${KERNELS}/../../core/dropout.hpp" DESTINATION "${GENERATED}/core")
+file(COPY "${KERNELS}/../../attention/dropout.hpp" DESTINATION "${GENERATED}/attention")
 
 set(arrays "")
 set(table "")
@@ -43,7 +43,7 @@ foreach(root IN ITEMS "${KERNELS}" "${GENERATED}")
 endforeach()
 string(SHA256 digest "${arrays}")
 
-file(WRITE "${OUTPUT}" "#include \"cuda/sources.hpp\"
+file(WRITE "${OUTPUT}" "#include \"cuda/runtime/sources.hpp\"
 namespace anyattn::cuda {
 namespace {
 ${arrays}const Source kSources[] = {

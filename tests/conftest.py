@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, Phase, register_random, settings
 
 import anyattn
-from anyattn._explain import cpu_targets
+from anyattn._attention.explain import cpu_targets
 from rigs import FUSED_GPUS, QUANTISED_GPUS, USUAL, cpu_has_int8
 
 settings.register_profile(

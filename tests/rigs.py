@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._explain import cpu_targets
+from anyattn._attention.explain import cpu_targets
 from eight_bits import assert_within
 from exactness import check_exact, check_packed
 

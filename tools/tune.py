@@ -24,11 +24,11 @@ from typing import Any
 import torch
 
 import anyattn
-from anyattn._explain import compile_for
-from anyattn.cli.bench.cases import GPU_CASES, Case, make_call, make_inputs
-from anyattn.cli.bench.check import Checker
-from anyattn.cli.bench.peers import peer_attention
-from anyattn.cli.bench.timing import GraphTimer, median_seconds
+from anyattn._attention.explain import compile_for
+from anyattn._measure.cases import GPU_CASES, Case, make_call, make_inputs
+from anyattn._measure.check import Checker
+from anyattn._measure.peers import peer_attention
+from anyattn._measure.timing import GraphTimer, median_seconds
 
 
 @dataclass(frozen=True)

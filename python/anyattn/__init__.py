@@ -10,24 +10,24 @@ __version__ = _native.version()
 __all__ = ["Audit", "Plan", "attention", "attention_varlen", "audit", "disable", "enable", "explain", "merge", "stats"]
 
 if TYPE_CHECKING:
-    from ._attention import attention
-    from ._audit import Audit, audit
-    from ._explain import Plan, explain
-    from ._merge import merge
-    from ._routing import disable, enable
-    from ._varlen import attention_varlen
+    from anyattn._attention.api import attention
+    from anyattn._attention.explain import Plan, explain
+    from anyattn._attention.merge import merge
+    from anyattn._attention.varlen import attention_varlen
+    from anyattn._audit.watch import Audit, audit
+    from anyattn._switching import disable, enable
 else:
     # These need torch, which is imported only when one of them is first used.
     _MODULES = {
-        "attention": "_attention",
-        "attention_varlen": "_varlen",
-        "Audit": "_audit",
-        "audit": "_audit",
-        "merge": "_merge",
-        "Plan": "_explain",
-        "explain": "_explain",
-        "disable": "_routing",
-        "enable": "_routing",
+        "attention": "_attention.api",
+        "attention_varlen": "_attention.varlen",
+        "Audit": "_audit.watch",
+        "audit": "_audit.watch",
+        "merge": "_attention.merge",
+        "Plan": "_attention.explain",
+        "explain": "_attention.explain",
+        "disable": "_switching",
+        "enable": "_switching",
     }
 
     def __getattr__(name):

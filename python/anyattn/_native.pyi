@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._call import Call, Options
+from anyattn._attention.call import Call, Options
 
 BACKENDS: dict[str, int]
 PRECISIONS: dict[str, int]

@@ -155,7 +155,7 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api) {
   torch.get_num_threads = nb::getattr(torch.module, "get_num_threads").release();
   torch.current_stream = nb::getattr(torch.module.attr("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
   torch.empty_like = nb::getattr(torch.module, "empty_like").release();
-  torch.empty_in_order = nb::getattr(nb::module_::import_("anyattn._layout"), "empty_in_order").release();
+  torch.empty_in_order = nb::getattr(nb::module_::import_("anyattn._attention.layout"), "empty_in_order").release();
   torch.new_empty_strided = nb::getattr(torch.tensor_type, "new_empty_strided").release();
   torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
   torch.data_ptr_name = PyUnicode_InternFromString("data_ptr");

@@ -6,11 +6,11 @@
 #include <type_traits>
 
 #include "api/plan.hpp"
+#include "attention/validate.hpp"
 #include "core/error.hpp"
-#include "core/validate.hpp"
-#include "cpu/backend.hpp"
-#include "cuda/nvrtc.hpp"
-#include "cuda/status.hpp"
+#include "cpu/attention/backend.hpp"
+#include "cuda/runtime/nvrtc.hpp"
+#include "cuda/runtime/status.hpp"
 
 namespace anyattn {
 namespace {

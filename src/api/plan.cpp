@@ -1,9 +1,9 @@
 #include "api/plan.hpp"
 
 #include "core/error.hpp"
-#include "cpu/backend.hpp"
-#include "cuda/hopper/backend.hpp"
-#include "cuda/mma/backend.hpp"
+#include "cpu/attention/backend.hpp"
+#include "cuda/attention/hopper/backend.hpp"
+#include "cuda/attention/mma/backend.hpp"
 
 namespace anyattn {
 namespace {

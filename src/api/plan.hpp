@@ -4,7 +4,7 @@
 #include <string>
 
 #include "anyattn/anyattn.h"
-#include "core/backend.hpp"
+#include "attention/backend.hpp"
 
 namespace anyattn {
 

@@ -1,8 +1,8 @@
 include(CheckCXXCompilerFlag)
 include(CheckCXXSourceCompiles)
 
-target_sources(anyattn_objects PRIVATE backend.cpp backward.cpp centres.cpp forward.cpp low_entries.cpp mask_gradient.cpp
-                                       packed.cpp rows.cpp schedule.cpp targets.cpp visibility.cpp)
+target_sources(anyattn_objects PRIVATE attention/backend.cpp attention/backward.cpp attention/centres.cpp attention/forward.cpp attention/low_entries.cpp attention/mask_gradient.cpp
+                                       attention/packed.cpp attention/rows.cpp attention/schedule.cpp attention/targets.cpp attention/visibility.cpp)
 
 # Compiles targets/<name>.cpp with the flags that follow the name.
 function(anyattn_cpu_target name)
@@ -12,9 +12,9 @@ function(anyattn_cpu_target name)
     list(APPEND flags -Wno-maybe-uninitialized -Wno-uninitialized)
   endif()
   string(TOUPPER ${name} upper)
-  target_sources(anyattn_objects PRIVATE targets/${name}.cpp)
-  set_property(SOURCE targets/${name}.cpp TARGET_DIRECTORY anyattn_objects PROPERTY COMPILE_OPTIONS ${flags})
-  set_property(SOURCE targets.cpp TARGET_DIRECTORY anyattn_objects APPEND PROPERTY COMPILE_DEFINITIONS
+  target_sources(anyattn_objects PRIVATE attention/targets/${name}.cpp)
+  set_property(SOURCE attention/targets/${name}.cpp TARGET_DIRECTORY anyattn_objects PROPERTY COMPILE_OPTIONS ${flags})
+  set_property(SOURCE attention/targets.cpp TARGET_DIRECTORY anyattn_objects APPEND PROPERTY COMPILE_DEFINITIONS
                ANYATTN_HAS_${upper})
 endfunction()
 

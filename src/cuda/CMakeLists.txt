@@ -1,19 +1,19 @@
 target_sources(anyattn_objects PRIVATE
-  aligned_input.cpp
-  backend.cpp
-  cache.cpp
-  call.cpp
-  driver.cpp
-  kernel.cpp
-  nvrtc.cpp
-  plan.cpp
-  prepared_centres.cpp
-  prepared_mask.cpp
-  quantised_inputs.cpp
-  shared_library.cpp
-  status.cpp
-  hopper/backend.cpp
-  mma/backend.cpp)
+  attention/aligned_input.cpp
+  attention/backend.cpp
+  runtime/cache.cpp
+  attention/call.cpp
+  runtime/driver.cpp
+  runtime/kernel.cpp
+  runtime/nvrtc.cpp
+  attention/plan.cpp
+  attention/prepared_centres.cpp
+  attention/prepared_mask.cpp
+  attention/quantised_inputs.cpp
+  runtime/shared_library.cpp
+  runtime/status.cpp
+  attention/hopper/backend.cpp
+  attention/mma/backend.cpp)
 
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.cuh kernels/*.hpp)
 set(script ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake)
@@ -22,7 +22,7 @@ add_custom_command(
   OUTPUT ${embedded}
   COMMAND ${CMAKE_COMMAND} -DKERNELS=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DOUTPUT=${embedded}
           -DGENERATED=${CMAKE_CURRENT_BINARY_DIR}/generated -P ${script}
-  DEPENDS ${kernel_files} ../core/dropout.hpp ${script}
+  DEPENDS ${kernel_files} ../attention/dropout.hpp ${script}
   COMMENT "Embedding the CUDA kernels")
 add_library(anyattn_kernel_sources STATIC ${embedded})
 target_link_libraries(anyattn_kernel_sources PRIVATE anyattn_settings)

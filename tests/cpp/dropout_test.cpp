@@ -1,5 +1,5 @@
 // Dropout: its random numbers, and the cpu back end against float64 with the same ones.
-#include "core/dropout.hpp"
+#include "attention/dropout.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -7,8 +7,8 @@
 #include "call.hpp"
 #include "core/paths.hpp"
 #include "core/process.hpp"
-#include "cuda/cache.hpp"
-#include "cuda/shared_library.hpp"
+#include "cuda/runtime/cache.hpp"
+#include "cuda/runtime/shared_library.hpp"
 #include "system.hpp"
 
 namespace anyattn::test {

@@ -1,5 +1,5 @@
 # The linker keeps one copy of a weak function. If that came from the AVX-512 file, other processors would crash in it.
-list(FILTER OBJECTS INCLUDE REGEX "cpu/targets/")
+list(FILTER OBJECTS INCLUDE REGEX "cpu/attention/targets/")
 if(NOT OBJECTS)
   message(FATAL_ERROR "found no object file of src/cpu/targets")
 endif()

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/dropout.hpp"
+#include "attention/dropout.hpp"
 
 namespace anyattn::test {
 namespace {

@@ -51,7 +51,7 @@ bool isnan(float);
 // NOLINTEND(bugprone-reserved-identifier)
 
 #define ANYATTN_ARCHITECTURE 90
-#include "base.cuh"
+#include "ptx/base.cuh"
 
 namespace anyattn::kernels {
 
@@ -75,24 +75,24 @@ struct MmaBackwardConfig : Config {
 
 }  // namespace anyattn::kernels
 
-#include "find_centres.cuh"
-#include "find_row_tops.cuh"
-#include "find_spans.cuh"
-#include "finish_backward.cuh"
-#include "hopper/backward.cuh"
-#include "hopper/forward.cuh"
-#include "map_mask.cuh"
-#include "measure_norms.cuh"
-#include "prepare_backward.cuh"
-#include "quantise_rows.cuh"
-#include "quantise_values.cuh"
-#include "repack.cuh"
-#include "survey.cuh"
+#include "attention/finish_backward.cuh"
+#include "attention/hopper/backward.cuh"
+#include "attention/hopper/forward.cuh"
+#include "attention/prepare_backward.cuh"
+#include "attention/quantise/find_centres.cuh"
+#include "attention/quantise/quantise_rows.cuh"
+#include "attention/quantise/quantise_values.cuh"
+#include "attention/quantise/survey.cuh"
+#include "attention/visibility/find_row_tops.cuh"
+#include "attention/visibility/find_spans.cuh"
+#include "attention/visibility/map_mask.cuh"
+#include "attention/visibility/measure_norms.cuh"
+#include "common/repack.cuh"
 
 #define Config MmaForwardConfig
-#include "mma/forward.cuh"
+#include "attention/mma/forward.cuh"
 #undef Config
 #define Config MmaBackwardConfig
-#include "mma/backward.cuh"
+#include "attention/mma/backward.cuh"
 
 #pragma clang force_cuda_host_device end

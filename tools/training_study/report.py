@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from anyattn.cli.bench import machine
+from anyattn._measure import machine
 from training_study.training import MODES, Run, Settings
 
 _COLOURS = dict(zip(MODES, ("#0072b2", "#d55e00", "#808080"), strict=True))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import anyattn
-from anyattn.cli.bench.cases import Case
-from anyattn.cli.bench.precompile import Job, compile_all
+from anyattn._measure.cases import Case
+from anyattn._measure.precompile import Job, compile_all
 from training_study.data import Batch, Photographs
 from training_study.model import HEAD_SIZE, Attention, Transformer
 

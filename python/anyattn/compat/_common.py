@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import check_tensor
-from .._attention import attention
-from .._call import read_window
-from .._routing.route import Route, current_route
-from .._varlen import attention_varlen
+from anyattn._attention.api import attention
+from anyattn._attention.arguments import check_tensor
+from anyattn._attention.call import read_window
+from anyattn._attention.varlen import attention_varlen
+from anyattn._switching.route import Route, current_route
 
 _NOT_ENABLED = Route()
 

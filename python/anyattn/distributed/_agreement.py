@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn import _native
-from anyattn._arguments import check_tensor, first_call
-from anyattn._call import Call
-from anyattn._layout import compact
+from anyattn._attention.arguments import check_tensor, first_call
+from anyattn._attention.call import Call
+from anyattn._attention.layout import compact
 from anyattn._stats import BACKEND_NAMES, PRECISION_NAMES
 
 from ._transfer import gather_bytes

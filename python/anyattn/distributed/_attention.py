@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn._call import Call
-from anyattn._operators import unfused_purpose
+from anyattn._attention.call import Call
+from anyattn._attention.operator import unfused_purpose
 
 from ._agreement import Lengths, agree
 from ._block import Method, WholeKeys

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from anyattn import _dispatch, _native
-from anyattn._call import Call, Options
+from anyattn import _native
+from anyattn._attention import dispatch as _dispatch
+from anyattn._attention.call import Call, Options
 
 
 class Method(Protocol):

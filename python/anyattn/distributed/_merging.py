@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn import _dispatch, _native
-from anyattn._call import Call
-from anyattn._layout import empty_in_order
-from anyattn._sliced import _scale
+from anyattn import _native
+from anyattn._attention import dispatch as _dispatch
+from anyattn._attention.call import Call
+from anyattn._attention.layout import empty_in_order
+from anyattn._attention.sliced import _scale
 
 from ._block import attend, differentiate
 

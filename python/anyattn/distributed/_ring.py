@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn._call import Options
+from anyattn._attention.call import Options
 from anyattn._native import MASK_GRADIENT
 
 from ._block import make_call

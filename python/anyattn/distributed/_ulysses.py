@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn._layout import empty_in_order
+from anyattn._attention.layout import empty_in_order
 
 from ._block import Method
 from ._transfer import Parcel, Transfer

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn._attention.api import attention
+from anyattn._attention.call import read_precision
+from anyattn._attention.layout import compact
+
 from .. import _native
-from .._attention import attention
-from .._call import read_precision
-from .._layout import compact
 from .._stats import count
 from ..compat._common import route_options
 

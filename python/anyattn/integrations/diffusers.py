@@ -11,8 +11,8 @@ from typing import Any
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch import Tensor, nn
 
-from anyattn._attention import attention
-from anyattn._call import read_backend, read_precision
+from anyattn._attention.api import attention
+from anyattn._attention.call import read_backend, read_precision
 from anyattn._native import PRECISIONS
 from anyattn.integrations._redirect import calls_sdpa, redirected
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from anyattn._attention import attention
+from anyattn._attention.api import attention
 
 __all__ = ["NAME", "register"]
 

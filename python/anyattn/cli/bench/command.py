@@ -14,15 +14,16 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from anyattn._measure import machine
+from anyattn._measure.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
+from anyattn._measure.measure import Row, Settings, measure
+from anyattn._measure.packages import PACKAGES
+from anyattn._measure.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
+from anyattn._measure.precompile import compile_all
+from anyattn._measure.timing import ROUNDS
 from anyattn._native import BACKENDS, PRECISIONS
-from anyattn.cli.bench import machine, report
-from anyattn.cli.bench.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
-from anyattn.cli.bench.measure import Row, Settings, measure
+from anyattn.cli.bench import report
 from anyattn.cli.bench.models import command as models
-from anyattn.cli.bench.packages import PACKAGES
-from anyattn.cli.bench.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
-from anyattn.cli.bench.precompile import compile_all
-from anyattn.cli.bench.timing import ROUNDS
 from anyattn.cli.errors import UsageError
 from anyattn.cli.options import DTYPES, gpu_count, read_device, read_dtype, read_positive, training_dtype
 

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from anyattn.cli.bench.measure import OURS, Row
-from anyattn.cli.bench.peers import PEERS
+from anyattn._measure.measure import OURS, Row
+from anyattn._measure.peers import PEERS
 from anyattn.cli.bench.report import group, rival
 
 _COLOURS = {

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anyattn.cli.bench.cases import Case
-from anyattn.cli.bench.measure import OURS, Measurement, Row
+from anyattn._measure.cases import Case
+from anyattn._measure.measure import OURS, Measurement, Row
 
 _SHAPE_HEADER = "B,H,L,S,D"
 _UNBOUNDED = 1000

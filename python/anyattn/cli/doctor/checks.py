@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 
 import anyattn
-from anyattn.cli.bench.cases import make_call, make_inputs
-from anyattn.cli.bench.check import Checker
-from anyattn.cli.bench.precompile import Job
+from anyattn._measure.cases import make_call, make_inputs
+from anyattn._measure.check import Checker
+from anyattn._measure.precompile import Job
 from anyattn.cli.doctor.families import Layer, checked_case
 from anyattn.cli.doctor.findings import Finding
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from anyattn.cli.bench.cases import GPU_CASES, Case
+from anyattn._measure.cases import GPU_CASES, Case
 
 
 @dataclass(frozen=True)

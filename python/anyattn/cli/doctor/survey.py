@@ -10,9 +10,9 @@ import torch
 
 import anyattn
 from anyattn import _native
-from anyattn._explain import cpu_targets
-from anyattn._libraries import locate_nvrtc
-from anyattn.cli.bench.machine import cpu_name, environment
+from anyattn._attention.explain import cpu_targets
+from anyattn._measure.machine import cpu_name, environment
+from anyattn._torch.libraries import locate_nvrtc
 from anyattn.cli.doctor.findings import Finding
 from anyattn.cli.options import gpu_count
 

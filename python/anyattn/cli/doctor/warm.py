@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from anyattn.cli.bench.cases import Case
-from anyattn.cli.bench.precompile import Job, compile_all
+from anyattn._measure.cases import Case
+from anyattn._measure.precompile import Job, compile_all
 from anyattn.cli.doctor.checks import quantised_jobs
 from anyattn.cli.doctor.families import LAYERS, OTHER_LEVELS, checked_case
 

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._arguments import check_tensor
-from ..._call import read_window
+from anyattn._attention.arguments import check_tensor
+from anyattn._attention.call import read_window
+
 from .._common import attend, check_rank
 
 

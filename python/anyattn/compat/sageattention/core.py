@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._attention import attention
+from anyattn._attention.api import attention
+
 from .._common import attend, check_rank, route_options
 
 # These tune how SageAttention's kernels round, and do not change the function computed. Our planner decides that.

@@ -1,7 +1,7 @@
 // Conversions and special functions.
 #pragma once
 
-#include "base.cuh"
+#include "ptx/base.cuh"
 
 namespace anyattn::kernels::ptx {
 

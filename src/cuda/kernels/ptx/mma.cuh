@@ -1,7 +1,7 @@
 // Matrix instructions of one warp.
 #pragma once
 
-#include "base.cuh"
+#include "ptx/base.cuh"
 
 namespace anyattn::kernels::ptx {
 

@@ -1,7 +1,7 @@
 // Barriers, fences, register limits and the order between kernels.
 #pragma once
 
-#include "base.cuh"
+#include "ptx/base.cuh"
 
 namespace anyattn::kernels::ptx {
 

@@ -1,7 +1,7 @@
 // Asynchronous matrix products of a warpgroup: d (64 x N) = a (64 x 16) b (16 x N), plus d if `add` is set.
 #pragma once
 
-#include "base.cuh"
+#include "ptx/base.cuh"
 #include "wgmma_operands.cuh"  // generated: ANYATTN_FOR_EACH_WGMMA_WIDTH
 
 namespace anyattn::kernels::ptx {

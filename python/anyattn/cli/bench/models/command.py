@@ -13,13 +13,14 @@ from collections.abc import Iterable
 import torch
 from rich.console import Console
 
-from anyattn.cli.bench import machine
-from anyattn.cli.bench.cases import GPU_CASES
-from anyattn.cli.bench.models import cells, report
-from anyattn.cli.bench.models.architectures import ARCHITECTURES
-from anyattn.cli.bench.models.cells import Candidate, Cell, Settings, Workload
-from anyattn.cli.bench.models.worker import Worker
-from anyattn.cli.bench.precompile import Job, compile_all
+from anyattn._measure import machine
+from anyattn._measure.cases import GPU_CASES
+from anyattn._measure.models import cells
+from anyattn._measure.models.architectures import ARCHITECTURES
+from anyattn._measure.models.cells import Candidate, Cell, Settings, Workload
+from anyattn._measure.models.worker import Worker
+from anyattn._measure.precompile import Job, compile_all
+from anyattn.cli.bench.models import report
 from anyattn.cli.errors import UsageError
 from anyattn.cli.options import read_positive, training_dtype
 

@@ -9,8 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from anyattn.cli.bench.models import cells
-from anyattn.cli.bench.models.cells import Candidate, Cell, Workload
+from anyattn._measure.models import cells
+from anyattn._measure.models.cells import Candidate, Cell, Workload
 
 Rows = Mapping[Workload, Mapping[Candidate, Cell]]
 

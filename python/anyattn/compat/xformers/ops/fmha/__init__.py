@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._layout import compact
+from anyattn._attention.layout import compact
 from anyattn.compat._common import attend, check_rank
 
 from . import attn_bias

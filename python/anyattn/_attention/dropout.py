@@ -1,0 +1,46 @@
+"""Dropout's seed, and src/attention/dropout.hpp in torch operations, so that `sliced` drops what the kernels drop."""
+
+import torch
+from torch import Tensor
+
+from anyattn._attention.call import Call
+
+_WORD = 0xFFFFFFFF
+
+
+def draw_seed(call: Call) -> Tensor | None:
+    """The seed stays on the device, where each replay of a CUDA graph draws it anew."""
+    if not call.options.dropout > 0:
+        return None
+    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=call.query.device)
+
+
+def kept_weights(seed: Tensor, dropout: float, matrices: Tensor, queries: slice, keys: slice) -> Tensor:
+    """A boolean for each of `matrices` (batch * heads + head), query and key."""
+    # In each block of 16 x 16 weights, the first 8 x 8 make the draws, and each of the four words decides a quarter.
+    rows, columns = _drawing_positions(queries, seed.device), _drawing_positions(keys, seed.device)
+    matrices = matrices[..., None, None, None, None]
+    words = _philox(seed, columns, rows[..., None, None], matrices & _WORD, matrices >> 32)
+    quarters = [word >= int(dropout * 2**32) for word in words]
+    blocks = torch.cat((torch.cat(quarters[:2], -1), torch.cat(quarters[2:], -1)), -3)
+    kept = blocks.flatten(-2).flatten(-3, -2).narrow(-2, queries.start % 16, queries.stop - queries.start)
+    return kept.narrow(-1, keys.start % 16, keys.stop - keys.start)
+
+
+def _drawing_positions(tokens: slice, device: torch.device) -> Tensor:
+    return torch.arange(tokens.start // 16 * 16, -(-tokens.stop // 16) * 16, device=device).view(-1, 16)[:, :8]
+
+
+def _philox(seed: Tensor, *words: Tensor) -> tuple[Tensor, ...]:
+    """Philox4x32-10 on words held in int64, whose wrapped products have the bits of the unsigned ones."""
+    low_key, high_key = seed & _WORD, seed >> 32
+    for _ in range(10):
+        first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
+        words = (
+            ((second >> 32) ^ words[1] ^ low_key) & _WORD,
+            second,
+            ((first >> 32) ^ words[3] ^ high_key) & _WORD,
+            first,
+        )
+        low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    return words[0], words[1] & _WORD, words[2], words[3] & _WORD

@@ -1,0 +1,1 @@
+"""Measuring: the cases, the float64 criterion, timing and memory."""

@@ -1,0 +1,75 @@
+"""Compiles the GPU kernels of many calls at once, so that the calls themselves find them in the cache."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from anyattn._attention.explain import Plan, compile_for, explain_for
+from anyattn._measure.cases import Case
+
+# Each compiler takes a few hundred megabytes.
+_MOST_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call of `attention`, without its data."""
+
+    case: Case
+    dtype: str
+    backward: bool = True
+    backend: str | None = None
+    precision: str | None = None
+    centre_keys: bool = False
+    deterministic: bool = False
+    additive_mask: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        names = ("backend", "precision", "centre_keys", "deterministic")
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    def plan(self, device: torch.device, architecture: int = 0) -> Plan:
+        return explain_for(architecture, *self._stand_ins(device), **self.options)
+
+    def compile(self, device: torch.device, architecture: int = 0) -> None:
+        """Does nothing for a call that no fused back end takes."""
+        try:
+            fused = self.plan(device, architecture).backend != "sliced"
+        except NotImplementedError:
+            return
+        if fused:
+            compile_for(architecture, *self._stand_ins(device), **self.options)
+
+    def _stand_ins(self, device: torch.device) -> tuple[Any, ...]:
+        """Positional arguments of `attention` with the case's shapes, and next to no memory."""
+        case, dtype = self.case, getattr(torch, self.dtype)
+        row = torch.empty(case.head_size, dtype=dtype, device=device, requires_grad=self.backward)
+        tensors = (row.expand(case.batch, case.heads, tokens, -1) for tokens in (case.queries, case.keys, case.keys))
+        mask_dtype = dtype if self.additive_mask else torch.bool
+        mask = case.hidden and torch.empty(case.batch, 1, 1, case.keys, dtype=mask_dtype, device=device)
+        return (*tensors, mask, 0.0, case.causal)
+
+
+def compile_all(jobs: Iterable[Job], device: torch.device, architecture: int = 0) -> None:
+    """A nonzero `architecture` compiles for a typical card of that kind, with `device` as a stand-in."""
+    # Calls that may share a kernel stay on one thread, where the later ones find it in the cache.
+    groups: dict[Job, list[Job]] = {}
+    for job in jobs:
+        kind = Case("", 0, 0, 0, 0, job.case.head_size, job.case.hidden and (0, 0), job.case.causal)
+        groups.setdefault(replace(job, case=kind, backward=True, additive_mask=False), []).append(job)
+
+    def compile_group(group: list[Job]) -> None:
+        for job in group:
+            job.compile(device, architecture)
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    pool = ThreadPoolExecutor(min(cores, _MOST_THREADS))
+    try:
+        list(pool.map(compile_group, groups.values()))
+    finally:
+        pool.shutdown(cancel_futures=True)

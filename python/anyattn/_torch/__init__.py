@@ -1,0 +1,1 @@
+"""What anyattn needs from torch beyond its public interface."""

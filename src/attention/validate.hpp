@@ -1,0 +1,16 @@
+// Every check on a caller's arguments. Each error names the argument and its value.
+#pragma once
+
+#include "anyattn/anyattn.h"
+#include "attention/problem.hpp"
+
+namespace anyattn {
+
+/// Checks all but the data pointers, which planning does not need.
+Problem validate(const anyattn_problem& raw);
+
+/// These also check the data pointers, the problem's included.
+ForwardTensors validate(const Problem& problem, const anyattn_forward_tensors& raw);
+BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors& raw);
+
+}  // namespace anyattn

@@ -1,0 +1,108 @@
+#include "cpu/attention/backend.hpp"
+
+#include "core/error.hpp"
+#include "cpu/attention/low_entries.hpp"
+#include "cpu/attention/passes.hpp"
+#include "cpu/attention/targets.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+/// From where 8-bit scores are faster than exact ones. Measured on AMD Zen 5.
+struct BreakEven {
+  int64_t head_size, uses;
+};
+constexpr BreakEven kAgainstFloats{16, 256};
+constexpr BreakEven kAgainstPairs{40, 768};
+
+/// How many scores a quantised query serves on average, or a key if those are fewer.
+int64_t uses_of_a_token(const Problem& problem) {
+  const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->count, 1) : 1;
+  const int64_t queries = problem.queries / sequences;
+  const int64_t keys = problem.keys / sequences;
+  // The middle query stands for all.
+  const int64_t middle = queries / 2;
+  const int64_t seen =
+      std::min(keys, middle + problem.band.right + 1) - std::max<int64_t>(0, middle - problem.band.left);
+  return std::clamp<int64_t>(seen, 0, queries * problem.group());
+}
+
+std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
+  const InstructionSet& set = instruction_set();
+  if (set.bytes == nullptr)
+    return concat("its 8-bit kernels need VNNI or Arm's DotProd, which instruction set ", set.name, " lacks here");
+  if (problem.head_size < 1 || problem.head_size > kMaxByteChannels) {
+    return concat("its 8-bit kernels take head sizes from 1 to ", kMaxByteChannels, ", not ", problem.head_size);
+  }
+  if (problem.softcap != 0) return "its 8-bit kernels have no softcap";
+  return std::nullopt;
+}
+
+template <class Tensors>
+size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Context& context, bool measure_only) {
+  Tiling tiling{problem, instruction_set(), context.executor.threads()};
+  Workspace workspace = measure_only ? Workspace() : Workspace(context.workspace);
+  if (problem.packing) return run_packed(tiling, tensors, context.executor, workspace, measure_only);
+  tiling.low_entries_hide = find_where_low_entries_hide(tiling, context.executor, workspace, measure_only);
+  return run_pass(tiling, tensors, context.executor, workspace, measure_only);
+}
+
+template <class Tensors>
+size_t run_if_room(const Problem& problem, const Tensors& tensors, const Context& context) {
+  const size_t bytes = measure_or_run(problem, tensors, context, /*measure_only=*/true);
+  if (context.has_room(bytes)) measure_or_run(problem, tensors, context, /*measure_only=*/false);
+  return bytes;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  std::optional<std::string> refusal(const Problem& problem, int /*architecture*/) const override {
+    if (problem.dtype() == DType::float64) return "it has no float64 kernel";
+    const int64_t largest = std::max(problem.head_size, problem.value_size);
+    if (largest > kMaxHeadSize) {
+      return concat("its largest head size is ", kMaxHeadSize, ", and this call has ", largest);
+    }
+    return problem.precision == Precision::exact ? std::nullopt : refusal_in_8_bits(problem);
+  }
+
+  std::optional<std::string> drawback(const Problem& problem, int /*architecture*/) const override {
+    const InstructionSet& set = instruction_set();
+    if (problem.dtype() == DType::bfloat16 && set.has_tiles)
+      return "its 8-bit products do not use the tiles that its bf16 ones do";
+    const BreakEven least = set.kernels(problem.dtype()).values_per_word > 1 ? kAgainstPairs : kAgainstFloats;
+    if (problem.head_size < least.head_size) {
+      return concat("8-bit scores are faster only from head size ", least.head_size, ", and this one is ",
+                    problem.head_size);
+    }
+    if (const int64_t uses = uses_of_a_token(problem); uses < least.uses) {
+      return concat("8-bit scores are faster only if each token meets ", least.uses,
+                    " others or more, and here it meets ", uses);
+    }
+    return std::nullopt;
+  }
+
+  std::string describe(const Problem& problem, int /*architecture*/) const override {
+    const InstructionSet& set = instruction_set();
+    const Kernels& kernels = set.kernels(problem.dtype());
+    const std::string scores =
+        problem.precision == Precision::exact ? "" : concat("8-bit products by ", set.bytes->name, ", and otherwise ");
+    return concat("cpu: instruction set ", set.name, ", ", scores, kernels.arithmetic, "\ntiles of up to ",
+                  kernels.query_tile, " queries by ", kernels.key_tile, " keys");
+  }
+
+  size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {
+    return run_if_room(problem, tensors, context);
+  }
+  size_t run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const override {
+    return run_if_room(problem, tensors, context);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace anyattn::cpu

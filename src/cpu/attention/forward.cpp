@@ -1,0 +1,189 @@
+// The forward pass. For each pair of tiles, with a column for each query:
+//   scores = K Q^T      weights = softmax_step(scores)      output^T += V^T weights
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "cpu/attention/centres.hpp"
+#include "cpu/attention/passes.hpp"
+#include "cpu/attention/products.hpp"
+#include "cpu/attention/schedule.hpp"
+#include "cpu/attention/sweep.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+/// A SoftmaxState is stored as its output's rows, then the shift, the maximum and the sum.
+int64_t state_words(const Tiling& tiling) { return (round_up(tiling.value_size, kPadding) + 3) * tiling.tile_queries; }
+
+SoftmaxState state_at(const Tiling& tiling, float* states, int64_t index) {
+  const int64_t lanes = tiling.tile_queries;
+  float* start = states + index * state_words(tiling);
+  float* end = start + state_words(tiling);
+  return {end - 2 * lanes, end - lanes, {start, lanes}, tiling.value_size};
+}
+
+float* shifts_of(const Tiling& tiling, const SoftmaxState& state) { return state.maximum - tiling.tile_queries; }
+
+struct Scratch {
+  Scratch(const Tiling& tiling, int slots, Workspace& workspace)
+      : keys(Product::of_scores(tiling).key_shape().take(workspace)),
+        values(tiling.operand(kLeftOverTokens, tiling.tile_keys, tiling.value_size).take(workspace)),
+        scores(tiling.scores().take(workspace)),
+        dropout(tiling.dropout().take(workspace)),
+        states(workspace.take<float>(slots * state_words(tiling))) {
+    for (int i = 0; i < slots; ++i) queries[i] = Product::of_scores(tiling).query_shape().take(workspace);
+  }
+
+  Matrix keys, values, scores, dropout;
+  float* states;
+  std::array<Matrix, Tiling::kMaxSlots> queries{};
+};
+
+class Forward {
+ public:
+  Forward(const Tiling& tiling, const ForwardTensors& tensors, Workspace& workspace)
+      : tiling_(tiling),
+        problem_(tiling.problem),
+        kernels_(tiling.kernels),
+        tensors_(tensors),
+        schedule_(schedule_forward(tiling)),
+        items_(tiling.units * schedule_.chunks * schedule_.key_parts),
+        scratch_(tiling, schedule_.slots, std::min<int64_t>(items_, tiling.threads), workspace) {
+    if (schedule_.key_parts > 1) {
+      partial_states_ =
+          workspace.take<float>(tiling.units * tiling.query_tiles * schedule_.key_parts * state_words(tiling));
+    }
+  }
+
+  void run(const Executor& executor) const {
+    // Last chunk first: under a causal band it has the most work.
+    executor.for_each(items_, [&](int64_t item, int worker) { run_item(items_ - 1 - item, scratch_.of(worker)); });
+    if (partial_states_ == nullptr) return;
+    executor.for_each(tiling_.units * tiling_.query_tiles, [&](int64_t tile, int) { merge_parts(tile); });
+  }
+
+ private:
+  /// What `sweep` does with the tiles of one item.
+  struct Steps {
+    const Forward& pass;
+    const Scratch& scratch;
+    int64_t unit, part;
+    const Tiling& tiling = pass.tiling_;
+    const Kernels& kernels = pass.kernels_;
+    Product product = Product::of_scores(tiling);
+
+    SoftmaxState state_of(int slot, const Tile& queries) const {
+      if (pass.partial_states_ == nullptr) return state_at(tiling, scratch.states, slot);
+      return pass.partial_state(unit * tiling.query_tiles + queries.index, part);
+    }
+
+    auto query_inputs() const { return std::array{&tiling.problem.query}; }
+    const Tensor* query_result() const { return &pass.tensors_.output; }
+
+    void begin(int slot, const Tile& queries) const {
+      const SoftmaxState state = state_of(slot, queries);
+      std::fill_n(state.output.data, state_words(tiling), 0.0F);
+      std::fill_n(state.maximum, tiling.tile_queries, std::numeric_limits<float>::lowest());
+      product.pack_queries(tiling.problem.query, queries, scratch.queries[slot], shifts_of(tiling, state));
+    }
+
+    void open(const Tile& /*keys*/) const {}
+    void close(const Tile& /*keys*/) const {}
+
+    void pack(const Tile& keys) const {
+      product.pack_keys(keys, scratch.keys);
+      kernels.pack(block_of(tiling.problem.value, keys), kLeftOverTokens, scratch.values);
+    }
+
+    void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
+      const SoftmaxState state = state_of(slot, queries);
+      const int lanes = tiling.lanes(queries);
+      product.multiply(scratch.scores, scratch.keys, scratch.queries[slot], visibility.keys, lanes, lookahead);
+      kernels.softmax_step(make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout),
+                           state);
+      kernels.multiply(state.output, scratch.values, scratch.scores, tiling.value_size, lanes, visibility.keys, true,
+                       lookahead);
+    }
+
+    void end(int slot, const Tile& queries) const {
+      if (pass.partial_states_ == nullptr) pass.finish(queries, state_of(slot, queries));
+    }
+  };
+
+  void run_item(int64_t item, const Scratch& scratch) const {
+    const KernelScope scope(kernels_);
+    const int64_t part = item % schedule_.key_parts;
+    const int64_t chunk = item / schedule_.key_parts % schedule_.chunks;
+    const int64_t unit = item / schedule_.key_parts / schedule_.chunks;
+    const int64_t first = chunk * tiling_.query_tiles / schedule_.chunks;
+    const TileRange queries{first, 1, (chunk + 1) * tiling_.query_tiles / schedule_.chunks - first};
+    sweep(tiling_, unit, queries, TileRange::part(part, schedule_.key_parts, tiling_.key_tiles), schedule_.slots,
+          Steps{*this, scratch, unit, part});
+  }
+
+  SoftmaxState partial_state(int64_t tile, int64_t part) const {
+    return state_at(tiling_, partial_states_, tile * schedule_.key_parts + part);
+  }
+
+  void merge_parts(int64_t tile) const {
+    const FloatMode mode;
+    const Tile queries = tiling_.query_tile(tile / tiling_.query_tiles, tile % tiling_.query_tiles);
+    const SoftmaxState total = partial_state(tile, 0);
+    for (int64_t part = 1; part < schedule_.key_parts; ++part) {
+      const SoftmaxState other = partial_state(tile, part);
+      for (int lane = 0; lane < queries.count; ++lane) {
+        const float maximum = std::max(total.maximum[lane], other.maximum[lane]);
+        const float kept = std::exp(total.maximum[lane] - maximum);
+        const float added = std::exp(other.maximum[lane] - maximum);
+        total.maximum[lane] = maximum;
+        total.sum[lane] = total.sum[lane] * kept + other.sum[lane] * added;
+        for (int channel = 0; channel < total.channels; ++channel) {
+          const int64_t place = channel * total.output.stride + lane;
+          total.output.data[place] = total.output.data[place] * kept + other.output.data[place] * added;
+        }
+      }
+    }
+    finish(queries, total);
+  }
+
+  void finish(const Tile& queries, const SoftmaxState& state) const {
+    kernels_.divide_columns(state.output, state.channels, queries.count, state.sum);
+    kernels_.store(state.output, true, 1, block_of(tensors_.output, queries));
+    if (tensors_.lse == nullptr && tensors_.lse_residual == nullptr) return;
+    const bool shifted = Product::of_scores(tiling_).in_8_bits();
+    const int64_t first_row = tiling_.first_row(queries);
+    for (int lane = 0; lane < queries.count; ++lane) {
+      SplitLse lse{-std::numeric_limits<float>::infinity(), 0};
+      if (state.sum[lane] != 0) {
+        lse = SplitLse::of_sum(state.maximum[lane], std::log(double{state.sum[lane]}));
+        if (shifted) lse = lse.shifted(problem_.scale * shifts_of(tiling_, state)[lane]);
+      }
+      if (tensors_.lse != nullptr) tensors_.lse[first_row + lane] = lse.value;
+      if (tensors_.lse_residual != nullptr) tensors_.lse_residual[first_row + lane] = lse.residual;
+    }
+  }
+
+  const Tiling& tiling_;
+  const Problem& problem_;
+  const Kernels& kernels_;
+  const ForwardTensors& tensors_;
+  ForwardSchedule schedule_;
+  int64_t items_;
+  PerThread<Scratch> scratch_;
+  float* partial_states_ = nullptr;  // one for each query tile and key part, if the keys are split
+};
+
+}  // namespace
+
+size_t run_pass(Tiling tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
+                bool measure_only) {
+  if (Product::of_scores(tiling).in_8_bits()) {
+    tiling.key_centres = find_centres(tiling, tiling.problem.key, Averaged::sample, executor, workspace, measure_only);
+  }
+  const Forward forward(tiling, tensors, workspace);
+  if (!measure_only) forward.run(executor);
+  return workspace.bytes();
+}
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,70 @@
+#include "cuda/attention/aligned_input.hpp"
+
+namespace anyattn::cuda {
+namespace {
+
+constexpr KernelFile kRepack{"common/repack.cuh", "anyattn_repack"};
+
+/// TMA takes strides from 0 up to 2^40 bytes, and an element has at most 4.
+bool readable_in_place(const Tensor& tensor) {
+  for (size_t axis = 0; axis < 3; ++axis) {
+    const int64_t stride = tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+    if (stride < 0 || stride >= int64_t{1} << 38) return false;
+  }
+  return has_aligned_rows(tensor, 16);
+}
+
+}  // namespace
+
+kernels::View view_of(const Tensor& tensor) {
+  return {tensor.data, tensor.strides[0], tensor.strides[1], tensor.strides[2], tensor.strides[3]};
+}
+
+bool has_aligned_rows(const Tensor& tensor, int alignment) {
+  for (size_t axis = 0; axis < 3; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] * size_of(tensor.dtype) % alignment != 0) return false;
+  }
+  return tensor.strides[3] == 1 && tensor.shape[3] % 8 == 0 &&
+         reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
+}
+
+Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace) {
+  const Extents strides{shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
+  return {.data = workspace.take<std::byte>(shape[0] * strides[0] * size_of(dtype)),
+          .dtype = dtype,
+          .shape = shape,
+          .strides = strides};
+}
+
+kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes) {
+  const auto size = [&](size_t axis) { return uint64_t(tensor.shape[axis]); };
+  const auto stride = [&](size_t axis) { return uint64_t(size(axis) > 1 ? tensor.strides[axis] * 2 : 16); };
+  return encode_tensor_map(tensor.data, {size(3), size(2), size(1), size(0)}, {stride(2), stride(1), stride(0)},
+                           box_rows, swizzle_bytes);
+}
+
+AlignedInput::AlignedInput(const Tensor& source, Workspace& workspace)
+    : source_(source), aligned_(source), copied_(!readable_in_place(source)) {
+  if (!copied_) return;
+  const Extents& shape = source.shape;
+  aligned_ = take_tensor(source.dtype, {shape[0], shape[1], shape[2], round_up(shape[3], 8)}, workspace);
+}
+
+Kernel AlignedInput::kernel(DType element) { return Kernel(kRepack).define("element", element); }
+
+void AlignedInput::fill(Launcher& launcher) const {
+  if (!copied_) return;
+  constexpr int kThreads = 256;
+  const Extents& shape = source_.shape;
+  const kernels::RepackParams params{.source = view_of(source_),
+                                     .destination = aligned_.data,
+                                     .rows = shape[0] * shape[1] * shape[2],
+                                     .heads = int(shape[1]),
+                                     .tokens = int(shape[2]),
+                                     .channels = int(shape[3]),
+                                     .padded_channels = int(aligned_.shape[3])};
+  launcher.launch(kernel(source_.dtype), {ceil_div(params.rows * params.padded_channels / 8, kThreads), kThreads},
+                  params);
+}
+
+}  // namespace anyattn::cuda

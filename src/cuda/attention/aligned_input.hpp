@@ -1,0 +1,41 @@
+// Brings the caller's tensors into the form that the kernels read.
+#pragma once
+
+#include "core/tensor.hpp"
+#include "core/workspace.hpp"
+#include "cuda/runtime/kernel.hpp"
+
+namespace anyattn::cuda {
+
+kernels::View view_of(const Tensor& tensor);
+
+/// Whether a tensor has adjacent channels, a multiple of 8 of them, and rows that start at
+/// multiples of `alignment` bytes.
+bool has_aligned_rows(const Tensor& tensor, int alignment);
+
+/// A contiguous tensor in the workspace.
+Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace);
+
+/// For 16-bit elements, in rows aligned to 16 bytes.
+kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes);
+
+/// An input with rows aligned to 16 bytes: the caller's own tensor if it has them, else a copy in the workspace,
+/// padded with zeros.
+class AlignedInput {
+ public:
+  AlignedInput(const Tensor& source, Workspace& workspace);
+
+  static Kernel kernel(DType element);
+  /// Enqueues the copy, if there is one.
+  void fill(Launcher& launcher) const;
+
+  bool copied() const { return copied_; }
+  kernels::View view() const { return view_of(aligned_); }
+  const Tensor& tensor() const { return aligned_; }
+
+ private:
+  Tensor source_, aligned_;
+  bool copied_;
+};
+
+}  // namespace anyattn::cuda

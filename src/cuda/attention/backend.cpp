@@ -1,0 +1,159 @@
+#include "cuda/attention/backend.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "cuda/attention/call.hpp"
+
+namespace anyattn::cuda {
+namespace {
+
+constexpr int kResultAlignment = 8;
+
+/// The kernels count tokens and tiles in 32 bits, and add two such counts.
+bool too_large(const Problem& problem) {
+  constexpr int64_t kMaxCount = int64_t{1} << 28;
+  const int64_t longest = std::max(problem.queries, problem.keys);
+  return longest > kMaxCount || problem.batch * problem.heads > kMaxCount / ceil_div(longest, 16);
+}
+
+/// Whether several scores share an element of the mask or of its gradient.
+bool broadcasts(const Tensor& mask, const Problem& problem) {
+  const Extents scores{problem.batch, problem.heads, problem.queries, problem.keys};
+  for (size_t axis = 0; axis < 4; ++axis) {
+    if (mask.strides[axis] == 0 && scores[axis] > 1) return true;
+  }
+  return false;
+}
+
+constexpr const char* kUnorderedSum = "its sum of the mask's gradient over a broadcast axis is not deterministic";
+
+std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
+  constexpr int64_t kMaxHeadSize = 256;
+  if (problem.dtype() == DType::float32) return "its 8-bit kernels take bfloat16 and float16, not float32";
+  if (const int64_t width = std::max(problem.head_size, problem.value_size); width > kMaxHeadSize) {
+    return concat("its 8-bit kernels take head sizes up to ", kMaxHeadSize, ", not ", width);
+  }
+  if (problem.softcap != 0 || problem.dropout != 0) return "its 8-bit kernels have no softcap and no dropout";
+  if (problem.precision == Precision::int8_fp8 && problem.has_dense_mask()) {
+    return "FP8 scales cannot leave out the keys that a mask hides, unless it is the same for every query";
+  }
+  return std::nullopt;
+}
+
+std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
+  return concat("tiles of ", tiling.tile_queries, " queries x ", tiling.tile_keys, " keys",
+                tiling.slices > 1 ? concat(" in ", tiling.slices, " slices of the head") : "", " on ", geometry.blocks,
+                " blocks with ", geometry.shared_bytes, " bytes of shared memory");
+}
+
+template <class Call, class Plan, class Tensors>
+size_t enqueue_if_room(const Problem& problem, const Tensors& tensors, const Plan& plan, const Context& context) {
+  Workspace workspace = context.workspace != nullptr ? Workspace(context.workspace) : Workspace();
+  const Call call(problem, tensors, plan, workspace);
+  if (context.has_room(workspace.bytes())) {
+    Launcher launcher(problem.device().index, context.stream);
+    call.enqueue(launcher);
+  }
+  return workspace.bytes();
+}
+
+}  // namespace
+
+std::optional<std::string> CudaBackend::refusal(const Problem& problem, int architecture) const {
+  if (problem.dtype() == DType::float64 || (problem.dtype() == DType::float32 && !limits_.takes_float32)) {
+    return concat("it takes bfloat16 and float16", limits_.takes_float32 ? " and float32" : "", ", not ",
+                  problem.dtype());
+  }
+  if (const int64_t width = std::max(problem.head_size, problem.value_size); width > limits_.max_head_size) {
+    return concat("it takes head sizes up to ", limits_.max_head_size, ", not ", width);
+  }
+
+  if (problem.query.empty() || problem.value.empty()) return "an axis is empty";
+  if (auto why = uses_int8(problem) ? refusal_in_8_bits(problem) : std::nullopt) return why;
+  if (too_large(problem)) return "the call has too many tiles to count in 32 bits";
+  if (problem.mask_gradient && problem.softcap != 0) return "it has no gradient for the mask under a softcap";
+  if (problem.mask_gradient && problem.deterministic && broadcasts(problem.mask, problem)) return kUnorderedSum;
+  const int found = find_card(problem.device().index, architecture).architecture;
+  if (found < limits_.first_architecture || found > limits_.last_architecture) {
+    return concat("it needs an sm_", limits_.first_architecture, " card",
+                  limits_.last_architecture > limits_.first_architecture ? " or a newer one" : "",
+                  ", and this one is sm_", found);
+  }
+  return std::nullopt;
+}
+
+bool CudaBackend::has_fp8(const Problem& problem, int architecture) const {
+  return find_card(problem.device().index, architecture).architecture >= 89;
+}
+
+std::string CudaBackend::describe(const Problem& problem, int architecture) const {
+  const Card card = find_card(problem.device().index, architecture);
+  const ForwardPlan forward = usual_forward(problem, card);
+  std::string text = concat(limits_.name, " forward for sm_", card.architecture, ": ",
+                            describe_tiles(forward.tiling, forward.geometry));
+  if (!problem.needs_backward) return text;
+  const BackwardPlan backward = usual_backward(problem, card);
+  text += concat("\n", limits_.name, " backward: ", describe_tiles(backward.tiling, backward.geometry));
+  if (const auto& schedule = backward.schedule; schedule.parts > 1) {
+    text += concat("; ", schedule.units - schedule.whole_units, " of ", schedule.units, " key tiles are cut into ",
+                   schedule.parts, " parts to fill the card");
+  }
+  return text;
+}
+
+std::string CudaBackend::compile(const Problem& problem, int architecture) const {
+  const Card card = find_card(problem.device().index, architecture);
+  const Target target{card.architecture, architecture != 0 ? architecture : real_architecture(problem.device().index)};
+  std::vector<Kernel> list = PreparedMask::kernels_for(problem);
+  list.push_back(AlignedInput::kernel(problem.dtype()));
+  const auto add = [&](const Tiling& tiling, Pass pass) {
+    for (const Kernel& kernel : PreparedCentres::kernels_for(problem, pass)) list.push_back(kernel);
+    for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
+    list.push_back(tiling.kernel);
+  };
+  add(usual_forward(problem, card).tiling, Pass::forward);
+  if (problem.needs_backward) {
+    const BackwardPlan backward = usual_backward(problem, card);
+    add(backward.tiling, Pass::backward);
+    list.insert(list.end(), {backward.prepare, backward.finish});
+  }
+  std::string report;
+  for (const Kernel& kernel : list) report += kernel.compile(target);
+  return report;
+}
+
+size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
+  return enqueue_if_room<ForwardCall>(problem, tensors, plan(problem, tensors), context);
+}
+
+size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const {
+  return enqueue_if_room<BackwardCall>(problem, tensors, plan(problem, tensors), context);
+}
+
+ForwardPlan CudaBackend::plan(const Problem& problem, const ForwardTensors& tensors) const {
+  const Card card = find_card(problem.device().index, 0);
+  return plan_forward(problem, card, tile_forward(problem, card), has_aligned_rows(tensors.output, kResultAlignment));
+}
+
+BackwardPlan CudaBackend::plan(const Problem& problem, const BackwardTensors& tensors) const {
+  if (problem.mask_gradient && problem.deterministic && broadcasts(tensors.grad_mask, problem)) {
+    fail<Unsupported>("backend \"", limits_.name, "\" cannot run this call: ", kUnorderedSum);
+  }
+  const Card card = find_card(problem.device().index, 0);
+  const bool aligned = has_aligned_rows(tensors.grad_query, kResultAlignment) &&
+                       has_aligned_rows(tensors.grad_key, kResultAlignment) &&
+                       has_aligned_rows(tensors.grad_value, kResultAlignment);
+  return plan_backward(problem, card, tile_backward(problem, card), aligned);
+}
+
+ForwardPlan CudaBackend::usual_forward(const Problem& problem, const Card& card) const {
+  return plan_forward(problem, card, tile_forward(problem, card), problem.value_size % 8 == 0);
+}
+
+BackwardPlan CudaBackend::usual_backward(const Problem& problem, const Card& card) const {
+  return plan_backward(problem, card, tile_backward(problem, card),
+                       problem.head_size % 8 == 0 && problem.value_size % 8 == 0);
+}
+
+}  // namespace anyattn::cuda

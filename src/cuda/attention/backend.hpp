@@ -1,0 +1,42 @@
+// What the CUDA back ends share: they differ only in their main kernels and how they tile them.
+#pragma once
+
+#include "attention/backend.hpp"
+#include "cuda/attention/plan.hpp"
+
+namespace anyattn::cuda {
+
+class CudaBackend : public Backend {
+ public:
+  struct Limits {
+    const char* name;
+    bool takes_float32;
+    int64_t max_head_size;
+    int first_architecture, last_architecture;
+  };
+
+  std::optional<std::string> refusal(const Problem& problem, int architecture) const final;
+  bool has_fp8(const Problem& problem, int architecture) const final;
+
+  std::string describe(const Problem& problem, int architecture) const final;
+  std::string compile(const Problem& problem, int architecture) const final;
+  size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const final;
+  size_t run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const final;
+
+ protected:
+  explicit CudaBackend(const Limits& limits) : limits_(limits) {}
+
+  virtual Tiling tile_forward(const Problem& problem, const Card& card) const = 0;
+  virtual Tiling tile_backward(const Problem& problem, const Card& card) const = 0;
+
+ private:
+  ForwardPlan plan(const Problem& problem, const ForwardTensors& tensors) const;
+  BackwardPlan plan(const Problem& problem, const BackwardTensors& tensors) const;
+  /// The plans for results as a framework allocates them.
+  ForwardPlan usual_forward(const Problem& problem, const Card& card) const;
+  BackwardPlan usual_backward(const Problem& problem, const Card& card) const;
+
+  Limits limits_;
+};
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,209 @@
+#include "cuda/attention/hopper/backend.hpp"
+
+#include <algorithm>
+#include <span>
+
+#include "cuda/attention/backend.hpp"
+#include "cuda/runtime/tuning.hpp"
+
+namespace anyattn::hopper {
+namespace {
+
+constexpr cuda::KernelFile kForward{"attention/hopper/forward.cuh", "anyattn_hopper_forward"};
+constexpr cuda::KernelFile kBackward{"attention/hopper/backward.cuh", "anyattn_hopper_backward"};
+
+struct ForwardTuning {
+  int warpgroups;  // of 64 queries each
+  int keys;
+  int swizzle;  // bytes of a row in each chunk of a shared tile: 32, 64 or 128
+  int query_stages;
+  bool query_in_registers;
+  bool turns;
+  int early_eighths;  // the share of exponentials that run beside the last product with the values
+
+  template <class Visitor>
+  void visit(const Visitor& f) {
+    f("warpgroups", warpgroups);
+    f("keys", keys);
+    f("swizzle", swizzle);
+    f("query_stages", query_stages);
+    f("query_in_registers", query_in_registers);
+    f("turns", turns);
+    f("early_eighths", early_eighths);
+  }
+};
+
+struct BackwardTuning {
+  int keys;  // 128, or 64 where one warpgroup cannot hold both gradients
+  int swizzle;
+  int job_stages;
+  bool keys_in_registers, values_in_registers;
+  bool lean;  // hold one float32 tile of scores at a time, not two
+
+  template <class Visitor>
+  void visit(const Visitor& f) {
+    f("keys", keys);
+    f("swizzle", swizzle);
+    f("job_stages", job_stages);
+    f("keys_in_registers", keys_in_registers);
+    f("values_in_registers", values_in_registers);
+    f("lean", lean);
+  }
+};
+
+template <class Tuning>
+struct Rule {
+  int64_t max_width;  // the larger of the head size and the value size
+  Tuning tuning;
+  double pace = 1;  // where a width has several rules: a job's microseconds for every 1,024 keys
+};
+
+// clang-format off
+constexpr Rule<ForwardTuning> kForwardRules[] = {
+    // width  warpgroups  keys  swizzle  query stages  in registers  turns  early    pace
+    {48,     {4,          80,   128,     2,            false,        true,  8},      12.5},
+    {48,     {2,          128,  128,     2,            true,         true,  4},      8.1},
+    {64,     {3,          128,  128,     2,            false,        true,  4},      10.9},
+    {64,     {3,          80,   128,     2,            false,        true,  4},      11.8},
+    {64,     {2,          128,  128,     2,            true,         true,  2},      8.6},
+    {72,     {4,          64,   64,      2,            false,        true,  8},      15.9},
+    {72,     {2,          128,  128,     2,            true,         true,  4},      11.0},
+    {80,     {3,          80,   128,     2,            false,        true,  4},      13.0},
+    {80,     {2,          128,  128,     2,            true,         true,  4},      9.7},
+    {128,    {2,          128,  128,     2,            true,         true,  4},      12.0},
+    {128,    {1,          64,   128,     2,            true,         false, 4},      9.5},
+    {160,    {2,          96,   64,      2,            false,        true,  8},      16.0},
+    {160,    {1,          64,   64,      2,            false,        false, 8},      11.5},
+    {192,    {2,          96,   128,     1,            false,        true,  8}},
+    {256,    {2,          80,   128,     1,            false,        true,  8}},
+};
+
+constexpr Rule<BackwardTuning> kBackwardRules[] = {
+    // width  keys  swizzle  job stages  keys, values in registers  lean
+    {48,     {128,  128,     2,          true,  true,               false}},
+    {64,     {128,  128,     2,          true,  false,              false}},
+    {80,     {128,  64,      2,          true,  true,               true}},
+    {96,     {128,  64,      1,          true,  false,              true}},
+    {128,    {128,  128,     1,          false, false,              true}},
+    {160,    {64,   64,      1,          true,  false,              true}},
+    {256,    {64,   128,     1,          false, false,              true}},
+};
+
+// For calls that do much work on each score, and need registers for it.
+constexpr Rule<ForwardTuning> kRoomyForwardRules[] = {
+    {128,    {2,          64,   128,     2,            false,        false, 8}},
+    {256,    {2,          48,   128,     1,            false,        false, 8}},
+};
+
+constexpr Rule<BackwardTuning> kRoomyBackwardRules[] = {
+    {128,    {64,   128,     2,          false, false,              true}},
+    {256,    {64,   128,     1,          false, false,              true}},
+};
+
+constexpr Rule<ForwardTuning> kInt8ForwardRules[] = {
+    {128,    {2,          128,  128,     2,            true,         true,  4}},
+    {256,    {2,          64,   128,     1,            false,        true,  8}},
+};
+
+constexpr Rule<BackwardTuning> kInt8BackwardRules[] = {
+    {64,     {128,  128,     1,          true,  false,              false}},
+    {96,     {128,  64,      1,          true,  false,              true}},
+    {128,    {128,  128,     1,          false, false,              true}},
+    {256,    {64,   128,     1,          false, false,              true}},
+};
+// clang-format on
+
+bool works_on_each_score(const Problem& problem) { return problem.softcap != 0 || problem.dropout != 0; }
+
+/// The rules of the narrowest width that holds the problem.
+template <class Tuning>
+std::span<const Rule<Tuning>> rules_for(std::span<const Rule<Tuning>> rules, const Problem& problem) {
+  const auto from_width = [&](int64_t width) {
+    return std::find_if(rules.begin(), rules.end(), [&](const auto& rule) { return rule.max_width >= width; });
+  };
+  const auto first = from_width(std::max(problem.head_size, problem.value_size));
+  return {first, from_width(first->max_width + 1)};
+}
+
+int64_t forward_jobs(const Problem& problem, const ForwardTuning& tuning) {
+  return problem.batch * problem.heads * ceil_div(problem.queries, int64_t{64} * tuning.warpgroups);
+}
+
+/// Where the last wave would leave most of the card idle, several blocks share out the warpgroups of each of its jobs.
+int shares_of_last_jobs(const Problem& problem, const ForwardTuning& tuning, const cuda::Card& card) {
+  const int64_t rest = forward_jobs(problem, tuning) % card.multiprocessors;
+  return rest == 0 ? 1 : int(std::min<int64_t>(card.multiprocessors / rest, tuning.warpgroups));
+}
+
+/// Taller jobs share each tile of keys among more queries, but leave more of the last wave idle.
+ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
+  constexpr int64_t kJobCostInKeys = 250;
+  const auto time = [&](const Rule<ForwardTuning>& rule) {
+    const ForwardTuning& tuning = rule.tuning;
+    const int64_t waves = ceil_div(forward_jobs(problem, tuning), card.multiprocessors);
+    const int64_t last_warpgroups = ceil_div(tuning.warpgroups, shares_of_last_jobs(problem, tuning, card));
+    const double last_wave = double(2 + last_warpgroups) / (2 + tuning.warpgroups);
+    return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kJobCostInKeys) * rule.pace;
+  };
+  const bool roomy = works_on_each_score(problem) || problem.has_dense_mask();
+  const auto rules = roomy                      ? rules_for<ForwardTuning>(kRoomyForwardRules, problem)
+                     : cuda::uses_int8(problem) ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
+                                                : rules_for<ForwardTuning>(kForwardRules, problem);
+  return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
+}
+
+class Hopper final : public cuda::CudaBackend {
+ public:
+  Hopper()
+      : CudaBackend({.name = "hopper",
+                     .takes_float32 = false,
+                     .max_head_size = 256,
+                     .first_architecture = 90,
+                     .last_architecture = 90}) {}
+
+ private:
+  /// The exact forward keeps the tensor cores saturated. In 8 bits, the work on each score sets the pace instead.
+  std::optional<std::string> drawback(const Problem& /*problem*/, int /*architecture*/) const override {
+    return "on this card its exact kernels are faster";
+  }
+
+  cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
+    ForwardTuning tuning = fastest_forward(problem, card);
+    cuda::apply_overrides("ANYATTN_TUNE_FORWARD", tuning);
+    return {.kernel = cuda::Kernel(kForward, tuning),
+            .tile_queries = 64 * tuning.warpgroups,
+            .tile_keys = tuning.keys,
+            .threads = 128 * (tuning.warpgroups + 1),
+            .shared_bytes = kernels::kHopperSharedBytes,
+            .shares = shares_of_last_jobs(problem, tuning, card),
+            .persistent = true,
+            .tma_swizzle = tuning.swizzle};
+  }
+
+  cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/) const override {
+    const bool roomy = works_on_each_score(problem) || problem.mask_gradient;
+    const auto rules = roomy                      ? rules_for<BackwardTuning>(kRoomyBackwardRules, problem)
+                       : cuda::uses_int8(problem) ? rules_for<BackwardTuning>(kInt8BackwardRules, problem)
+                                                  : rules_for<BackwardTuning>(kBackwardRules, problem);
+    BackwardTuning tuning = rules.front().tuning;
+    if (cuda::uses_int8(problem)) tuning.job_stages = 1;  // to make room for the bytes
+    cuda::apply_overrides("ANYATTN_TUNE_BACKWARD", tuning);
+    return {.kernel = cuda::Kernel(kBackward, tuning),
+            .tile_queries = kernels::kStatisticsRows,
+            .tile_keys = tuning.keys,
+            .threads = 4 * 128,
+            .shared_bytes = kernels::kHopperSharedBytes,
+            .persistent = true,
+            .ordered_parts = 4,  // each warp adds its own rows
+            .tma_swizzle = tuning.swizzle};
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const Hopper instance;
+  return instance;
+}
+
+}  // namespace anyattn::hopper

@@ -1,0 +1,259 @@
+#include "cuda/attention/mma/backend.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <span>
+
+#include "core/error.hpp"
+#include "cuda/attention/backend.hpp"
+#include "cuda/kernels/attention/mma/sizes.hpp"
+#include "cuda/runtime/tuning.hpp"
+
+namespace anyattn::mma {
+namespace {
+
+constexpr cuda::KernelFile kForward{"attention/mma/forward.cuh", "anyattn_mma_forward"};
+constexpr cuda::KernelFile kBackward{"attention/mma/backward.cuh", "anyattn_mma_backward"};
+
+struct Tuning {
+  int warps;
+  int queries, keys;  // of a tile; the warps share out the queries in the forward and the keys in the backward
+  int slice;          // the most channels that a block makes
+  int stages;
+  int blocks;                  // that a multiprocessor has registers for
+  bool whole_queries = false;  // whether a sliced forward holds all slices of its queries
+  int largest_team = 8;        // of a sliced backward's blocks
+
+  template <class Visitor>
+  void visit(const Visitor& f) {
+    f("warps", warps);
+    f("queries", queries);
+    f("keys", keys);
+    f("slice", slice);
+    f("stages", stages);
+    f("blocks", blocks);
+    f("whole_queries", whole_queries);
+    f("largest_team", largest_team);
+  }
+};
+
+/// A problem takes the first rule that is wide enough and whose shared memory leaves a multiprocessor two warps for
+/// each of its schedulers; failing that, the first that fits at all. The last fits every card.
+struct Rule {
+  int64_t max_width;  // the larger of the head size and the value size
+  Tuning tuning;
+};
+
+// clang-format off
+constexpr Rule kHalfForward[] = {
+    // width  warps  queries  keys  slice  stages  blocks   whole queries
+    {48,     {4,     128,     64,   128,   2,      3}},
+    {72,     {4,     128,     48,   128,   2,      3}},
+    {128,    {4,     128,     64,   128,   2,      2}},
+    {80,     {4,     128,     48,   128,   1,      2}},
+    {80,     {8,     256,     48,   128,   1,      1}},
+    {128,    {8,     128,     48,   128,   2,      1}},
+    {160,    {4,     64,      64,   256,   2,      2}},
+    {256,    {8,     128,     64,   256,   2,      1}},
+    {512,    {8,     128,     48,   256,   2,      1,       true}},
+    {512,    {8,     128,     32,   256,   2,      1}},
+    {512,    {8,     128,     32,   256,   1,      1}},
+    {512,    {8,     128,     48,   128,   1,      1}},
+};
+constexpr Rule kHalfBackward[] = {
+    {80,     {4,     32,      128,  128,   2,      2}},
+    {128,    {8,     64,      128,  128,   2,      1}},
+    {128,    {8,     32,      128,  128,   2,      1}},
+    {128,    {8,     32,      128,  128,   1,      1}},
+    {128,    {8,     16,      128,  128,   1,      1}},
+    {160,    {4,     32,      64,   160,   2,      2}},
+    {512,    {8,     64,      128,  128,   2,      1}},
+    {512,    {8,     32,      128,  128,   1,      1}},
+    {512,    {4,     32,      64,   128,   1,      2}},
+    {512,    {4,     16,      64,   128,   1,      1}},
+    {512,    {4,     32,      64,   64,    1,      1}},
+};
+constexpr Rule kInt8Forward[] = {
+    {128,    {4,     128,     64,   256,   2,      2}},
+    {128,    {4,     128,     64,   256,   1,      2}},
+    {256,    {8,     128,     64,   256,   2,      1}},
+    {256,    {8,     128,     32,   256,   1,      1}},
+    {256,    {4,     64,      32,   256,   1,      2}},
+};
+constexpr Rule kFloatForward[] = {
+    {48,     {4,     128,     32,   64,    2,      2}},
+    {64,     {4,     64,      64,   64,    2,      2}},
+    {512,    {4,     64,      32,   128,   2,      2}},
+    {512,    {8,     128,     32,   128,   1,      1}},
+    {512,    {8,     128,     32,   64,    1,      1}},
+};
+constexpr Rule kFloatBackward[] = {
+    {512,    {4,     32,      64,   128,   1,      2}},
+    {512,    {4,     32,      64,   64,    1,      2}},
+    {512,    {4,     32,      64,   32,    1,      2}},
+};
+// clang-format on
+
+int blocks_that_fit(const Tuning& tuning, int bytes, const cuda::Card& card) {
+  constexpr int kReservedBytes = 1024;  // for each block
+  return std::min(tuning.blocks, (card.shared_bytes + kReservedBytes) / (bytes + kReservedBytes));
+}
+
+/// A tuning applied to a problem. The kernels assert that their shared memory has just the size worked out here.
+class Tiles {
+ public:
+  Tiles(const Tuning& tuning, const Problem& problem, int element_bytes)
+      : tuning_(tuning),
+        problem_(problem),
+        element_bytes_(element_bytes),
+        slices_(int(ceil_div(std::max(problem.head_size, problem.value_size), tuning.slice))),
+        key_row_(row_bytes(kernels::mma::slice_width(int(problem.head_size), slices_))),
+        value_row_(row_bytes(kernels::mma::slice_width(int(problem.value_size), slices_))) {}
+
+  int forward_bytes() const {
+    if (cuda::uses_int8(problem_)) {
+      const int values = problem_.precision == Precision::int8_fp8
+                             ? int(round_up(problem_.value_size, 8)) * kernels::mma::row_bytes(tuning_.keys, 1)
+                             : tuning_.keys * value_row_;
+      return tuning_.queries * byte_row() + tuning_.stages * (tuning_.keys * (byte_row() + kScaleBytes) + values);
+    }
+    const int value_stages = slices_ > 1 ? 1 : tuning_.stages;
+    const int query_tiles = tuning_.whole_queries ? slices_ : resident_stages();
+    return (query_tiles * tuning_.queries + tuning_.stages * tuning_.keys) * key_row_ +
+           value_stages * tuning_.keys * value_row_;
+  }
+
+  int backward_bytes() const {
+    constexpr int kTicketBytes = 16;
+    const int factors = tuning_.keys * (byte_row() + kScaleBytes) +
+                        tuning_.stages * (tuning_.queries * byte_row() + kernels::kStatisticsRows * kScaleBytes);
+    return (cuda::uses_int8(problem_) ? factors : 0) +
+           (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
+           (kernels::mma::makes_grad_query_late(tuning_.stages, slices_) ? 2 : 1) * tuning_.keys *
+               row_bytes(tuning_.queries) +
+           tuning_.stages * int(sizeof(kernels::RowStatistics)) + kTicketBytes;
+  }
+
+  cuda::Tiling tiling(const cuda::KernelFile& file, int bytes, const cuda::Card& card) const {
+    return {.kernel = cuda::Kernel(file, tuning_).define("slices", slices_).define("shared_bytes", bytes),
+            .tile_queries = tuning_.queries,
+            .tile_keys = tuning_.keys,
+            .threads = 32 * tuning_.warps,
+            .shared_bytes = bytes,
+            .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
+            .slices = slices_,
+            .ordered_parts = slices_};
+  }
+
+  /// A team's blocks wait for each other, so it must be able to start even beside other streams' teams.
+  void form_teams(cuda::Tiling& tiling, const cuda::Card& card) const {
+    constexpr int kFewestTeams = 4;
+    tiling.team = std::max(std::min(tuning_.largest_team, resident_blocks(tiling, card) / kFewestTeams), 1);
+    while (slices_ % tiling.team != 0) --tiling.team;
+    // Each member's P and dS, for two rounds.
+    if (slices_ > 1) tiling.team_bytes = 2 * tiling.team * 2 * tuning_.keys * tuning_.queries * element_bytes_;
+    tiling.kernel.define("team", tiling.team).define("team_bytes", tiling.team_bytes);
+  }
+
+ private:
+  static constexpr int kScaleBytes = sizeof(float);
+
+  int byte_row() const { return kernels::mma::row_bytes(kernels::quantised_pairs(int(problem_.head_size)), 2); }
+  int row_bytes(int columns) const { return kernels::mma::row_bytes(columns, element_bytes_); }
+  /// The side that a block owns stays in shared memory, unless the head is sliced.
+  int resident_stages() const { return slices_ > 1 ? tuning_.stages : 1; }
+
+  Tuning tuning_;
+  const Problem& problem_;
+  int element_bytes_, slices_, key_row_, value_row_;
+};
+
+struct Direction {
+  const cuda::KernelFile& file;
+  std::span<const Rule> half_rules, float_rules;
+  int (Tiles::*bytes)() const;
+  const char* variable;
+};
+
+cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda::Card& card) {
+  // sm_75 has no bfloat16 products, so there it is widened on the way into shared memory.
+  const bool floats =
+      problem.dtype() == DType::float32 || (problem.dtype() == DType::bfloat16 && card.architecture < 80);
+  const auto rules = floats ? direction.float_rules : direction.half_rules;
+  const auto tiles = [&](const Tuning& tuning) { return Tiles(tuning, problem, floats ? 4 : 2); };
+  const auto bytes = [&](const Tuning& tuning) { return (tiles(tuning).*direction.bytes)(); };
+  const auto first_with = [&](int warps) {
+    return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) {
+      return rule.max_width >= std::max(problem.head_size, problem.value_size) &&
+             rule.tuning.warps * blocks_that_fit(rule.tuning, bytes(rule.tuning), card) >= warps;
+    });
+  };
+  const auto busy = first_with(8);
+  Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
+  tuning.blocks = blocks_that_fit(tuning, bytes(tuning), card);  // fewer blocks get more registers
+  cuda::apply_overrides(direction.variable, tuning);
+  cuda::Tiling tiling = tiles(tuning).tiling(direction.file, bytes(tuning), card);
+  if (&direction.file == &kBackward) tiles(tuning).form_teams(tiling, card);
+  return tiling;
+}
+
+/// The lengths over which quantising a token pays off: the keys that a query sees, and the reverse.
+int64_t shorter_reach(const Problem& problem) {
+  const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->count, 1) : 1;
+  const int64_t tokens = std::min(problem.queries, problem.keys) / sequences;
+  return std::min(problem.band.left, tokens / 2) + std::min(problem.band.right, tokens - tokens / 2);
+}
+
+/// Where 8 bits start to pay. That is sooner on cards with slow tensor cores, which spend more of their time in them.
+struct BreakEven {
+  int64_t head_size, tokens;
+};
+
+BreakEven break_even(int architecture) {
+  if (architecture == 80) return {64, 2048};
+  return architecture >= 90 && architecture < 120 ? BreakEven{96, 4096} : BreakEven{32, 1024};
+}
+
+class Mma final : public cuda::CudaBackend {
+ public:
+  Mma()
+      : CudaBackend({.name = "mma",
+                     .takes_float32 = true,
+                     .max_head_size = 512,
+                     .first_architecture = 75,
+                     .last_architecture = std::numeric_limits<int>::max()}) {}
+
+ private:
+  std::optional<std::string> drawback(const Problem& problem, int architecture) const override {
+    constexpr int64_t kWidestUnsliced = 128;
+    const BreakEven least = break_even(cuda::find_card(problem.device().index, architecture).architecture);
+    if (problem.head_size < least.head_size || problem.head_size > kWidestUnsliced) {
+      return concat("8-bit products pay only at head sizes from ", least.head_size, " to ", kWidestUnsliced, ", not ",
+                    problem.head_size);
+    }
+    if (const int64_t tokens = shorter_reach(problem); tokens < least.tokens) {
+      return concat("8-bit products pay only if each token meets ", least.tokens, " others, and here it meets ",
+                    tokens);
+    }
+    return std::nullopt;
+  }
+
+  cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
+    if (cuda::uses_int8(problem))
+      return tile({kForward, kInt8Forward, kInt8Forward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
+    return tile({kForward, kHalfForward, kFloatForward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
+  }
+  cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& card) const override {
+    return tile({kBackward, kHalfBackward, kFloatBackward, &Tiles::backward_bytes, "ANYATTN_TUNE_BACKWARD"}, problem,
+                card);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const Mma instance;
+  return instance;
+}
+
+}  // namespace anyattn::mma

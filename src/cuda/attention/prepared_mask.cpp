@@ -1,0 +1,123 @@
+#include "cuda/attention/prepared_mask.hpp"
+
+#include <algorithm>
+
+namespace anyattn::cuda {
+namespace {
+
+constexpr KernelFile kMapMask{"attention/visibility/map_mask.cuh", "anyattn_map_mask"};
+constexpr KernelFile kMeasureNorms{"attention/visibility/measure_norms.cuh", "anyattn_measure_norms"};
+constexpr KernelFile kFindRowTops{"attention/visibility/find_row_tops.cuh", "anyattn_find_row_tops"};
+constexpr KernelFile kFindSpans{"attention/visibility/find_spans.cuh", "anyattn_find_spans"};
+
+constexpr int kNormBlocks = 256;
+
+/// A mask that is the same for every key gets no map, which would be larger than the mask.
+bool has_map(const Problem& problem) {
+  return problem.has_key_mask() || (problem.mask.present() && problem.mask.strides[3] != 0);
+}
+
+/// Whether to find the keys that an additive mask hides with a finite bias. That takes a pass over the queries and
+/// keys, which skipping a few short tiles would not repay. Under a band, no one key of a key mask is visible to all
+/// queries.
+bool finds_negligible_keys(const Problem& problem) {
+  if (!has_map(problem) || problem.mask.dtype == DType::boolean) return false;
+  const int64_t tokens = std::min(problem.queries, problem.keys);
+  return problem.has_key_mask() ? problem.band.open() && tokens >= 2048 : tokens >= 1024;
+}
+
+Kernel row_tops_kernel(const Problem& problem) {
+  Kernel kernel(kFindRowTops);
+  return define_raw_mask(kernel.define("element", problem.dtype()), problem);
+}
+
+Kernel map_kernel(const Problem& problem) {
+  return Kernel(kMapMask).define("mask_element", problem.mask.dtype).define("key_mask", problem.has_key_mask());
+}
+
+Kernel norms_kernel(const Problem& problem) {
+  return Kernel(kMeasureNorms).define("element", problem.dtype()).define("head_size", int(problem.head_size));
+}
+
+}  // namespace
+
+Kernel& define_raw_mask(Kernel& kernel, const Problem& problem) {
+  return kernel.define("key_mask", problem.has_key_mask())
+      .define("dense_mask", problem.has_dense_mask())
+      .define("mask_element", problem.mask.present() ? problem.mask.dtype : DType::boolean)
+      .define("packed", problem.packing.has_value())
+      .define("banded", true)
+      .define("softcap", false)
+      .define("dropout", false);
+}
+
+PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace)
+    : problem_(problem) {
+  map_.scoring = {
+      .scale = problem.scale,
+      .softcap = problem.softcap,
+      .sizes = {int(problem.batch), int(problem.heads), int(problem.group()), int(problem.queries), int(problem.keys)},
+      .left = int(std::min(problem.band.left, problem.queries)),
+      .right = int(std::min(problem.band.right, problem.keys)),
+      .mask = view_of(problem.mask),
+      .dropout = Dropout::with_probability(problem.dropout),
+      .dropout_seed = reinterpret_cast<const unsigned long long*>(problem.dropout_seed)};
+  if (problem.packing) {
+    map_.scoring.keys_of_query = spans_ = workspace.take<kernels::Span>(problem.queries + problem.keys);
+    map_.scoring.queries_of_key = spans_ + problem.queries;
+    map_.scoring.sequence_of = sequence_of_ = workspace.take<int>(problem.queries + problem.keys);
+  }
+  if (has_map(problem)) lay_out_map(tiling, pass, workspace);
+  if (finds_negligible_keys(problem)) {
+    map_.norms = norms_ = workspace.take<kernels::Norms>(kNormBlocks);
+    map_.norm_count = kNormBlocks;
+    if (problem.has_dense_mask()) map_.row_tops = workspace.take<float>(map_lines_ / map_.lines * problem.queries);
+  }
+}
+
+void PreparedMask::lay_out_map(const Tiling& tiling, Pass pass, Workspace& workspace) {
+  const bool by_batch = problem_.mask.strides[0] != 0;
+  const bool by_head = problem_.mask.strides[1] != 0;
+  const bool dense = !problem_.has_key_mask();
+  const int query_tiles = dense ? int(ceil_div(problem_.queries, tiling.tile_queries)) : 1;
+  const int key_tiles = int(ceil_div(problem_.keys, tiling.tile_keys));
+  map_.along_queries = dense && pass == Pass::backward;
+  map_.heads = by_head ? int(problem_.heads) : 1;
+  map_.lines = map_.along_queries ? key_tiles : query_tiles;
+  map_.tile_queries = dense ? tiling.tile_queries : 1;
+  map_.tile_keys = tiling.tile_keys;
+  map_lines_ = (by_batch ? problem_.batch : 1) * map_.heads * map_.lines;
+
+  const int tiles = map_.along_queries ? query_tiles : key_tiles;
+  map_.scoring.map = {.lines = workspace.take<int>(map_lines_ * (2 * tiles + 1)),
+                      .tiles = tiles,
+                      .batch_stride = by_batch ? map_.heads * map_.lines : 0,
+                      .head_stride = by_head ? map_.lines : 0};
+  if (!dense) map_.scoring.key_bias = workspace.take<float>(map_lines_ * tiles * tiling.tile_keys);
+}
+
+std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem) {
+  std::vector<Kernel> list;
+  if (problem.packing) list.emplace_back(kFindSpans);
+  if (finds_negligible_keys(problem)) list.push_back(norms_kernel(problem));
+  if (finds_negligible_keys(problem) && problem.has_dense_mask()) list.push_back(row_tops_kernel(problem));
+  if (has_map(problem)) list.push_back(map_kernel(problem));
+  return list;
+}
+
+void PreparedMask::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key) const {
+  if (const auto& packing = problem_.packing) {
+    launcher.launch(Kernel(kFindSpans), {ceil_div(problem_.queries + problem_.keys, 256), 256},
+                    kernels::FindSpansParams{scoring(), packing->query_starts, packing->key_starts, int(packing->count),
+                                             spans_, sequence_of_});
+  }
+  if (norms_ != nullptr) {
+    launcher.launch(norms_kernel(problem_), {kNormBlocks, 1024},
+                    kernels::MeasureNormsParams{query.view(), key.view(), scoring().sizes, norms_});
+  }
+  if (map_.row_tops != nullptr)
+    launcher.launch(row_tops_kernel(problem_), {map_lines_ / map_.lines * ceil_div(problem_.queries, 8), 256}, map_);
+  if (map_lines_ > 0) launcher.launch(map_kernel(problem_), {map_lines_, 32 * std::min(scoring().map.tiles, 32)}, map_);
+}
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,35 @@
+// Brings masks and packed sequences into the form that mask.cuh reads, on the device and with no synchronisation.
+#pragma once
+
+#include <vector>
+
+#include "cuda/attention/aligned_input.hpp"
+#include "cuda/attention/plan.hpp"
+
+namespace anyattn::cuda {
+
+/// Gives a kernel the Config with which the mask hook reads the caller's mask and any band.
+Kernel& define_raw_mask(Kernel& kernel, const Problem& problem);
+
+class PreparedMask {
+ public:
+  PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace);
+
+  /// The kernels that `fill` launches.
+  static std::vector<Kernel> kernels_for(const Problem& problem);
+  void fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key) const;
+
+  const kernels::Scoring& scoring() const { return map_.scoring; }
+
+ private:
+  void lay_out_map(const Tiling& tiling, Pass pass, Workspace& workspace);
+
+  const Problem& problem_;
+  kernels::MapMaskParams map_{};
+  int64_t map_lines_ = 0;
+  kernels::Norms* norms_ = nullptr;
+  kernels::Span* spans_ = nullptr;
+  int* sequence_of_ = nullptr;
+};
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,146 @@
+// The parts of the forward that do not depend on how its products are made. For each tile of keys:
+//
+//   P = exp(scale Q K^T + mask - reference)     sum += rowsum(P)     O += P V
+//
+// and at the end O /= sum.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "attention/visibility/mask.cuh"
+
+namespace anyattn::kernels {
+
+template <class Config>
+struct ForwardJob {
+  using RowSoftmax = Softmax<Operands<Config>::of_output>;
+
+  int batch, head, first_query;
+
+  /// Jobs that run at the same time share a head, so that its keys and values stay in L2. Long causal ones go first.
+  DEVICE ForwardJob(u32 index, const ForwardParams& params) {
+    const u32 matrix = params.query_tiles.quotient(index);
+    const u32 position = params.query_tiles.remainder(index);
+    batch = int(params.heads.quotient(matrix));
+    head = int(params.heads.remainder(matrix));
+    first_query = int(Config::banded ? params.query_tiles.value - 1 - position : position) * Config::tile_queries;
+  }
+
+  DEVICE Mask<Config> mask(const ForwardParams& params) const { return {params.scoring, batch, head}; }
+
+  DEVICE int key_head(const ForwardParams& params) const { return int(u32(head) / params.scoring.sizes.group); }
+  DEVICE int key_matrix(const ForwardParams& params) const {
+    return int(u32(batch * params.scoring.sizes.heads + head) / params.scoring.sizes.group);
+  }
+  DEVICE const float* key_scales(int tile, const ForwardParams& params) const {
+    const QuantisedRows& keys = params.quantised.key;
+    return keys.scales + i64(key_matrix(params)) * keys.pitch + tile * Config::tile_keys;
+  }
+
+  /// Whether a tile of keys needs masking for queries that all see `common`.
+  DEVICE static bool needs_mask(const Visit& visit, const Span& common) {
+    if constexpr (Config::key_mask && !Config::banded && !Config::packed) return visit.partial;
+    const int first_key = visit.tile * Config::tile_keys;
+    return visit.partial || first_key < common.first || first_key + Config::tile_keys > common.end;
+  }
+
+  /// The careful step, from products to weights, for 16 queries from the job's row `row` on.
+  template <int Columns>
+  DEVICE void weigh(Fragment<Columns>& x, RowSoftmax& softmax, float (&shrink)[2], const ForwardParams& params, int row,
+                    int tile, bool masked) const {
+    const Mask<Config> hook = mask(params);
+    hook.squash(x);
+    if (masked) {
+      hook.template apply<false>(x, first_query + row, tile * Config::tile_keys);
+    } else {
+      hook.scale(x);
+    }
+    softmax.careful_step(x, shrink);
+    hook.template for_dropped<false, Columns>(first_query + row, tile * Config::tile_keys, [&](int i) { x[i] = 0; });
+  }
+
+  /// Normalises and writes those queries' output. The job that holds the first channel also writes their lse.
+  template <int Columns>
+  DEVICE void store(Fragment<Columns>& output, const RowSoftmax& softmax, const ForwardParams& params, int row,
+                    const Span& channels) const {
+    const Sizes& sizes = params.scoring.sizes;
+    float normaliser[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto result = softmax.finish(half);
+      const int query = first_query + row + thread_row() + 8 * half;
+      const i64 at = i64(batch * sizes.heads + head) * sizes.queries + query;
+      const bool writes = channels.first == 0 && thread_column() == 0 && query < sizes.queries;
+      if (Config::int8 && writes && params.quantised.lse_shift != nullptr)
+        shift_exactly(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
+      if (writes && params.lse != nullptr) params.lse[at] = result.lse;
+      if (writes && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
+      normaliser[half] =
+          result.normaliser * (Config::float8 ? 1 / kLargestFloat8 : Mask<Config>::kept_factor(params.scoring));
+    }
+    output.scale_rows(normaliser);
+    if constexpr (Config::float8) restore_values(output, normaliser, params, row);
+    store_fragment<Config::element, Config::aligned>(output, params.output,
+                                                     {batch, head, {first_query + row, sizes.queries}, channels});
+  }
+
+ private:
+  template <int Columns>
+  DEVICE void restore_values(Fragment<Columns>& output, const float (&normaliser)[2], const ForwardParams& params,
+                             int row) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = min(first_query + row + thread_row() + 8 * half, params.scoring.sizes.queries - 1);
+      const i64 at = centre_offset<Columns, Config::packed>(params.scoring, batch, key_head(params), query);
+#pragma unroll
+      for (int j = 0; j < Columns / 4; ++j) {
+        const int i = j / 2 * 4 + 2 * half + j % 2;
+        const float value =
+            fmaf(output[i], of_column(params.centres.value_reach + at, i), of_column(params.centres.value + at, i));
+        output[i] = normaliser[half] == 0 ? 0.f : value;
+      }
+    }
+  }
+};
+
+/// Stands between the products of 16 queries and their softmax, and in 8 bits applies the tokens' scales. `Biased` is
+/// as for `dequantise`.
+template <class Config, bool Biased>
+class ProductScales {
+ public:
+  ProductScales() = default;
+
+  DEVICE ProductScales(const ForwardJob<Config>& job, int row, const ForwardParams& params) {
+    if constexpr (Config::int8) {
+      const QuantisedRows& queries = params.quantised.query;
+      const float* scales = queries.scales + i64(job.batch * params.scoring.sizes.heads + job.head) * queries.pitch;
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        queries_[half] = scales[min(job.first_query + row + thread_row() + 8 * half, queries.pitch - 1)];
+    }
+  }
+
+  template <int From, int To, DType Element, int Columns>
+  DEVICE void quick_part(const Softmax<Element>& softmax, Fragment<Columns>& x, const float* key_scales, float scale,
+                         float (&sum)[2]) const {
+    scale_by_keys<From, To>(x, key_scales);
+    softmax.template quick_part<From, To>(x, {scale * queries_[0], scale * queries_[1]}, sum);
+  }
+
+  /// Before the careful step.
+  template <int Columns>
+  DEVICE void apply(Fragment<Columns>& x, const float* key_scales) const {
+    scale_by_keys<0, Fragment<Columns>::size>(x, key_scales);
+    if constexpr (Config::int8) x.scale_rows(queries_);
+  }
+
+ private:
+  template <int From, int To, int Columns>
+  DEVICE static void scale_by_keys(Fragment<Columns>& x, const float* key_scales) {
+#pragma unroll
+    for (int i = From; i < (Config::int8 ? To : From); ++i) x[i] = dequantise<Biased>(x[i], of_column(key_scales, i));
+  }
+
+  float queries_[2] = {1, 1};
+};
+
+}  // namespace anyattn::kernels

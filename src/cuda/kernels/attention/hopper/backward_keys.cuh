@@ -1,0 +1,208 @@
+// The backward's warpgroups that own 64 keys each and sum their gradients. They also put dS in shared memory, for the
+// warpgroup that makes the queries' gradient.
+#pragma once
+
+#include "attention/backward_step.cuh"
+#include "attention/hopper/backward_layout.cuh"
+
+namespace anyattn::kernels::hopper {
+
+template <class Config, bool SumsKeys, bool SumsValues>
+class KeyWorker {
+  using Layout = BackwardLayout<Config>;
+  using Shared = typename Layout::Shared;
+  static constexpr DType kElement = Config::element;
+  using Scores = Fragment<Config::tile_queries>;
+  using Packed = PackedFragment<kElement, Config::tile_queries>;
+  using GradKey = Fragment<Layout::kKeyColumns>;
+  using GradValue = Fragment<Layout::kValueColumns>;
+
+  /// Wide heads leave registers for only one float32 tile. Then V dO^T starts once P is rounded, beside P dO, and dS is
+  /// made from the rounded P.
+  static constexpr bool kLean = Config::lean && SumsKeys;
+  static constexpr bool kEarlyGradWeights = SumsKeys && !kLean;
+
+  using Step = BackwardStep<Config, false>;
+  static_assert(!Step::kTwoWeights || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
+
+ public:
+  DEVICE KeyWorker(const BackwardParams& params, Shared& shared, int warpgroup)
+      : params_(params), shared_(shared), first_row_(Layout::kSplitRoles ? 0 : 64 * warpgroup) {}
+
+  DEVICE void run() {
+    for (;; job_at_.advance()) {
+      shared_.job_ring.wait_full(job_at_);
+      const int steps = uniform(job().steps);
+      if (steps < 0) return;
+      GradKey grad_key{};
+      GradValue grad_value{};
+      if (steps > 0) accumulate(steps, grad_key, grad_value);
+
+      const BackwardJob<Config> done = job();
+      shared_.job_ring.release(job_at_);
+      if constexpr (SumsValues)
+        done.deliver_grad_value(grad_value, first_row_of_warp(), {0, Config::value_size}, params_);
+      if constexpr (SumsKeys) done.deliver_grad_key(grad_key, first_row_of_warp(), {0, Config::head_size}, params_);
+    }
+  }
+
+ private:
+  DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
+  DEVICE Step step_at(int step) const {
+    Step result{params_, job(), shared_.statistics[statistics_at().stage()], step, first_row_of_warp()};
+    if constexpr (Config::int8) {
+      result.query_scales = shared_.query_scales[statistics_at().stage()];
+      result.key_scales = shared_.key_scales[job_at_.stage()];
+    }
+    return result;
+  }
+  DEVICE Cursor<Layout::kStatisticsStages> statistics_at() const { return {query_at_.count}; }
+  DEVICE auto previous() const { return query_at_.previous(); }
+  DEVICE int first_row_of_warp() const { return first_row_ + 16 * warp_in_group(); }
+
+  /// A hidden key's weight is 0, but 0 times a NaN or an overflow in its row of K or V would still spoil dQ. A dense
+  /// mask may hide a key from only some queries; those that see a NaN have it in their lse, so it can go all the same.
+  DEVICE void clean_hidden_keys() {
+    if constexpr (SumsKeys) {
+      const int row = first_row_ + int(threadIdx.x % 64);
+      const bool hidden = Config::key_mask && job().mask(params_).key_bias()[job().first_key + row] == -infinity();
+      const auto clean = [&](auto& tile) {
+        tile.edit_row(row, [&](uint4& run) { run = hidden ? uint4{} : without_nans<kElement>(run); });
+      };
+      if (warp_in_group() < 2 && (hidden || Config::dense_mask)) clean(shared_.key[job_at_.stage()]);
+      if (warp_in_group() >= 2 && hidden) clean(shared_.value[job_at_.stage()]);
+      ptx::fence_async();
+    }
+    ptx::named_sync(1, 128 * Layout::kKeyWarpgroups);
+  }
+
+  DEVICE void accumulate(int steps, GradKey& grad_key, GradValue& grad_value) {
+    query_at_.keep_uniform();
+    scores_at_.keep_uniform();
+    const bool partial = any_lane(job().partial != 0);
+    if (Config::dense_mask || (Config::key_mask && partial)) clean_hidden_keys();
+    ResidentRows<Operands<Config>::of_scores, typename Layout::KeyFactor, Config::keys_in_registers> keys(
+        shared_.key_factor(job_at_.stage()), first_row_);
+    ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(
+        shared_.value[job_at_.stage()], first_row_);
+
+    Scores scores, grad_weights;
+    Packed weights, grad_scores;
+    int extreme;
+
+    const auto start_grad_weights = [&] {
+      values.start_product(grad_weights, shared_.grad_output[query_at_.stage()]);
+      ptx::wgmma_commit();
+    };
+    const auto start_scores = [&] {
+      shared_.statistics_ring().wait_full(statistics_at());
+      if constexpr (Config::int8 && kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
+      extreme = step_at(0).statistics.extreme;  // before the products fill the queue to shared memory
+      ptx::wgmma_fence();
+      keys.start_product(scores, shared_.query_factor(statistics_at().stage()));
+      ptx::wgmma_commit();
+      if constexpr (kEarlyGradWeights) start_grad_weights();
+    };
+    const auto needs_care = [&](int step) { return step_at(step).needs_care(extreme) || partial; };
+    const auto weigh_scores = [&](int step, bool careful) {
+      Scores value_weights;
+      pin(scores);
+      step_at(step).weigh(scores, value_weights, careful);
+      if constexpr (Step::kTwoWeights && SumsValues) scores = value_weights;
+      pin(scores);
+    };
+    // Leaves the operands of start_sums in `weights` and `grad_scores`.
+    const auto differentiate = [&](int step) {
+      if constexpr (Config::int8 && !kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
+      if constexpr (SumsValues || kLean) weights.round_from(scores);
+      if constexpr (kLean) {
+        pin(weights);
+        if constexpr (SumsValues) {
+          pin(grad_value);
+        } else {
+          ptx::scheduling_fence();
+        }
+        ptx::wgmma_fence();
+        start_grad_weights();
+        if constexpr (SumsValues) {
+          start_adding(grad_value, weights, shared_.grad_output[query_at_.stage()]);
+          ptx::wgmma_commit();
+        }
+        ptx::wgmma_wait<SumsValues ? 1 : 0>();
+      }
+      if constexpr (SumsKeys) {
+        pin(grad_weights);
+        step_at(step).differentiate(grad_weights, [&](int i) { return kLean ? weights.widened(i) : scores[i]; });
+        step_at(step).add_to_mask(grad_weights);
+        if constexpr (kLean && SumsValues) {
+          pin(grad_weights);
+          ptx::wgmma_wait<0>();
+          ptx::scheduling_fence();
+          pin(grad_value, weights, grad_weights);
+        }
+        grad_scores.round_from(grad_weights);
+      }
+      if constexpr (Config::int8) shared_.factor_ring.release(statistics_at());
+      query_at_.advance();
+    };
+    const auto pin_sums = [&] {
+      if constexpr (SumsValues && !kLean) pin(grad_value, weights);
+      if constexpr (SumsKeys) pin(grad_key, grad_scores);
+    };
+    const auto start_sums = [&] {
+      pin_sums();
+      ptx::wgmma_fence();
+      if constexpr (SumsValues && !kLean) start_adding(grad_value, weights, shared_.grad_output[previous().stage()]);
+      if constexpr (SumsKeys) start_adding(grad_key, grad_scores, shared_.query[previous().stage()]);
+      ptx::wgmma_commit();
+    };
+    const auto publish = [&] {
+      if constexpr (SumsKeys) {
+        shared_.scores_ring.wait_empty(scores_at_);
+        shared_.grad_scores[scores_at_.stage()].store(first_row_of_warp(), grad_scores);
+        shared_.scores_ring.publish(scores_at_);
+        scores_at_.advance();
+      }
+    };
+    const auto finish_sums = [&] {
+      ptx::wgmma_wait<0>();
+      pin_sums();
+      shared_.query_ring.release(previous());
+      if constexpr (Config::lean) {
+        ptx::scheduling_fence();
+        pin(scores);
+      }
+    };
+
+    start_scores();
+    ptx::wgmma_wait<int(kEarlyGradWeights)>();
+    weigh_scores(0, needs_care(0));
+    ptx::wgmma_wait<0>();
+    differentiate(0);
+
+    // Each later tile's exponentials run beside the sums of the tile before.
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      start_scores();
+      start_sums();
+      const bool careful = needs_care(step);
+      publish();
+      ptx::wgmma_wait<int(kEarlyGradWeights) + 1>();
+      weigh_scores(step, careful);
+      finish_sums();
+      differentiate(step);
+    }
+    start_sums();
+    publish();
+    finish_sums();
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  int first_row_;
+  Cursor<Layout::kJobStages> job_at_;
+  Cursor<Layout::kQueryStages> query_at_;
+  Cursor<Layout::kScoreStages> scores_at_;
+};
+
+}  // namespace anyattn::kernels::hopper

@@ -1,0 +1,216 @@
+// Tiles in shared memory, how a block loads them, and a warp's products over them.
+#pragma once
+
+#include "attention/mma/engine.cuh"
+#include "attention/mma/sizes.hpp"
+#include "attention/quantise/quantised.cuh"
+#include "ptx/copy.cuh"
+
+namespace anyattn::kernels::mma {
+
+/// Where `wanted`, copies 16 bytes, or writes zeros if the source is not `valid`. Before sm_80 the copy goes through
+/// registers. It then has no branch, so that a tile's loads can all start before the first has arrived.
+DEVICE void start_copy(void* destination, const void* source, bool wanted, bool valid) {
+  if constexpr (kArchitecture >= 80) {
+    if (wanted) ptx::copy_async(destination, source, valid);
+  } else {
+    ptx::store_shared_if(wanted, destination, ptx::load_global_if(wanted && valid, source));
+  }
+}
+
+/// The same for a whole array or struct, with one thread for every 16 bytes.
+template <int Threads, class T>
+DEVICE void start_copying(T& destination, const void* source) {
+  static_assert(sizeof(T) % 16 == 0 && sizeof(T) <= 16 * Threads);
+  start_copy(reinterpret_cast<uint4*>(&destination) + threadIdx.x, static_cast<const uint4*>(source) + threadIdx.x,
+             threadIdx.x < sizeof(T) / 16, true);
+}
+
+/// Readies sums for products of Element.
+template <DType Element, int Columns>
+DEVICE void clear(Fragment<Columns>& sums) {
+#pragma unroll
+  for (float& element : sums.x) element = Element == DType::int8 ? kIntegerZero : 0.f;
+}
+
+/// `Count` fragments, rounded to be the left side of a product.
+template <class Engine, int Count, int Columns>
+struct alignas(16) LeftOperand {
+  typename Engine::Left step[Columns / Engine::depth][Count];
+
+  template <int Width>  // twice as many in FP8
+  DEVICE void set(int m, const Fragment<Width>& x) {
+#pragma unroll
+    for (int i = 0; i < Columns / Engine::depth; ++i) step[i][m] = Engine::round_left(x, i * Engine::depth);
+  }
+};
+
+template <DType Element, int RowCount, int ColumnCount>
+struct alignas(16) Tile {
+  using Engine = EngineFor<Element>;
+  using Stored = typename Engine::Stored;
+  static constexpr int rows = RowCount;
+  static constexpr int columns = ColumnCount;
+  static constexpr int pitch = row_bytes(ColumnCount, sizeof(Stored)) / sizeof(Stored);
+  Stored data[rows * pitch];
+
+  DEVICE const Stored* at(int row, int column) const { return data + row * pitch + column; }
+
+  /// All `Threads` of the block load the tile, with zeros outside the place and for tokens that `keep` turns down.
+  /// Each thread stays in one column, so that its addresses differ by constants.
+  template <int Threads, class Keep>
+  DEVICE void load(const View& view, const Place& place, const Keep& keep) {
+    constexpr int kRun = 16 / sizeof(Stored);
+    constexpr int kRuns = columns / kRun;
+    constexpr int kRowsAtOnce = Threads / kRuns;
+    const u32 thread = ptx::opaque(int(threadIdx.x));  // or the addresses are hoisted out of the loop and spill
+    const int first_row = int(thread / kRuns);
+    const int column = int(thread % kRuns) * kRun;
+    const int token = place.tokens.first + first_row;
+    const int rows_left = place.channels.first + column < place.channels.end ? place.tokens.end - token : 0;
+    const auto* source = row_of<Bits<Element>>(view, place.batch, place.head, token) + place.channels.first + column;
+    const bool idle = Threads % kRuns != 0 && first_row >= kRowsAtOnce;
+    if (kArchitecture >= 80 && idle) return;
+#pragma unroll
+    for (int row = 0; row < rows; row += kRowsAtOnce, source += kRowsAtOnce * view.token_stride) {
+      const bool wanted = !idle && (row + kRowsAtOnce <= rows || first_row + row < rows);
+      Stored* destination = data + (first_row + row) * pitch + column;
+      const bool valid = wanted && row < rows_left && keep(token + row);
+      if constexpr (Engine::stored == Element) {
+        start_copy(destination, source, wanted, valid);
+      } else if (wanted) {
+        const uint2 x = valid ? *reinterpret_cast<const uint2*>(source) : uint2{};
+        *reinterpret_cast<float4*>(destination) = {ptx::widen<Element>(x.x, 0), ptx::widen<Element>(x.x, 1),
+                                                   ptx::widen<Element>(x.y, 0), ptx::widen<Element>(x.y, 1)};
+      }
+    }
+  }
+
+  template <int Threads>
+  DEVICE void load(const View& view, const Place& place) {
+    load<Threads>(view, place, [](int /*token*/) { return true; });
+  }
+
+  /// Writes a warp's rows.
+  template <int Count>
+  DEVICE void store(int first_row, const LeftOperand<Engine, Count, columns>& x) {
+    Stored* start = data + (first_row + thread_row()) * pitch + thread_column();
+#pragma unroll
+    for (int i = 0; i < columns / Engine::depth * Count; ++i) {
+      Engine::template store_left<pitch>(start + i % Count * 16 * pitch + i / Count * Engine::depth,
+                                         x.step[i / Count][i % Count]);
+    }
+  }
+};
+
+/// sums[m] += (16 rows of left, from first_row + 16 m on) right^T
+template <int Count, class Left, class Right>
+DEVICE void add_row_products(Fragment<Right::rows>* sums, const Left& left, int first_row, const Right& right) {
+  using Engine = typename Left::Engine;
+  const auto step = [&]<int Depth>(int column) {
+    typename Engine::Left a[Count];
+#pragma unroll
+    for (int m = 0; m < Count; ++m)
+      a[m] =
+          Engine::template load_left<false, Depth, Left::pitch>(left.at(first_row, 0), 16 * m * Left::pitch + column);
+    Engine::template add<false, Depth, Right::pitch>(sums, a, right.data, column);
+  };
+  constexpr int kWhole = Left::columns / Engine::depth * Engine::depth;
+#pragma unroll Engine::unroll
+  for (int column = 0; column < kWhole; column += Engine::depth) step.template operator()<Engine::depth>(column);
+  if constexpr (kWhole < Left::columns) step.template operator()<8>(kWhole);
+}
+
+/// sums[m] += left[m] right
+template <class Engine, int Count, class Right>
+DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOperand<Engine, Count, Right::rows>& left,
+                         const Right& right) {
+#pragma unroll
+  for (int i = 0; i < Right::rows / Engine::depth; ++i) {
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, left.step[i], right.data,
+                                                            i * Engine::depth * Right::pitch);
+  }
+}
+
+/// The same in FP8, where `right` holds the transpose. The tensor cores keep only 13 bits of these sums, so each tile's
+/// is added outside them.
+template <class Engine, int Count, class Right>
+DEVICE void add_float8_products(Fragment<Right::rows> (&sums)[Count],
+                                const LeftOperand<Engine, Count, Right::columns>& left, const Right& right) {
+#pragma unroll
+  for (int row = 0; row < Right::rows; row += 8) {
+    Fragment<8> part[Count] = {};
+#pragma unroll
+    for (int i = 0; i < Right::columns / Engine::depth; ++i)
+      Engine::template add<false, Engine::depth, Right::pitch>(part, left.step[i], right.data,
+                                                               row * Right::pitch + i * Engine::depth);
+#pragma unroll
+    for (int i = 0; i < 4 * Count; ++i) sums[i / 4][row / 2 + i % 4] += part[i / 4][i % 4];
+  }
+}
+
+/// sums[m] += (16 columns of left, from left_column + 16 m on)^T (right's columns from right_column on).
+/// Calls `also(m, operand)` with each part of the left side.
+template <int Count, int Columns, class Left, class Right, class Also>
+DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& left, int left_column, const Right& right,
+                                int right_column, const Also& also) {
+  using Engine = typename Left::Engine;
+#pragma unroll Engine::unroll
+  for (int row = 0; row < Left::rows; row += Engine::depth) {
+    typename Engine::Left a[Count];
+#pragma unroll
+    for (int m = 0; m < Count; ++m)
+      a[m] = Engine::template load_left<true, Engine::depth, Left::pitch>(left.at(0, left_column),
+                                                                          row * Left::pitch + 16 * m);
+#pragma unroll
+    for (int m = 0; m < Count; ++m) also(m, a[m]);
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(0, right_column), row * Right::pitch);
+  }
+}
+
+/// The channels of one slice of a head.
+template <int Width, int Slices>
+DEVICE Span slice_channels(int slice) {
+  constexpr int kColumns = slice_width(Width, Slices);
+  return {slice * kColumns, min((slice + 1) * kColumns, Width)};
+}
+
+/// Runs a block through a sequence of loads. With two stages, the next load runs beside the work on the last one.
+/// `Load` is called as load(item, stage, wanted), and may write anything to the stage if it is not wanted.
+/// If `Mixed`, its address arithmetic runs among the first product's instructions, which takes some registers.
+template <int Stages, bool Mixed, class Load>
+class Pipeline {
+ public:
+  DEVICE Pipeline(int items, const Load& load) : items_(items), load_(load) {
+    if (items > 0) load_(0, 0, true);
+  }
+
+  DEVICE int stage() const { return item_ % Stages; }
+
+  /// Waits for the current item.
+  DEVICE void begin() {
+    if constexpr (kArchitecture >= 80) ptx::wait_copies();
+    __syncthreads();
+    if (!Mixed && Stages == 2 && item_ + 1 < items_) load_(item_ + 1, stage() ^ 1, true);
+  }
+
+  /// Must follow the item's first product, with no branch in between.
+  DEVICE void load_next() const {
+    if (Mixed && Stages == 2) load_(min(item_ + 1, items_ - 1), stage() ^ 1, item_ + 1 < items_);
+  }
+
+  /// Gives up its stage. `Synchronised` says that all warps are known to be done with it.
+  template <bool Synchronised = false>
+  DEVICE void end() {
+    if (Stages == 1 && !Synchronised) __syncthreads();
+    ++item_;
+    if (Stages == 1 && item_ < items_) load_(item_, 0, true);
+  }
+
+ private:
+  u32 item_ = 0;
+  u32 items_;
+  const Load& load_;
+};
+
+}  // namespace anyattn::kernels::mma

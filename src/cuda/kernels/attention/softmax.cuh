@@ -1,0 +1,115 @@
+// Softmax over a row's tiles, one after another.
+//
+// Softmax needs some reference near the row's maximum, not the maximum itself. So most tiles take the quick step, which
+// keeps the reference and saves the maximum and the rescaling. Its sums show afterwards whether a weight grew too
+// large; then the kernel computes the tile's products again and takes the careful step, which is the usual online
+// softmax.
+#pragma once
+
+#include "attention/quantise/quantised.cuh"
+
+namespace anyattn::kernels {
+
+/// Past this size of a reference or a log-sum-exp, fusing its subtraction with the scaling costs over 1e-4 of a weight.
+constexpr float kModerateScore = 1024.f;
+
+/// The state of a thread's two rows, whose weights will be rounded to Element.
+template <DType Element>
+class Softmax {
+ public:
+  /// Whether the next tile may take the quick step.
+  DEVICE bool settled() const { return settled_; }
+
+  /// Part of the quick step: turns the products from `From` up to `To` into weights, and sums them by row.
+  template <int From, int To, int Columns>
+  DEVICE void quick_part(Fragment<Columns>& x, const float (&scale)[2], float (&sum)[2]) const {
+#pragma unroll
+    for (int i = From; i < To; ++i) {
+      x[i] = ptx::exp2(fmaf(x[i], scale[half_of(i)] * kLog2e, lifted(reference_[half_of(i)] * -kLog2e)));
+      sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
+    }
+  }
+
+  /// Ends the quick step. Returns false, with the state untouched, if a weight may be too large to round to Element.
+  template <int Columns>
+  DEVICE bool accept(const Fragment<Columns>& x, const float (&sum)[2]) {
+    if constexpr (Element == DType::float8) {
+      // With so little room, sound weights may well add up to more than the limit.
+      if (any_lane(fmaxf(sum[0], sum[1]) > kLargestFloat8)) {
+        float largest = 0;
+#pragma unroll
+        for (const float weight : x.x) largest = fmaxf(largest, weight);
+        if (any_lane(largest > kLargestFloat8)) return false;
+      }
+    } else if (any_lane(sum[0] + sum[1] > kWeightLimit)) {
+      return false;
+    }
+    sum_[0] += sum[0];
+    sum_[1] += sum[1];
+    return true;
+  }
+
+  /// Turns masked scores into weights. Whatever was summed with earlier weights must be multiplied by `shrink`.
+  template <int Columns>
+  DEVICE void careful_step(Fragment<Columns>& x, float (&shrink)[2]) {
+    float top[2] = {reference_[0], reference_[1]};
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; ++i) top[half_of(i)] = fmaxf(top[half_of(i)], x[i]);
+
+    bool restless = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float previous = reference_[half];
+      reference_[half] = quad_max(top[half]);
+      top[half] = reference_[half] == -infinity() ? 0.f : reference_[half];
+      shrink[half] = ptx::exp2((previous - top[half]) * kLog2e);
+      sum_[half] *= shrink[half];
+      lost_[half] *= shrink[half];
+      // Scores that climb along the keys would fail one quick step after another.
+      const bool climbing = previous != -infinity() && reference_[half] > previous + 1.f;
+      restless |= climbing || fabsf(reference_[half]) > kModerateScore;
+    }
+    settled_ = !any_lane(restless);
+
+    // For float32 accuracy over long rows, a tile is summed apart, on top of what the last addition lost.
+    constexpr bool kCompensated = Element == DType::float32;
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; ++i) {
+      x[i] = ptx::exp2(lifted((x[i] - top[half_of(i)]) * kLog2e));
+      (kCompensated ? lost_ : sum_)[half_of(i)] += x[i];
+    }
+#pragma unroll
+    for (int half = 0; half < (kCompensated ? 2 : 0); ++half) {
+      const float total = __fadd_rn(sum_[half], lost_[half]);
+      lost_[half] -= __fadd_rn(total, -sum_[half]);
+      sum_[half] = total;
+    }
+  }
+
+  struct Row {
+    float normaliser;  // 0 if no key was visible
+    float lse, lse_residual;
+  };
+
+  DEVICE Row finish(int half) const {
+    const float sum = quad_sum(sum_[half]);
+    const float log_sum = Element == DType::float32 ? logf(sum) : __logf(sum / (1 << kLift));
+    const float lse = reference_[half] + log_sum;
+    return {ptx::select(sum == 0.f, 0.f, __fdividef(1.f, sum)), lse,
+            ptx::select(sum == 0.f, 0.f, (reference_[half] - lse) + log_sum)};
+  }
+
+ private:
+  static constexpr float kWeightLimit = Element == DType::float16 ? 6e4f : 1e9f;
+
+  /// FP8 weights are 2^kLift at the reference. That leaves 2.6 nats above it, and 10 below before they round to 0.
+  static constexpr int kLift = Element == DType::float8 ? 5 : 0;
+  DEVICE static float lifted(float exponent) { return kLift == 0 ? exponent : exponent + kLift; }
+
+  float reference_[2] = {-infinity(), -infinity()};
+  float sum_[2] = {};  // this thread's part
+  float lost_[2] = {};
+  bool settled_ = false;
+};
+
+}  // namespace anyattn::kernels

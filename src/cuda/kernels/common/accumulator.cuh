@@ -1,0 +1,78 @@
+// A second level for long sums. Tensor cores keep only 13 bits of a sum of FP8 products, and float32 inputs need all 24
+// however long the row is. So every so often a thread moves its sums out of its registers.
+#pragma once
+
+#include "common/fragment.cuh"
+
+namespace anyattn::kernels {
+
+/// How often float32 sums are deposited, in tokens.
+constexpr int kFloatDepositTokens = 1024;
+
+/// A thread's memory is `Columns / 8` vectors, `Stride` apart.
+template <int Columns, int Stride>
+class Deposit {
+ public:
+  DEVICE void scale_rows(const float (&factor)[2]) {
+    factor_[0] *= factor[0];
+    factor_[1] *= factor[1];
+  }
+
+  /// Adds what is deposited to `sums`.
+  DEVICE void withdraw(const float4* memory, Fragment<Columns>& sums) const {
+    if (!held_) return;
+#pragma unroll
+    for (int j = 0; j < Columns / 8; ++j) {
+      const float4 four = memory[j * Stride];
+      const float values[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * j + i] = fmaf(values[i], factor_[half_of(i)], sums[4 * j + i]);
+    }
+  }
+
+  DEVICE void take(float4* memory, Fragment<Columns>& sums) {
+    withdraw(memory, sums);
+#pragma unroll
+    for (int j = 0; j < Columns / 8; ++j) memory[j * Stride] = sums.block(j);
+    sums = {};
+    factor_[0] = factor_[1] = 1;
+    held_ = true;
+  }
+
+ private:
+  float factor_[2] = {};  // still to be applied to the memory
+  bool held_ = false;
+};
+
+/// Deposits `Count` fragments in the thread's local memory, every `Tokens` tokens. With 0 it does nothing.
+template <int Tokens, int Count, int Columns>
+class LocalDeposits {
+  static constexpr bool kActive = Tokens > 0;
+
+ public:
+  using Memory = float4[kActive ? Count * Columns / 8 : 1];
+
+  /// The offset is always 0. As the assembler cannot know that, it keeps the memory out of the registers.
+  DEVICE explicit LocalDeposits(Memory& memory) : memory_(kActive ? memory + blockIdx.y : nullptr) {}
+
+  DEVICE void scale_rows(int m, const float (&factor)[2]) { deposits_[m].scale_rows(factor); }
+
+  /// After each tile of tokens.
+  template <int TileSize>
+  DEVICE void take_if_due(u32 tile, Fragment<Columns> (&sums)[Count]) {
+    if (!kActive || (tile + 1) % (kActive ? Tokens / TileSize : 1) != 0) return;
+#pragma unroll
+    for (int m = 0; m < Count; ++m) deposits_[m].take(memory_ + m * Columns / 8, sums[m]);
+  }
+
+  DEVICE void withdraw(Fragment<Columns> (&sums)[Count]) const {
+#pragma unroll
+    for (int m = 0; m < (kActive ? Count : 0); ++m) deposits_[m].withdraw(memory_ + m * Columns / 8, sums[m]);
+  }
+
+ private:
+  float4* memory_;
+  Deposit<Columns, 1> deposits_[Count];
+};
+
+}  // namespace anyattn::kernels

@@ -1,0 +1,19 @@
+// The disk cache of compiled kernels: one checksummed file each. It never fails a call: an entry that cannot be read
+// is a miss, and one that cannot be written is dropped.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cuda/runtime/nvrtc.hpp"
+
+namespace anyattn::cuda {
+
+/// `key` holds everything that decides the kernel.
+std::optional<Compiled> read_cached(const std::string& key);
+void write_cached(const std::string& key, const Compiled& kernel);
+
+/// The folder. Throws, with the remedy, if nothing can be written there.
+std::string describe_cache();
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,148 @@
+"""`anyattn run`, on scripts that do not mention anyattn. Importing torch takes seconds, so few of them do."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import anyattn
+from anyattn.cli import main
+from rigs import CPU, HOPPER, on
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments, **files):
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(text)
+        path = [Path(anyattn.__file__).parents[1], tmp_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        path = os.pathsep.join(os.path.abspath(entry) for entry in path if entry)
+        environment = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(tmp_path)}
+        command = [sys.executable, "-m", "anyattn.cli", "run", *arguments]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=85)
+
+    return run
+
+
+PLAIN = """
+import sys
+print(__name__, sys.argv[1:], "torch" in sys.modules, sys.modules["sitecustomize"].MINE)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"], ["--", "train.py"], [sys.executable, "train.py"]])
+def test_the_program_runs_as_it_would_alone(run, program, tmp_path):
+    result = run(*program, "--precision", "bf16", "-m", "--", "x", train=PLAIN, sitecustomize="MINE = 1")
+    assert result.stdout == "__main__ ['--precision', 'bf16', '-m', '--', 'x'] False 1\n"
+    assert (result.returncode, result.stderr) == (7, "anyattn: attention calls: none arrived\n")
+    assert not list(tmp_path.glob("anyattn-run-*"))
+
+
+def test_without_fork_and_exec_as_on_windows_it_waits_for_the_program(run):
+    site = "import os; MINE = 1; del os.fork, os.register_at_fork, os.execve"
+    result = run("train.py", "two words", train=PLAIN, sitecustomize=site)
+    assert result.stdout == "__main__ ['two words'] False 1\n"
+    assert (result.returncode, result.stderr) == (7, "anyattn: attention calls: none arrived\n")
+
+
+def test_a_signal_ends_the_program_itself(run):
+    result = run("--quiet", "train.py", train="import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
+    assert (result.returncode, result.stderr) == (-signal.SIGTERM, "")
+
+
+def test_under_a_shell_script_the_outermost_python_reports(run, tmp_path):
+    script = '"$0" -c pass; "$0" -c "$1"'
+    result = run("sh", "-c", script, sys.executable, "import anyattn._stats as s; s.count('mma', 'int8')")
+    assert (result.returncode, result.stderr) == (0, "anyattn: attention calls: 1 on mma (int8)\n")
+    assert not list(tmp_path.glob("anyattn-run-*"))
+
+
+WORKERS = """
+import multiprocessing, subprocess, sys
+
+def attend(calls):
+    for _ in range(calls):
+        scaled_dot_product_attention(*torch.randn(3, 1, 1, 4, 8))
+
+if sys.argv[1:]:
+    from anyattn import attention  # torch is first imported by a module of ours
+    from anyattn import stats  # torch is first imported by a module of ours
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+torch.set_num_threads(1)
+if sys.argv[1:]:
+    attend(100)
+    stats(reset=True)
+else:
+    attend(1)
+    worker = multiprocessing.get_context("fork").Process(target=attend, args=(10,))
+    worker.start()
+    worker.join()
+    subprocess.run([sys.executable, __file__, "worker"], check=True)
+    raise RuntimeError("the script fails")
+"""
+
+
+def test_workers_are_switched_and_counted(run):
+    result = run("--backend", "sliced", "train.py", train=WORKERS)
+    assert result.returncode == 1
+    assert result.stderr.endswith(
+        "RuntimeError: the script fails\nanyattn: attention calls in 3 processes: 111 on sliced (exact)\n"
+    ), result.stderr
+
+
+DIFFUSERS = """
+import sys, torch
+from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers.models.attention_dispatch import _check_attention_backend_requirements, dispatch_attention_fn
+from diffusers.models.attention_processor import Attention, AttnProcessor, XFormersAttnProcessor
+
+device, dtype = sys.argv[1], getattr(torch, sys.argv[2])
+tolerance = {"rtol": 0, "atol": 1e-4 if dtype == torch.float32 else 0.03}
+torch.manual_seed(0)
+q, k, v = torch.randn(3, 2, 70, 2, 64, device=device).to(dtype)
+weights = (torch.einsum("blhd,bshd->bhls", q.double(), k.double()) / 8).softmax(-1)
+wanted = torch.einsum("bhls,bshd->blhd", weights, v.double())
+for name in "flash", "flash_varlen", "xformers", "sage", "sage_varlen":
+    _check_attention_backend_requirements(AttentionBackendName(name))
+    output = dispatch_attention_fn(q, k, v, backend=AttentionBackendName(name))
+    torch.testing.assert_close(output.double(), wanted, **tolerance)
+
+layer = Attention(16, heads=2, dim_head=64, processor=AttnProcessor()).to(device, dtype)
+tokens = torch.randn(2, 70, 16, device=device).to(dtype)
+wanted = layer(tokens)
+if device == "cuda":
+    layer.set_use_memory_efficient_attention_xformers(True)  # makes a trial call, and refuses without a GPU
+else:
+    layer.set_processor(XFormersAttnProcessor())
+torch.testing.assert_close(layer(tokens), wanted, **tolerance)
+"""
+
+
+@on(CPU, HOPPER)
+def test_diffusers_takes_the_stand_ins_for_the_packages(run, rig):
+    pytest.importorskip("diffusers")
+    options = "--precision", "exact", "--provide", "xformers,flash-attn", "--provide", "sageattention"
+    result = run(*options, "train.py", rig.device, str(rig.dtype).removeprefix("torch."), train=DIFFUSERS)
+    assert result.returncode == 0, result.stderr
+    assert f"anyattn: attention calls: 6 on {rig.backend} (exact)" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["absent.py"], "absent.py is neither a file nor a command"),
+        (["--provide", "triton", "train.py"], "no stand-in for 'triton'"),
+        (["--precision", "fp4", "train.py"], "invalid choice: 'fp4'"),
+    ],
+)
+def test_bad_options_are_named(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(["run", *arguments]))
+    assert message in capsys.readouterr().err

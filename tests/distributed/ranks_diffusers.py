@@ -1,0 +1,104 @@
+"""What each rank runs to check diffusers' context parallelism, and the manual's samples, against one process."""
+
+import copy
+import dataclasses
+import functools
+
+import torch
+import torch.distributed as dist
+from diffusers import (  # noqa: F401 (imported before the ranks fork)
+    ContextParallelConfig,
+    FluxTransformer2DModel,
+    QwenImageTransformer2DModel,
+    WanTransformer3DModel,
+)
+
+import anyattn
+from anyattn._measure.models.architectures import ARCHITECTURES
+from anyattn.integrations.diffusers import register, switch
+from manual import run_samples
+from ranks import run_checks
+from whole_models import Reference, results
+
+CASES = {
+    2: {
+        "wan in a ring": ("wan", 8, {"ring_degree": 2}),
+        "qwen-image, whose text is padded, in Ulysses": ("qwen-image", 40, {"ulysses_degree": 2}),
+        "flux with uneven shards in a ring": ("flux", 7, {"ring_degree": 2, "ring_anything": True}),
+    },
+    4: {
+        "wan in both": ("wan", 8, {"ring_degree": 2, "ulysses_degree": 2}),
+        "qwen-image, whose text is padded, in a ring": ("qwen-image", 44, {"ring_degree": 4}),
+        "flux with uneven shards and two heads in Ulysses": (
+            "flux",
+            7,
+            {"ulysses_degree": 4, "ulysses_anything": True},
+        ),
+    },
+}
+
+
+def build(name, text_tokens):
+    architecture = dataclasses.replace(ARCHITECTURES[name].shrunk(), pixels=64, text_tokens=text_tokens)
+    model, inputs = architecture.build("cpu", torch.float32), architecture.inputs("cpu", torch.float32)
+    with torch.no_grad():  # fresh weights attend almost evenly, which would hide lost keys
+        for name, weight in model.named_parameters():
+            weight *= 3 if name.endswith("norm_q.weight") else 1
+    return model, inputs
+
+
+def pretend_an_accelerator():
+    """diffusers divides by their number, even for a model on the CPU."""
+    torch.accelerator.device_count = lambda: 1
+
+
+def check_model(name, text_tokens, config):
+    model, inputs = build(name, text_tokens)
+    inputs["return_dict"] = False  # diffusers' hooks take only tuples
+    reference = Reference(model, inputs, torch.float32)
+    if name == "wan":
+        register()
+        model.set_attention_backend("anyattn")
+        model.enable_gradient_checkpointing()
+    else:
+        switch(model)
+    model.enable_parallelism(config=ContextParallelConfig(**config))
+    anyattn.stats(reset=True)
+    ours = results(model, inputs)
+    for part, gradient in ours.items():
+        if part != "output":
+            dist.all_reduce(gradient)
+    assert anyattn.stats().total() >= reference.calls
+    reference.check_values(ours)
+
+
+def check_undoing_the_switch():
+    """diffusers' own attention takes over, and must go on seeing the keys of all ranks."""
+    model, inputs = build("flux", 8)
+    with torch.no_grad():
+        wanted = model(**inputs)[0]
+        with switch(model):
+            model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
+        torch.testing.assert_close(model(**inputs, return_dict=False)[0], wanted)
+
+
+def models():
+    dist.init_process_group("cpu:gloo")  # else diffusers shares its lengths through a GPU
+    pretend_an_accelerator()
+    checks = {title: functools.partial(check_model, *case) for title, case in CASES[dist.get_world_size()].items()}
+    return run_checks(checks | ({"undoing": check_undoing_the_switch} if dist.get_world_size() == 2 else {}))
+
+
+def check_manual():
+    pretend_an_accelerator()
+    transformer, inputs = build("wan", 8)
+    reference, target = copy.deepcopy(transformer), torch.randn_like(inputs["hidden_states"])
+    torch.nn.functional.mse_loss(reference(**inputs).sample, target).backward()
+    names = run_samples("docs/distributed.md", {"transformer": transformer, "inputs": inputs, "target": target})
+    assert names["output"].shape == names["query"].shape
+    ours, wanted = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (transformer, reference))
+    assert (ours - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def manual():
+    return run_checks({"manual": check_manual})

@@ -1,0 +1,302 @@
+"""`enable` reaches SDPA by every road, and `disable` gives each back."""
+
+import copy
+import functools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch._dynamo.testing
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention as bound_earlier
+from torch.utils import checkpoint
+
+import anyattn
+from anyattn import _native
+from anyattn._switching import function, torch_attention
+from exactness import assert_exact, poisoned, run_both_ways
+from rigs import CPU, HOPPER, MMA, on
+
+ROADS = {
+    "looked_up": lambda *inputs, **options: functional.scaled_dot_product_attention(*inputs, **options),
+    "bound_earlier": lambda *inputs, **options: bound_earlier(*inputs, **options),
+    "builtin": lambda *inputs, **options: torch._C._nn.scaled_dot_product_attention(*inputs, **options),
+    "operator": lambda *inputs, **options: torch.ops.aten.scaled_dot_product_attention(*inputs, **options),
+}
+
+
+@pytest.fixture(autouse=True)
+def _routing_off():
+    yield
+    anyattn.disable()
+
+
+def served(rig, calls=1):
+    return anyattn.stats(reset=True) == ({(rig.backend, "exact"): calls} if calls else {})
+
+
+def check(attend, rig, **options):
+    inputs, grad_output = rig.inputs(1, 2, 70, 90), rig.randn(1, 2, 70, 64)
+    with poisoned():
+        results = run_both_ways(*inputs, grad_output, attend=attend, **options)
+    assert_exact(results, inputs, grad_output, **options)
+
+
+@on(CPU, HOPPER, MMA)
+@pytest.mark.parametrize("road", ROADS)
+def test_every_road_arrives(rig, road):
+    inputs = rig.inputs(1, 2, 70, 90)
+    with anyattn.enable(backend=rig.backend):
+        check(ROADS[road], rig, scale=0.2)
+        with torch.inference_mode():
+            output = ROADS[road](*(tensor.clone() for tensor in inputs))
+    assert served(rig, 2)
+    assert_exact({"output": output.clone()}, inputs)
+    ROADS[road](*inputs)
+    assert served(rig, 0)
+
+
+def test_every_argument_arrives_through_the_dispatcher():
+    query, key, value = CPU.inputs(2, 4, 9, 11, kv_heads=2)
+    inputs = query, key, value, CPU.keep(2, 1, 9, 11)
+    with anyattn.enable():
+        torch.manual_seed(1)
+        output = bound_earlier(*inputs, 0.3, True, scale=0.2, enable_gqa=True)
+    torch.manual_seed(1)
+    assert torch.equal(output, anyattn.attention(*inputs, 0.3, True, scale=0.2, enable_gqa=True))
+
+
+@on(CPU, HOPPER)
+def test_autocast_through_the_dispatcher(rig):
+    inputs = [tensor.float() for tensor in rig.inputs(1, 2, 70, 90)]
+    with anyattn.enable(), torch.autocast(rig.device, torch.bfloat16):
+        output = bound_earlier(*inputs)
+    assert served(rig)
+    assert_exact({"output": output}, [tensor.bfloat16() for tensor in inputs])
+
+
+@pytest.mark.parametrize("road", ["looked_up", "bound_earlier"])
+def test_the_options_arrive(road, monkeypatch):
+    plans = []
+    monkeypatch.setattr(_native, "plan", lambda call, plan=_native.plan: plans.append(call.options) or plan(call))
+    with anyattn.enable("int8", centre_keys=True):
+        ROADS[road](*CPU.inputs(1, 2, 9, 11))
+    assert plans[0].precision == _native.PRECISIONS["int8"]
+    assert plans[0].flags & _native.CENTRE_KEYS
+
+
+def test_other_threads_follow():
+    inputs = CPU.inputs(1, 2, 9, 11)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # the thread is older than the switch
+        with anyattn.enable():
+            list(pool.map(lambda road: road(*inputs), ROADS.values()))
+        list(pool.map(lambda road: road(*inputs), ROADS.values()))
+    assert served(CPU, len(ROADS))
+
+
+def test_disable_restores_everything():
+    def survey():
+        return (
+            functional.scaled_dot_product_attention,
+            torch._C._dispatch_dump_table("aten::scaled_dot_product_attention"),
+            torch.backends.mha.get_fastpath_enabled(),
+            dir(checkpoint.CheckpointFunction._backward_cls),
+            dir(checkpoint._CheckpointFrame),
+        )
+
+    before, inputs = survey(), CPU.inputs(1, 2, 9, 11)
+    wanted = bound_earlier(*inputs)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        anyattn.enable()
+        anyattn.enable("int8")
+        bound_meanwhile = functional.scaled_dot_product_attention
+        assert all(now != then for now, then in zip(survey(), before, strict=True))
+        anyattn.disable()
+    assert survey() == before
+    assert torch.equal(bound_meanwhile(*inputs), wanted)
+    assert served(CPU, 0)
+
+
+def test_a_wrapper_around_torchs_function_counts_once(monkeypatch):
+    with anyattn.enable():
+        monkeypatch.setattr(functional, "scaled_dot_product_attention", functools.partial(bound_earlier))
+        check(ROADS["looked_up"], CPU)
+        monkeypatch.undo()
+    assert served(CPU)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_causal_bias_through_an_earlier_reference(autocast):
+    inputs = [tensor.bfloat16() for tensor in CPU.inputs(1, 2, 5, 9)]
+    with anyattn.enable(), torch.autocast("cpu", enabled=autocast):
+        outputs = [attend(*inputs, causal_lower_right(5, 9)) for attend in (bound_earlier, torch_attention)]
+    assert served(CPU)
+    for output in outputs:
+        assert_exact({"output": output}, (*inputs, torch.ones(5, 9, dtype=torch.bool).tril(4)))
+
+
+def test_torch_func_through_an_earlier_reference():
+    inputs, grad_output = CPU.inputs(1, 2, 9, 11), CPU.randn(1, 2, 9, 64)
+    with anyattn.enable():
+        grad_query = torch.func.grad(lambda *inputs: (bound_earlier(*inputs) * grad_output).sum())(*inputs)
+    assert anyattn.stats() == {("sliced", "exact"): 1}
+    assert_exact({"grad_query": grad_query}, inputs, grad_output)
+
+
+def attend_in_a_graph(query, key, value):
+    return functional.scaled_dot_product_attention(query, key, value)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("capture", ["fx.symbolic_trace", "jit.script"])
+def test_captured_graphs_follow(capture):
+    module, name = capture.split(".")
+    if not hasattr(getattr(torch, module, None), name):
+        pytest.skip(f"this torch has no {capture}")
+    inputs = CPU.inputs(1, 2, 9, 11)
+    with anyattn.enable():
+        graph = getattr(getattr(torch, module), name)(attend_in_a_graph)
+        anyattn.stats(reset=True)
+        assert_exact({"output": graph(*inputs)}, inputs)
+    graph(*inputs)
+    assert served(CPU)
+
+
+def test_torchs_layers_arrive_in_inference_too():
+    layer, tokens = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval(), torch.randn(2, 9, 16)
+    with torch.no_grad():
+        wanted = copy.deepcopy(layer).double()(tokens.double())
+        with anyattn.enable():
+            torch.testing.assert_close(layer(tokens), wanted.float())
+    assert served(CPU)
+
+
+@on(CPU, HOPPER)
+@pytest.mark.parametrize("road", ["looked_up", "bound_earlier", "operator"])
+def test_compiled_code_follows_each_switch(rig, road):
+    torch.compiler.reset()
+    graphs = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    attend = torch.compile(ROADS[road], backend=graphs, fullgraph=True)
+    inputs, grad_output = rig.inputs(1, 2, 70, 90), rig.randn(1, 2, 70, 64)
+    for _ in range(2):  # the first `enable` of a process drops what was compiled before it
+        run_both_ways(*inputs, grad_output, attend=attend)
+        assert served(rig, 0)
+        with anyattn.enable():
+            results = run_both_ways(*inputs, grad_output, attend=attend)
+        assert served(rig)
+        assert_exact(results, inputs, grad_output)
+    compiled = graphs.frame_count
+    with anyattn.enable():
+        run_both_ways(*inputs, grad_output, attend=attend)
+    run_both_ways(*inputs, grad_output, attend=attend)
+    assert served(rig)
+    assert graphs.frame_count == compiled, "switching again must not compile again"
+    with anyattn.enable(backend="sliced"), torch.inference_mode():
+        attend(*inputs, None)
+    assert anyattn.stats() == {("sliced", "exact"): 1}
+
+
+def test_compiled_multihead_attention_has_a_graph_for_each_route():
+    """Else the compiler's disk cache would give one route's code to the other."""
+    graphs = torch._dynamo.testing.AotEagerAndRecordGraphs()
+    layer, tokens = torch.nn.MultiheadAttention(16, 2), torch.randn(9, 2, 16)
+    attend = torch.compile(lambda x: layer(x, x, x, need_weights=False)[0], backend=graphs, fullgraph=True)
+    wanted = attend(tokens)
+    for backend in "cpu", "sliced":
+        with anyattn.enable(backend=backend):
+            torch.testing.assert_close(attend(tokens), wanted)
+    assert anyattn.stats() == {("cpu", "exact"): 1, ("sliced", "exact"): 1}
+    assert len({graph.code for graph in graphs.graphs}) == 3
+
+
+@on(CPU, HOPPER)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("road", ["looked_up", "bound_earlier"])
+def test_a_checkpoint_recomputes_on_the_route_of_its_forward(rig, road, use_reentrant):
+    inputs, grad_output = [x.requires_grad_() for x in rig.inputs(1, 2, 70, 90)], rig.randn(1, 2, 70, 64)
+    for later in anyattn.disable, functools.partial(anyattn.enable, backend="sliced"):
+        anyattn.enable(backend=rig.backend)
+        output = checkpoint.checkpoint(ROADS[road], *inputs, use_reentrant=use_reentrant)
+        later()
+        hooks = functional.scaled_dot_product_attention
+        output.backward(grad_output)
+        assert served(rig, 2)
+        assert functional.scaled_dot_product_attention is hooks
+        names = "grad_query", "grad_key", "grad_value"
+        assert_exact({name: leaf.grad for name, leaf in zip(names, inputs, strict=True)}, inputs, grad_output)
+        for leaf in inputs:
+            leaf.grad = None
+
+
+@pytest.mark.parametrize("road", ["looked_up", "bound_earlier"])
+def test_a_compiled_block_recomputes_on_the_route_of_its_forward(road):
+    def attend(*inputs):
+        with anyattn.enable():
+            return checkpoint.checkpoint(block, *inputs, use_reentrant=False)
+
+    torch.compiler.reset()
+    block = torch.compile(ROADS[road], backend="aot_eager", fullgraph=True)
+    check(attend, CPU)
+    assert served(CPU, 2)
+
+
+@on(CPU, HOPPER)
+def test_torchs_own_attention_stays_in_reach(rig):
+    inputs, grad_output = rig.inputs(1, 2, 70, 90), rig.randn(1, 2, 70, 64)
+    wanted = run_both_ways(*inputs, grad_output, attend=bound_earlier)
+    with anyattn.enable():
+        results = run_both_ways(*inputs, grad_output, attend=torch_attention)
+    torch.testing.assert_close(results, wanted, rtol=0, atol=4 * torch.finfo(rig.dtype).eps)
+    assert served(rig, 0)
+
+
+def test_a_recomputation_switches_only_its_own_thread():
+    inputs = [tensor.requires_grad_() for tensor in CPU.inputs(1, 2, 9, 11)]
+
+    def block(*inputs):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(bound_earlier, *(tensor.detach() for tensor in inputs)).result()
+        with anyattn.enable(backend="sliced"):
+            query = bound_earlier(*inputs)
+        return bound_earlier(query, *inputs[1:])
+
+    with anyattn.enable():
+        output = checkpoint.checkpoint(block, *inputs, use_reentrant=False)
+    assert anyattn.stats(reset=True) == {("cpu", "exact"): 2, ("sliced", "exact"): 1}
+    output.sum().backward()
+    assert anyattn.stats() == {("cpu", "exact"): 1, ("sliced", "exact"): 1}
+    assert functional.scaled_dot_product_attention is function.BUILTIN
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_from_before_enable_stays_with_torch(use_reentrant):
+    """Our dropout keeps other weights than torch's, so recomputing here would give wrong gradients."""
+    gradients = []
+    query, key, value = CPU.inputs(1, 2, 9, 9)
+    for switch in anyattn.disable, anyattn.enable:
+        torch.manual_seed(1)
+        leaf = query.clone().requires_grad_()
+        output = checkpoint.checkpoint(bound_earlier, leaf, key, value, None, 0.5, use_reentrant=use_reentrant)
+        switch()
+        output.sum().backward()
+        gradients.append(leaf.grad)
+    assert torch.equal(*gradients)
+    assert served(CPU, 0)
+
+
+@pytest.mark.parametrize("error", [ImportError, AttributeError])
+def test_a_hook_that_an_upgrade_broke_only_warns(error, monkeypatch):
+    def broken():
+        raise error("no such name")
+
+    monkeypatch.setattr(anyattn._switching, "_prepare", anyattn._switching._prepare.__wrapped__)
+    monkeypatch.setattr(anyattn._switching.compiler, "teach_dynamo", broken)
+    monkeypatch.setattr(function, "teach_causal_bias", lambda: None)
+    query = torch.randn(1, 2, 9, 8)
+    with pytest.warns(RuntimeWarning, match=r"cannot hook into torch\.compile.*no such name"), anyattn.enable():
+        functional.scaled_dot_product_attention(query, query, query)
+    assert anyattn.stats() == {("cpu", "exact"): 1}
