@@ -68,9 +68,10 @@ typedef enum anyattn_flag {
   ANYATTN_MASK_GRADIENT = 1 << 4,  /* that backward must give the mask's gradient too */
   ANYATTN_DETERMINISTIC = 1 << 5,  /* the same bits in every run */
   ANYATTN_PACKED = 1 << 6,         /* use `sequences`, `query_starts` and `key_starts` */
-  /* Keep an offset that the keys share from magnifying rounding errors in grad_query. Like an 8-bit precision, it needs
-   * the output and lse of a forward over just these keys. */
-  ANYATTN_CENTRE_KEYS = 1 << 7
+  /* Centring keeps an offset that the keys share from magnifying rounding errors in grad_query. Like an 8-bit
+   * precision, it needs the output and lse of a forward over just these keys. It is the default for 16-bit dtypes. */
+  ANYATTN_CENTRE_KEYS = 1 << 7, /* centre float32 keys too */
+  ANYATTN_NO_CENTRING = 1 << 8  /* centre none */
 } anyattn_flag;
 
 /* A strided view with axes (batch, heads, tokens, channels). Strides count elements. Inputs may have any strides,
@@ -117,6 +118,12 @@ typedef struct anyattn_executor {
   int32_t threads; /* 0: one for each core that this process may use */
 } anyattn_executor;
 
+typedef struct anyattn_plan {
+  size_t size;
+  int32_t backend;   /* anyattn_backend, never AUTO */
+  int32_t precision; /* anyattn_precision */
+} anyattn_plan;
+
 /* Where a call runs. */
 typedef struct anyattn_context {
   size_t size;
@@ -124,6 +131,11 @@ typedef struct anyattn_context {
   size_t workspace_bytes;
   void* stream;              /* CUDA: a CUstream */
   anyattn_executor executor; /* CPU */
+  /* Optional. A run that finds `workspace` too small calls it, once at most, for the whole workspace, which must last
+   * until the run's work is done. A null result gives ANYATTN_RUNTIME_ERROR. */
+  void* (*allocate)(void* allocator, size_t bytes);
+  void* allocator;
+  anyattn_plan* plan; /* optional; receives the call's plan, even if that is ANYATTN_BACKEND_SLICED */
 } anyattn_context;
 
 typedef struct anyattn_forward_tensors {
@@ -133,6 +145,9 @@ typedef struct anyattn_forward_tensors {
   /* Optional, like `lse`: what rounding to float32 took from it. The backward needs it where scores are huge, as in a
    * row masked wholly with the most negative finite number. */
   float* lse_residual;
+  /* Optional, for a backward in a 16-bit dtype: one more byte of each element of the output, in the back end's own
+   * layout. It has B * H * L * round_up(Dv, 8) bytes, and is aligned to 8. */
+  void* output_residual;
 } anyattn_forward_tensors;
 
 typedef struct anyattn_backward_tensors {
@@ -147,13 +162,8 @@ typedef struct anyattn_backward_tensors {
   anyattn_tensor grad_value;
   /* With ANYATTN_MASK_GRADIENT; overwritten. Contiguous float32 (B, H, L, S), summed over each axis that is 1. */
   anyattn_tensor grad_mask;
+  const void* output_residual; /* optional; as the forward wrote it */
 } anyattn_backward_tensors;
-
-typedef struct anyattn_plan {
-  size_t size;
-  int32_t backend;   /* anyattn_backend, never AUTO */
-  int32_t precision; /* anyattn_precision */
-} anyattn_plan;
 
 ANYATTN_API const char* anyattn_version(void);
 

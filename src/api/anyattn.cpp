@@ -41,28 +41,50 @@ T& required(const char* name, T* pointer) {
   return *pointer;
 }
 
-/// Checks a struct's size tag. A newer header's struct passes if the fields unknown here are zero.
+/// The size of each struct in the first header, which no caller's can be below.
 template <class T>
-T& tagged(const char* name, T* pointer) {
-  T& value = required(name, pointer);
-  if (value.size < sizeof(T)) fail(name, ".size is ", value.size, "; set it to the struct's size, ", sizeof(T));
+constexpr size_t kFirstSize = sizeof(T);
+template <>
+constexpr size_t kFirstSize<anyattn_context> = offsetof(anyattn_context, allocate);
+template <>
+constexpr size_t kFirstSize<anyattn_forward_tensors> = offsetof(anyattn_forward_tensors, output_residual);
+template <>
+constexpr size_t kFirstSize<anyattn_backward_tensors> = offsetof(anyattn_backward_tensors, output_residual);
+
+template <class T>
+size_t checked_size(const char* name, const T* pointer) {
+  const size_t size = required(name, pointer).size;
+  if (size < kFirstSize<T>) fail(name, ".size is ", size, "; set it to the struct's size, ", sizeof(T));
+  return size;
+}
+
+/// Copies a caller's struct. Fields that an older one lacks are zero; those of a newer one that are unknown must be.
+template <class T>
+T read_struct(const char* name, const T* pointer) {
+  const size_t size = checked_size(name, pointer);
+  const size_t known = std::min(size, sizeof(T));
   const auto* bytes = reinterpret_cast<const char*>(pointer);
-  if (std::is_const_v<T> && std::any_of(bytes + sizeof(T), bytes + value.size, [](char byte) { return byte != 0; })) {
+  if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
     fail<Unsupported>(name, " sets fields that anyattn " ANYATTN_VERSION " does not know; upgrade the library");
   }
+  T value{};
+  std::memcpy(&value, bytes, known);
   return value;
 }
 
-void plan_into(const anyattn_problem* raw, int architecture, anyattn_plan* result, std::string* reasons) {
-  anyattn_plan& out = tagged("plan", result);
-  Problem problem = validate(tagged("problem", raw));
-  const Plan plan = make_plan(problem, raw->backend, architecture, reasons);
-  out.backend = plan.id;
-  out.precision = int32_t(problem.precision);
+void write_plan(anyattn_plan* out, const Plan& plan, const Problem& problem) {
+  const anyattn_plan value{checked_size("plan", out), plan.id, int32_t(problem.precision)};
+  std::memcpy(out, &value, std::min(value.size, sizeof value));
 }
 
-const Backend& fused_backend(Problem& problem, int requested, int architecture) {
+void plan_into(const anyattn_problem* raw, int architecture, anyattn_plan* result, std::string* reasons) {
+  Problem problem = validate(read_struct("problem", raw));
+  write_plan(result, make_plan(problem, raw->backend, architecture, reasons), problem);
+}
+
+const Backend& fused_backend(Problem& problem, int requested, int architecture, anyattn_plan* result = nullptr) {
   const Plan plan = make_plan(problem, requested, architecture);
+  if (result != nullptr) write_plan(result, plan, problem);
   if (plan.backend != nullptr) return *plan.backend;
   std::string reasons;
   make_plan(problem, requested, architecture, &reasons);
@@ -73,19 +95,12 @@ const Backend& fused_backend(Problem& problem, int requested, int architecture) 
 template <class RawTensors>
 void measure_or_run(const anyattn_problem* raw, const RawTensors* raw_tensors, const anyattn_context* raw_context,
                     size_t* bytes) {
-  Problem problem = validate(tagged("problem", raw));
+  Problem problem = validate(read_struct("problem", raw));
   problem.needs_backward |= std::is_same_v<RawTensors, anyattn_backward_tensors>;
-  const auto tensors = validate(problem, tagged("tensors", raw_tensors));
-  const anyattn_context& given = tagged("context", raw_context);
-  const size_t provided = given.workspace != nullptr ? given.workspace_bytes : 0;
-  const Context context{given.workspace, bytes == nullptr ? std::optional(provided) : std::nullopt, given.stream,
-                        Executor(given.executor)};
-  const size_t needed = fused_backend(problem, raw->backend, 0).run(problem, tensors, context);
-  if (bytes != nullptr) {
-    *bytes = needed;
-  } else if (provided < needed) {
-    fail("the workspace has ", provided, " bytes but this call needs ", needed);
-  }
+  const Context context{read_struct("context", raw_context), bytes != nullptr};
+  const Backend& backend = fused_backend(problem, raw->backend, 0, context.given.plan);
+  const size_t needed = backend.run(problem, validate(problem, read_struct("tensors", raw_tensors)), context);
+  if (bytes != nullptr) *bytes = needed;
 }
 
 }  // namespace
@@ -112,7 +127,7 @@ anyattn_status anyattn_explain(const anyattn_problem* problem, int32_t architect
 
 anyattn_status anyattn_compile(const anyattn_problem* problem, int32_t architecture, const char** report) {
   return guarded([&] {
-    Problem checked = validate(tagged("problem", problem));
+    Problem checked = validate(read_struct("problem", problem));
     const Backend& backend = fused_backend(checked, problem->backend, architecture);
     last_text = backend.compile(checked, architecture);
     required("report", report) = last_text.c_str();

@@ -6,18 +6,9 @@
 #include <string>
 
 #include "attention/problem.hpp"
-#include "core/executor.hpp"
+#include "core/context.hpp"
 
 namespace anyattn {
-
-struct Context {
-  void* workspace;
-  std::optional<size_t> workspace_bytes;  // none if the call is only to be measured
-  void* stream;
-  Executor executor;
-
-  bool has_room(size_t bytes) const { return workspace_bytes && bytes <= *workspace_bytes; }
-};
 
 /// Stateless. `architecture` is that of a CUDA card to plan for (90 for sm_90), or 0 for the tensors' own device. All
 /// but `refusal` and `has_fp8` are called only with problems that it accepted.
@@ -37,7 +28,7 @@ class Backend {
   /// Compiles the problem's kernels, if it has any to compile, and returns the compiler's report.
   virtual std::string compile(const Problem& /*problem*/, int /*architecture*/) const { return {}; }
 
-  /// These return the bytes of workspace that the call needs, and run it only if the context has room.
+  /// These return the bytes of workspace that the call needs, and run it unless the context only measures.
   virtual size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const = 0;
   virtual size_t run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const = 0;
 };

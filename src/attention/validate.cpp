@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max();
 constexpr double kMaxFloat = std::numeric_limits<float>::max();
-constexpr uint32_t kKnownFlags = 2 * ANYATTN_CENTRE_KEYS - 1;
+constexpr uint32_t kKnownFlags = 2 * ANYATTN_NO_CENTRING - 1;
 
 std::string text(const Extents& shape) {
   return concat("(", shape[0], ", ", shape[1], ", ", shape[2], ", ", shape[3], ")");
@@ -93,7 +93,7 @@ Tensor read_mask(const anyattn_tensor& raw, const Problem& problem) {
 
 Packing read_packing(const anyattn_problem& raw, const Problem& problem) {
   if (problem.batch != 1) fail("packed sequences need a batch size of 1, not ", problem.batch);
-  if (problem.mask.present()) fail("packed sequences take no attn_mask");
+  if (problem.visibility.mask.present()) fail("packed sequences take no attn_mask");
   if (raw.sequences < 0 || raw.sequences >= kMaxExtent) {
     fail("sequences is ", raw.sequences, "; it must be at least 0 and below 2^31 - 1");
   }
@@ -132,19 +132,20 @@ void read_options(const anyattn_problem& raw, Problem& problem) {
   problem.softcap = float(raw.softcap);
   problem.dropout = raw.dropout;
   problem.dropout_seed = raw.dropout_seed;
-  if ((raw.flags & ANYATTN_PACKED) != 0) problem.packing = read_packing(raw, problem);
-  problem.band = read_band(raw, problem);
+  if ((raw.flags & ANYATTN_PACKED) != 0) problem.visibility.packing = read_packing(raw, problem);
+  problem.visibility.band = read_band(raw, problem);
   problem.precision = Precision(raw.precision);
   problem.mask_gradient = (raw.flags & ANYATTN_MASK_GRADIENT) != 0;
-  if (problem.mask_gradient && (!problem.mask.present() || problem.mask.dtype == DType::boolean)) {
-    fail("ANYATTN_MASK_GRADIENT needs an additive attn_mask, and this one is ", problem.mask.dtype);
+  if (problem.mask_gradient &&
+      (!problem.visibility.mask.present() || problem.visibility.mask.dtype == DType::boolean)) {
+    fail("ANYATTN_MASK_GRADIENT needs an additive attn_mask, and this one is ", problem.visibility.mask.dtype);
   }
   problem.needs_backward = (raw.flags & ANYATTN_NEEDS_BACKWARD) != 0 || problem.mask_gradient;
   problem.deterministic = (raw.flags & ANYATTN_DETERMINISTIC) != 0;
-  problem.centre_keys = (raw.flags & ANYATTN_CENTRE_KEYS) != 0;
-  if (problem.centre_keys && raw.softcap != 0) {
-    fail("centre_keys cannot be used with softcap ", raw.softcap, ", under which the keys' mean changes the result");
-  }
+  const bool asked = (raw.flags & ANYATTN_CENTRE_KEYS) != 0;
+  if (asked && (raw.flags & ANYATTN_NO_CENTRING) != 0)
+    fail("flags has both ANYATTN_CENTRE_KEYS and ANYATTN_NO_CENTRING");
+  problem.centre_keys = asked && raw.softcap == 0;  // under a softcap, the keys' mean changes the result
 }
 
 void check_data(const char* name, const Tensor& tensor) {
@@ -160,11 +161,12 @@ void check_input_data(const Problem& problem) {
   check_data("query", problem.query);
   check_data("key", problem.key);
   check_data("value", problem.value);
-  check_data("attn_mask", problem.mask);
+  check_data("attn_mask", problem.visibility.mask);
   if (problem.dropout > 0 && problem.dropout_seed == nullptr) {
     fail("dropout_p is ", problem.dropout, " but dropout_seed is null");
   }
-  if (problem.packing && (problem.packing->query_starts == nullptr || problem.packing->key_starts == nullptr)) {
+  if (problem.visibility.packing &&
+      (problem.visibility.packing->query_starts == nullptr || problem.visibility.packing->key_starts == nullptr)) {
     fail("packed sequences need both query_starts and key_starts, and one is null");
   }
 }
@@ -210,6 +212,13 @@ Extents output_shape(const Problem& problem) {
   return {problem.batch, problem.heads, problem.queries, problem.value_size};
 }
 
+template <class Void>
+Void* read_output_residual(Void* residual, const Problem& problem) {
+  if (reinterpret_cast<uintptr_t>(residual) % 8 != 0)
+    fail("output_residual's address ", residual, " is not a multiple of 8");
+  return size_of(problem.dtype()) == 2 ? residual : nullptr;
+}
+
 }  // namespace
 
 Problem validate(const anyattn_problem& raw) {
@@ -226,14 +235,18 @@ Problem validate(const anyattn_problem& raw) {
   problem.keys = problem.key.shape[2];
   problem.head_size = problem.query.shape[3];
   problem.value_size = problem.value.shape[3];
-  if (raw.mask.dtype != ANYATTN_ABSENT) problem.mask = read_mask(raw.mask, problem);
+  if (raw.mask.dtype != ANYATTN_ABSENT) {
+    problem.visibility.mask = read_mask(raw.mask, problem);
+    problem.visibility.mask_kind = problem.visibility.mask.strides[2] == 0 ? MaskKind::key : MaskKind::dense;
+  }
   read_options(raw, problem);
   return problem;
 }
 
 ForwardTensors validate(const Problem& problem, const anyattn_forward_tensors& raw) {
   check_input_data(problem);
-  return {read_destination("output", raw.output, problem, output_shape(problem)), raw.lse, raw.lse_residual};
+  return {read_destination("output", raw.output, problem, output_shape(problem)), raw.lse, raw.lse_residual,
+          read_output_residual(raw.output_residual, problem)};
 }
 
 BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors& raw) {
@@ -251,6 +264,7 @@ BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors&
       .grad_key = read_destination("grad_key", raw.grad_key, problem, problem.key.shape),
       .grad_value = read_destination("grad_value", raw.grad_value, problem, problem.value.shape),
       .grad_mask = read_grad_mask(raw.grad_mask, problem),
+      .output_residual = read_output_residual(raw.output_residual, problem),
   };
 }
 

@@ -22,7 +22,7 @@ add_custom_command(
   OUTPUT ${embedded}
   COMMAND ${CMAKE_COMMAND} -DKERNELS=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DOUTPUT=${embedded}
           -DGENERATED=${CMAKE_CURRENT_BINARY_DIR}/generated -P ${script}
-  DEPENDS ${kernel_files} ../attention/dropout.hpp ${script}
+  DEPENDS ${kernel_files} ../attention/dropout.hpp ../attention/thresholds.hpp ${script}
   COMMENT "Embedding the CUDA kernels")
 add_library(anyattn_kernel_sources STATIC ${embedded})
 target_link_libraries(anyattn_kernel_sources PRIVATE anyattn_settings)

@@ -17,13 +17,13 @@ constexpr BreakEven kAgainstPairs{40, 768};
 
 /// How many scores a quantised query serves on average, or a key if those are fewer.
 int64_t uses_of_a_token(const Problem& problem) {
-  const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->count, 1) : 1;
+  const int64_t sequences = problem.visibility.packing ? std::max<int64_t>(problem.visibility.packing->count, 1) : 1;
   const int64_t queries = problem.queries / sequences;
   const int64_t keys = problem.keys / sequences;
   // The middle query stands for all.
   const int64_t middle = queries / 2;
-  const int64_t seen =
-      std::min(keys, middle + problem.band.right + 1) - std::max<int64_t>(0, middle - problem.band.left);
+  const int64_t seen = std::min(keys, middle + problem.visibility.band.right + 1) -
+                       std::max<int64_t>(0, middle - problem.visibility.band.left);
   return std::clamp<int64_t>(seen, 0, queries * problem.group());
 }
 
@@ -39,18 +39,19 @@ std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
 }
 
 template <class Tensors>
-size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Context& context, bool measure_only) {
+size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Context& context, Workspace workspace,
+                      bool measure_only) {
   Tiling tiling{problem, instruction_set(), context.executor.threads()};
-  Workspace workspace = measure_only ? Workspace() : Workspace(context.workspace);
-  if (problem.packing) return run_packed(tiling, tensors, context.executor, workspace, measure_only);
+  if (problem.visibility.packing) return run_packed(tiling, tensors, context.executor, workspace, measure_only);
   tiling.low_entries_hide = find_where_low_entries_hide(tiling, context.executor, workspace, measure_only);
   return run_pass(tiling, tensors, context.executor, workspace, measure_only);
 }
 
 template <class Tensors>
-size_t run_if_room(const Problem& problem, const Tensors& tensors, const Context& context) {
-  const size_t bytes = measure_or_run(problem, tensors, context, /*measure_only=*/true);
-  if (context.has_room(bytes)) measure_or_run(problem, tensors, context, /*measure_only=*/false);
+size_t measure_and_run(const Problem& problem, const Tensors& tensors, const Context& context) {
+  const size_t bytes = measure_or_run(problem, tensors, context, Workspace(), /*measure_only=*/true);
+  if (auto workspace = context.workspace(bytes))
+    measure_or_run(problem, tensors, context, *workspace, /*measure_only=*/false);
   return bytes;
 }
 
@@ -91,10 +92,10 @@ class CpuBackend final : public Backend {
   }
 
   size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {
-    return run_if_room(problem, tensors, context);
+    return measure_and_run(problem, tensors, context);
   }
   size_t run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const override {
-    return run_if_room(problem, tensors, context);
+    return measure_and_run(problem, tensors, context);
   }
 };
 

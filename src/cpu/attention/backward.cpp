@@ -164,7 +164,7 @@ class Backward {
       of_gradients.pack_keys(keys, scratch.value_over_channels);
     }
 
-    void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
+    void add(int slot, const Tile& queries, const Tile& keys, TileVisibility visibility, Lookahead& lookahead) const {
       const PackedQueries& packed = scratch.queries[slot];
       const int rows = visibility.keys;
       const int lanes = tiling.lanes(queries);

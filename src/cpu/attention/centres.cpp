@@ -27,7 +27,7 @@ bool is_seen(const Tiling& tiling, const Tile& key) {
   const int64_t first = std::max(region.first_query, key.first - tiling.band.right);
   const int64_t last = std::min(region.first_query + region.queries - 1, key.first + tiling.band.left);
   if (first > last) return false;
-  const Tensor& mask = tiling.problem.mask;
+  const Tensor& mask = tiling.problem.visibility.mask;
   if (!mask.present()) return true;
   constexpr int64_t kGaps = 8;
   const int64_t group = tiling.problem.group();

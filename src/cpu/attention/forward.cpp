@@ -96,7 +96,7 @@ class Forward {
       kernels.pack(block_of(tiling.problem.value, keys), kLeftOverTokens, scratch.values);
     }
 
-    void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
+    void add(int slot, const Tile& queries, const Tile& keys, TileVisibility visibility, Lookahead& lookahead) const {
       const SoftmaxState state = state_of(slot, queries);
       const int lanes = tiling.lanes(queries);
       product.multiply(scratch.scores, scratch.keys, scratch.queries[slot], visibility.keys, lanes, lookahead);

@@ -14,7 +14,7 @@ constexpr double kUnbounded = std::numeric_limits<double>::infinity();
 /// queries sees a key with an ordinary entry.
 template <class Bits>
 bool mask_qualifies(const Tiling& tiling, const Tile& queries, MaskLevels<Bits> levels) {
-  const Tensor& mask = tiling.problem.mask;
+  const Tensor& mask = tiling.problem.visibility.mask;
   const int64_t keys = tiling.problem.keys;
   const auto entry = [&](int64_t query, int64_t key) {
     Bits bits = 0;
@@ -72,7 +72,9 @@ struct Scratch {
 const bool* find_where_low_entries_hide(const Tiling& tiling, const Executor& executor, Workspace& workspace,
                                         bool measure_only) {
   const Problem& problem = tiling.problem;
-  if (!problem.mask.present() || problem.mask.dtype == DType::boolean || problem.mask.empty()) return nullptr;
+  if (!problem.visibility.mask.present() || problem.visibility.mask.dtype == DType::boolean ||
+      problem.visibility.mask.empty())
+    return nullptr;
   const int64_t query_tiles = tiling.units * tiling.query_tiles;
   const int64_t key_tiles = tiling.units * tiling.key_tiles;
   bool* const hide = workspace.take<bool>(query_tiles);
@@ -84,7 +86,8 @@ const bool* find_where_low_entries_hide(const Tiling& tiling, const Executor& ex
 
   executor.for_each(query_tiles, [&](int64_t index, int worker) {
     const Tile queries = tiling.query_tile(index / tiling.query_tiles, index % tiling.query_tiles);
-    hide[index] = with_levels(problem.mask.dtype, [&](auto levels) { return mask_qualifies(tiling, queries, levels); });
+    hide[index] = with_levels(problem.visibility.mask.dtype,
+                              [&](auto levels) { return mask_qualifies(tiling, queries, levels); });
     if (hide[index]) query_norms[index] = scratch.of(worker).largest_norm(tiling, problem.query, queries);
   });
   if (std::find(hide, hide + query_tiles, true) == hide + query_tiles) return nullptr;

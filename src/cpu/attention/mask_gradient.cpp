@@ -83,7 +83,7 @@ struct Steps {
     of_gradients.pack_keys(keys, scratch.values);
   }
 
-  void add(int slot, const Tile& queries, const Tile& keys, Visibility visibility, Lookahead& lookahead) const {
+  void add(int slot, const Tile& queries, const Tile& keys, TileVisibility visibility, Lookahead& lookahead) const {
     const int lanes = tiling.lanes(queries);
     of_scores.multiply(scratch.scores, scratch.keys, scratch.rows[slot].query, visibility.keys, lanes, lookahead);
     Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout);

@@ -40,7 +40,7 @@ template <class Tensors>
 size_t run_packed(const Tiling& tiling, const Tensors& tensors, const Executor& executor, Workspace workspace,
                   bool measure_only) {
   const Problem& problem = tiling.problem;
-  std::vector<Region> regions = find_regions(problem, *problem.packing);
+  std::vector<Region> regions = find_regions(problem, *problem.visibility.packing);
   std::stable_sort(regions.begin(), regions.end(), [](const Region& a, const Region& b) { return cost(a) > cost(b); });
   constexpr double kUnitsPerThread = 4;
   double fair_cost = 0;

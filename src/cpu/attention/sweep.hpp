@@ -57,7 +57,7 @@ void sweep(const Tiling& tiling, int64_t unit, TileRange queries, TileRange keys
           query_tile = tiling.query_tile(unit, queries[position]);
           steps.begin(slot, query_tile);
         }
-        const Visibility visibility = find_visibility(tiling, query_tile, key_tile);
+        const TileVisibility visibility = find_visibility(tiling, query_tile, key_tile);
         if (visibility.keys > 0) {
           if (!packed) steps.pack(key_tile);
           packed = true;

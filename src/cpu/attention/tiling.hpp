@@ -74,8 +74,8 @@ struct Tiling {
   int value_size = int(problem.value_size);
   int64_t units = region.units;
   /// The band between positions in the tensors. The problem's own counts from the region's start.
-  Band band{problem.band.left - (region.first_key - region.first_query),
-            problem.band.right + (region.first_key - region.first_query)};
+  Band band{problem.visibility.band.left - (region.first_key - region.first_query),
+            problem.visibility.band.right + (region.first_key - region.first_query)};
   // Tiles shrink to fit a short sequence, and so that there is one for each thread.
   int tile_keys = fitted(kernels.key_tile, region.keys);
   int tile_queries = fitted(kernels.query_tile, std::min(region.queries, ceil_div(query_rows(), threads)));

@@ -14,7 +14,7 @@ constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 /// Reads the mask's entries as integers. `shows` gives 0 for one that hides its key.
 template <class Bits, class Shows>
-Visibility scan(const Block& mask, Shows shows) {
+TileVisibility scan(const Block& mask, Shows shows) {
   constexpr bool kBoolean = sizeof(Bits) == 1;
   constexpr Bits kMagnitude = std::numeric_limits<Bits>::max() / 2;
   // For each key: whether any query sees it, and whether any entry changes its score.
@@ -33,7 +33,7 @@ Visibility scan(const Block& mask, Shows shows) {
     while (keys > 0 && seen[keys - 1] == 0) --keys;
     Bits any = 0;
     for (int key = 0; key < keys; ++key) any |= changed[key];
-    return Visibility{keys, any != 0};
+    return TileVisibility{keys, any != 0};
   };
 
   constexpr int kEarlyRows = 8;  // enough to settle a dense bias or a random mask
@@ -46,7 +46,7 @@ Visibility scan(const Block& mask, Shows shows) {
       scan_row(entries, mask.column_stride);
     }
     if (row + 1 == kEarlyRows) {
-      const Visibility so_far = summary();
+      const TileVisibility so_far = summary();
       if (so_far.masked && so_far.keys == mask.columns) return so_far;
     }
   }
@@ -82,13 +82,13 @@ Matrix draw_dropout(const Tiling& tiling, const Scores& scores, const Tile& quer
 
 }  // namespace
 
-Visibility find_visibility(const Tiling& tiling, const Tile& queries, const Tile& keys) {
+TileVisibility find_visibility(const Tiling& tiling, const Tile& queries, const Tile& keys) {
   const Problem& problem = tiling.problem;
   const int64_t end = std::min(keys.first + keys.count, queries.first + queries.count + tiling.band.right);
   if (end <= std::max(keys.first, queries.first - tiling.band.left)) return {};
   const int count = int(end - keys.first);
-  if (!problem.mask.present()) return {count, false};
-  const Block mask = mask_block(problem.mask, queries, keys.first, count);
+  if (!problem.visibility.mask.present()) return {count, false};
+  const Block mask = mask_block(problem.visibility.mask, queries, keys.first, count);
   if (mask.dtype == DType::boolean) return scan<uint8_t>(mask, [](uint8_t entry) { return entry; });
   const bool low_hides =
       tiling.low_entries_hide != nullptr && tiling.low_entries_hide[queries.unit * tiling.query_tiles + queries.index];
@@ -108,13 +108,14 @@ bool sees_several_key_tiles(const Tiling& tiling, const Tile& queries) {
   return seen > 1;
 }
 
-Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys, Visibility visibility,
-                   float* slopes, Matrix dropout) {
+Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys,
+                   TileVisibility visibility, float* slopes, Matrix dropout) {
   const Problem& problem = tiling.problem;
   const Kernels& kernels = tiling.kernels;
   Scores scores{products, visibility.keys, tiling.lanes(queries), problem.scale, {}, false};
   if (problem.softcap != 0) kernels.apply_softcap(scores, problem.softcap, slopes);
-  if (visibility.masked) kernels.apply_mask(scores, mask_block(problem.mask, queries, keys.first, visibility.keys));
+  if (visibility.masked)
+    kernels.apply_mask(scores, mask_block(problem.visibility.mask, queries, keys.first, visibility.keys));
   if (scores.scale < std::numeric_limits<float>::min()) kernels.apply_scale(scores);
   apply_band(tiling.band, scores, queries, keys);
   if (problem.dropout > 0) scores.dropout = draw_dropout(tiling, scores, queries, keys, dropout);

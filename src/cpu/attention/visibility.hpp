@@ -5,17 +5,17 @@
 
 namespace anyattn::cpu {
 
-struct Visibility {
+struct TileVisibility {
   int keys = 0;         // all that follow the tile's first `keys` keys are hidden; 0 means that the tile is skipped
   bool masked = false;  // whether the mask changes a score of those keys
 };
 
-Visibility find_visibility(const Tiling& tiling, const Tile& queries, const Tile& keys);
+TileVisibility find_visibility(const Tiling& tiling, const Tile& queries, const Tile& keys);
 bool sees_several_key_tiles(const Tiling& tiling, const Tile& queries);
 
 /// Applies the soft cap, the mask and the band to a tile of dot products. The result's pending scale is positive.
 /// `slopes`, if not null, receives the soft cap's derivative. Dropout is drawn into `dropout`, of Tiling's shape.
-Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys, Visibility visibility,
-                   float* slopes, Matrix dropout);
+Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys,
+                   TileVisibility visibility, float* slopes, Matrix dropout);
 
 }  // namespace anyattn::cpu

@@ -35,7 +35,7 @@ std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
     return concat("its 8-bit kernels take head sizes up to ", kMaxHeadSize, ", not ", width);
   }
   if (problem.softcap != 0 || problem.dropout != 0) return "its 8-bit kernels have no softcap and no dropout";
-  if (problem.precision == Precision::int8_fp8 && problem.has_dense_mask()) {
+  if (problem.precision == Precision::int8_fp8 && problem.has_mask(MaskKind::dense)) {
     return "FP8 scales cannot leave out the keys that a mask hides, unless it is the same for every query";
   }
   return std::nullopt;
@@ -48,14 +48,14 @@ std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
 }
 
 template <class Call, class Plan, class Tensors>
-size_t enqueue_if_room(const Problem& problem, const Tensors& tensors, const Plan& plan, const Context& context) {
-  Workspace workspace = context.workspace != nullptr ? Workspace(context.workspace) : Workspace();
-  const Call call(problem, tensors, plan, workspace);
-  if (context.has_room(workspace.bytes())) {
+size_t measure_and_enqueue(const Problem& problem, const Tensors& tensors, const Plan& plan, const Context& context) {
+  Workspace measured;
+  const Call layout(problem, tensors, plan, measured);
+  if (auto workspace = context.workspace(measured.bytes())) {
     Launcher launcher(problem.device().index, context.stream);
-    call.enqueue(launcher);
+    Call(problem, tensors, plan, *workspace).enqueue(launcher);
   }
-  return workspace.bytes();
+  return measured.bytes();
 }
 
 }  // namespace
@@ -73,7 +73,8 @@ std::optional<std::string> CudaBackend::refusal(const Problem& problem, int arch
   if (auto why = uses_int8(problem) ? refusal_in_8_bits(problem) : std::nullopt) return why;
   if (too_large(problem)) return "the call has too many tiles to count in 32 bits";
   if (problem.mask_gradient && problem.softcap != 0) return "it has no gradient for the mask under a softcap";
-  if (problem.mask_gradient && problem.deterministic && broadcasts(problem.mask, problem)) return kUnorderedSum;
+  if (problem.mask_gradient && problem.deterministic && broadcasts(problem.visibility.mask, problem))
+    return kUnorderedSum;
   const int found = find_card(problem.device().index, architecture).architecture;
   if (found < limits_.first_architecture || found > limits_.last_architecture) {
     return concat("it needs an sm_", limits_.first_architecture, " card",
@@ -124,11 +125,11 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
 }
 
 size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
-  return enqueue_if_room<ForwardCall>(problem, tensors, plan(problem, tensors), context);
+  return measure_and_enqueue<ForwardCall>(problem, tensors, plan(problem, tensors), context);
 }
 
 size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const {
-  return enqueue_if_room<BackwardCall>(problem, tensors, plan(problem, tensors), context);
+  return measure_and_enqueue<BackwardCall>(problem, tensors, plan(problem, tensors), context);
 }
 
 ForwardPlan CudaBackend::plan(const Problem& problem, const ForwardTensors& tensors) const {

@@ -9,7 +9,7 @@ constexpr KernelFile kPrepareBackward{"attention/prepare_backward.cuh", "anyattn
 constexpr KernelFile kFinishBackward{"attention/finish_backward.cuh", "anyattn_finish_backward"};
 
 void specialise(Tiling& tiling, const Problem& problem, Pass pass, bool aligned) {
-  const bool dense = problem.has_dense_mask();
+  const bool dense = problem.has_mask(MaskKind::dense);
   define_heads(tiling.kernel, problem)
       .define("tile_queries", tiling.tile_queries)
       .define("tile_keys", tiling.tile_keys)
@@ -17,11 +17,11 @@ void specialise(Tiling& tiling, const Problem& problem, Pass pass, bool aligned)
       .define("aligned", aligned)
       .define("int8", uses_int8(problem))
       .define("float8", uses_float8(problem, pass))
-      .define("key_mask", problem.has_key_mask())
+      .define("key_mask", problem.has_mask(MaskKind::key))
       .define("dense_mask", dense)
-      .define("mask_element", dense ? problem.mask.dtype : DType::boolean)
-      .define("packed", problem.packing.has_value())
-      .define("banded", !problem.packing && !problem.band.open())
+      .define("mask_element", dense ? problem.visibility.mask.dtype : DType::boolean)
+      .define("packed", problem.visibility.packing.has_value())
+      .define("banded", !problem.visibility.packing && !problem.visibility.band.open())
       .define("softcap", problem.softcap != 0)
       .define("dropout", problem.dropout != 0);
 }
@@ -89,7 +89,8 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
-  const bool visits_every_query = problem.band.open() && !problem.packing && !problem.has_dense_mask();
+  const bool visits_every_query =
+      problem.visibility.band.open() && !problem.visibility.packing && !problem.has_mask(MaskKind::dense);
   const bool centred = problem.centre_keys || uses_int8(problem);  // then the last kernel has more to add
   const bool one_key_tile = problem.keys <= tiling.tile_keys && visits_every_query && !centred;
   // 0 + a + b has the bits of 0 + b + a, so two key tiles may share a copy of the queries' sums in any order. With more

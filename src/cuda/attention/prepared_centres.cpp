@@ -24,7 +24,7 @@ PreparedCentres::PreparedCentres(const Problem& problem, Pass pass, Workspace& w
     : problem_(problem), pass_(pass) {
   if (!needed(problem, pass)) return;
   constexpr int64_t kSurveyBlocks = 256, kMaxParts = 64;
-  const Packing packing = problem.packing.value_or(Packing{});
+  const Packing packing = problem.visibility.packing.value_or(Packing{});
   const int64_t rows = std::max(packing.count, problem.batch) * problem.kv_heads;
   const int64_t parts = std::clamp<int64_t>(kSurveyBlocks / std::max<int64_t>(rows, 1), 1, kMaxParts);
   const int64_t key_channels = rows * round_up(problem.head_size, 8);

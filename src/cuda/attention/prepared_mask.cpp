@@ -14,16 +14,17 @@ constexpr int kNormBlocks = 256;
 
 /// A mask that is the same for every key gets no map, which would be larger than the mask.
 bool has_map(const Problem& problem) {
-  return problem.has_key_mask() || (problem.mask.present() && problem.mask.strides[3] != 0);
+  return problem.has_mask(MaskKind::key) ||
+         (problem.visibility.mask.present() && problem.visibility.mask.strides[3] != 0);
 }
 
 /// Whether to find the keys that an additive mask hides with a finite bias. That takes a pass over the queries and
 /// keys, which skipping a few short tiles would not repay. Under a band, no one key of a key mask is visible to all
 /// queries.
 bool finds_negligible_keys(const Problem& problem) {
-  if (!has_map(problem) || problem.mask.dtype == DType::boolean) return false;
+  if (!has_map(problem) || problem.visibility.mask.dtype == DType::boolean) return false;
   const int64_t tokens = std::min(problem.queries, problem.keys);
-  return problem.has_key_mask() ? problem.band.open() && tokens >= 2048 : tokens >= 1024;
+  return problem.has_mask(MaskKind::key) ? problem.visibility.band.open() && tokens >= 2048 : tokens >= 1024;
 }
 
 Kernel row_tops_kernel(const Problem& problem) {
@@ -32,7 +33,9 @@ Kernel row_tops_kernel(const Problem& problem) {
 }
 
 Kernel map_kernel(const Problem& problem) {
-  return Kernel(kMapMask).define("mask_element", problem.mask.dtype).define("key_mask", problem.has_key_mask());
+  return Kernel(kMapMask)
+      .define("mask_element", problem.visibility.mask.dtype)
+      .define("key_mask", problem.has_mask(MaskKind::key));
 }
 
 Kernel norms_kernel(const Problem& problem) {
@@ -42,10 +45,10 @@ Kernel norms_kernel(const Problem& problem) {
 }  // namespace
 
 Kernel& define_raw_mask(Kernel& kernel, const Problem& problem) {
-  return kernel.define("key_mask", problem.has_key_mask())
-      .define("dense_mask", problem.has_dense_mask())
-      .define("mask_element", problem.mask.present() ? problem.mask.dtype : DType::boolean)
-      .define("packed", problem.packing.has_value())
+  return kernel.define("key_mask", problem.has_mask(MaskKind::key))
+      .define("dense_mask", problem.has_mask(MaskKind::dense))
+      .define("mask_element", problem.visibility.mask.present() ? problem.visibility.mask.dtype : DType::boolean)
+      .define("packed", problem.visibility.packing.has_value())
       .define("banded", true)
       .define("softcap", false)
       .define("dropout", false);
@@ -57,12 +60,12 @@ PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pa
       .scale = problem.scale,
       .softcap = problem.softcap,
       .sizes = {int(problem.batch), int(problem.heads), int(problem.group()), int(problem.queries), int(problem.keys)},
-      .left = int(std::min(problem.band.left, problem.queries)),
-      .right = int(std::min(problem.band.right, problem.keys)),
-      .mask = view_of(problem.mask),
+      .left = int(std::min(problem.visibility.band.left, problem.queries)),
+      .right = int(std::min(problem.visibility.band.right, problem.keys)),
+      .mask = view_of(problem.visibility.mask),
       .dropout = Dropout::with_probability(problem.dropout),
       .dropout_seed = reinterpret_cast<const unsigned long long*>(problem.dropout_seed)};
-  if (problem.packing) {
+  if (problem.visibility.packing) {
     map_.scoring.keys_of_query = spans_ = workspace.take<kernels::Span>(problem.queries + problem.keys);
     map_.scoring.queries_of_key = spans_ + problem.queries;
     map_.scoring.sequence_of = sequence_of_ = workspace.take<int>(problem.queries + problem.keys);
@@ -71,14 +74,15 @@ PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pa
   if (finds_negligible_keys(problem)) {
     map_.norms = norms_ = workspace.take<kernels::Norms>(kNormBlocks);
     map_.norm_count = kNormBlocks;
-    if (problem.has_dense_mask()) map_.row_tops = workspace.take<float>(map_lines_ / map_.lines * problem.queries);
+    if (problem.has_mask(MaskKind::dense))
+      map_.row_tops = workspace.take<float>(map_lines_ / map_.lines * problem.queries);
   }
 }
 
 void PreparedMask::lay_out_map(const Tiling& tiling, Pass pass, Workspace& workspace) {
-  const bool by_batch = problem_.mask.strides[0] != 0;
-  const bool by_head = problem_.mask.strides[1] != 0;
-  const bool dense = !problem_.has_key_mask();
+  const bool by_batch = problem_.visibility.mask.strides[0] != 0;
+  const bool by_head = problem_.visibility.mask.strides[1] != 0;
+  const bool dense = !problem_.has_mask(MaskKind::key);
   const int query_tiles = dense ? int(ceil_div(problem_.queries, tiling.tile_queries)) : 1;
   const int key_tiles = int(ceil_div(problem_.keys, tiling.tile_keys));
   map_.along_queries = dense && pass == Pass::backward;
@@ -98,15 +102,15 @@ void PreparedMask::lay_out_map(const Tiling& tiling, Pass pass, Workspace& works
 
 std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem) {
   std::vector<Kernel> list;
-  if (problem.packing) list.emplace_back(kFindSpans);
+  if (problem.visibility.packing) list.emplace_back(kFindSpans);
   if (finds_negligible_keys(problem)) list.push_back(norms_kernel(problem));
-  if (finds_negligible_keys(problem) && problem.has_dense_mask()) list.push_back(row_tops_kernel(problem));
+  if (finds_negligible_keys(problem) && problem.has_mask(MaskKind::dense)) list.push_back(row_tops_kernel(problem));
   if (has_map(problem)) list.push_back(map_kernel(problem));
   return list;
 }
 
 void PreparedMask::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key) const {
-  if (const auto& packing = problem_.packing) {
+  if (const auto& packing = problem_.visibility.packing) {
     launcher.launch(Kernel(kFindSpans), {ceil_div(problem_.queries + problem_.keys, 256), 256},
                     kernels::FindSpansParams{scoring(), packing->query_starts, packing->key_starts, int(packing->count),
                                              spans_, sequence_of_});

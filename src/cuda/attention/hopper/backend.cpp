@@ -145,7 +145,7 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
     const double last_wave = double(2 + last_warpgroups) / (2 + tuning.warpgroups);
     return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kJobCostInKeys) * rule.pace;
   };
-  const bool roomy = works_on_each_score(problem) || problem.has_dense_mask();
+  const bool roomy = works_on_each_score(problem) || problem.has_mask(MaskKind::dense);
   const auto rules = roomy                      ? rules_for<ForwardTuning>(kRoomyForwardRules, problem)
                      : cuda::uses_int8(problem) ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
                                                 : rules_for<ForwardTuning>(kForwardRules, problem);

@@ -197,13 +197,6 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   return tiling;
 }
 
-/// The lengths over which quantising a token pays off: the keys that a query sees, and the reverse.
-int64_t shorter_reach(const Problem& problem) {
-  const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->count, 1) : 1;
-  const int64_t tokens = std::min(problem.queries, problem.keys) / sequences;
-  return std::min(problem.band.left, tokens / 2) + std::min(problem.band.right, tokens - tokens / 2);
-}
-
 /// Where 8 bits start to pay. That is sooner on cards with slow tensor cores, which spend more of their time in them.
 struct BreakEven {
   int64_t head_size, tokens;
@@ -231,7 +224,7 @@ class Mma final : public cuda::CudaBackend {
       return concat("8-bit products pay only at head sizes from ", least.head_size, " to ", kWidestUnsliced, ", not ",
                     problem.head_size);
     }
-    if (const int64_t tokens = shorter_reach(problem); tokens < least.tokens) {
+    if (const int64_t tokens = problem.tokens_met(); tokens < least.tokens) {
       return concat("8-bit products pay only if each token meets ", least.tokens, " others, and here it meets ",
                     tokens);
     }
