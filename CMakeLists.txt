@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
-project(anyattn VERSION 0.1.0 LANGUAGES CXX)
+
+# pyproject.toml is the one source of the version.
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(anyattn VERSION ${version} LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 
 option(ANYATTN_BUILD_TESTS "Build the C++ tests" OFF)
 option(ANYATTN_BUILD_PYTHON "Build the Python module outside pip" OFF)
@@ -45,17 +50,24 @@ target_link_libraries(anyattn_objects PUBLIC anyattn_settings)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 
-add_library(anyattn SHARED)
+function(add_anyattn_library target)
+  add_library(${target} SHARED)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME anyattn)
+  target_link_libraries(${target} PRIVATE anyattn_objects)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    target_link_options(${target} PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+  elseif(MINGW)
+    # The DLL has the name that MSVC gives it, and needs none of MinGW's beside it.
+    set_target_properties(${target} PROPERTIES PREFIX "")
+    target_link_options(${target} PRIVATE -static)
+  endif()
+endfunction()
+
+add_anyattn_library(anyattn)
 add_library(anyattn::anyattn ALIAS anyattn)
-target_link_libraries(anyattn PRIVATE anyattn_objects)
-target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  target_link_options(anyattn PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
-elseif(MINGW)
-  # The DLL has the name that MSVC gives it, and needs none of MinGW's beside it.
-  set_target_properties(anyattn PROPERTIES PREFIX "")
-  target_link_options(anyattn PRIVATE -static)
-endif()
+# The C ABI is only appended to, so SOVERSION stays as it is from release to release.
+set_target_properties(anyattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 if(NOT MSVC AND NOT CMAKE_CROSSCOMPILING AND NOT SKBUILD)
   add_executable(cpu_peak EXCLUDE_FROM_ALL tools/cpu_peak.cpp)

@@ -3,23 +3,26 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
+# A wheel cannot hold symbolic links, so the package's copy of the library has no version in its name.
+add_anyattn_library(anyattn_bundled)
+
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/calls.cpp binding/modes.cpp binding/module.cpp
                     binding/torch.cpp)
-target_link_libraries(_native PRIVATE anyattn::anyattn)
+target_link_libraries(_native PRIVATE anyattn_bundled)
 if(APPLE)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "@loader_path")
 else()
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 endif()
 
-install(TARGETS _native anyattn
+install(TARGETS _native anyattn_bundled
   LIBRARY DESTINATION anyattn COMPONENT python
   RUNTIME DESTINATION anyattn COMPONENT python)
 
 # MindSpore has custom operators only on Linux.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_library(anyattn_mindspore MODULE aot/mindspore.cpp)
-  target_link_libraries(anyattn_mindspore PRIVATE anyattn::anyattn)
+  target_link_libraries(anyattn_mindspore PRIVATE anyattn_bundled)
   target_link_options(anyattn_mindspore PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
   set_target_properties(anyattn_mindspore PROPERTIES INSTALL_RPATH "$ORIGIN")
   add_dependencies(_native anyattn_mindspore) # so that one target builds the whole component
