@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from anyattn._measure.criterion import EIGHT_BIT_LIMITS, RESULTS
 from exactness import reference_results
-
-RESULTS = ("output", "grad_query", "grad_key", "grad_value")
 
 
 class Limits(NamedTuple):
@@ -19,8 +18,8 @@ class Limits(NamedTuple):
 
 
 LIMITS = {
-    "normal": Limits((1.5, 2, 2, 2), (5.5, 4, 4, 2.5), 1),
-    "tiny_gradient": Limits((1.5, 2, 2, 2), (5.5, 4, 4, 2.5), 1),
+    "normal": Limits(**EIGHT_BIT_LIMITS, spread=1),
+    "tiny_gradient": Limits(**EIGHT_BIT_LIMITS, spread=1),
     "offset": Limits((0.5, 4.5, 2.5, 2), (0.5, 9.5, 4.5, 2.5), 2),
     "spread_4": Limits((3, 4, 4, 3.5), (5, 7, 6.5, 3.5), 4),
     "spread_8": Limits((4, 8, 8, 4), (5.5, 12.5, 12, 4), 8),

@@ -1,8 +1,7 @@
-"""The float64 reference, and what "exact" means.
+"""The float64 reference, which shares no code with the library's attention, and the check that results are exact.
 
-A result is exact if its largest error against float64 is at most twice that of plain, unfused PyTorch in the same
-dtype, plus a rounding floor. The floor is one unit of the dtype's precision (and eight of the accumulator's) on the
-largest element, or on the root sum of squares of an element's terms where those cancel.
+`allowed_error` is the criterion. It is applied to the largest error, and its terms are the root sum of squares of what
+is added to make an element.
 """
 
 import contextlib
@@ -13,6 +12,7 @@ import warnings
 import torch
 
 import anyattn
+from anyattn._measure.criterion import allowed_error
 from philox import next_dropout_factors
 
 INPUTS = ("query", "key", "value", "attn_mask")
@@ -118,15 +118,13 @@ def assert_exact(results, inputs, grad_output=None, grad_lse=None, **options):
             continue
         assert result.dtype == plain[name].dtype, f"{name} is {result.dtype}"
         limits = torch.finfo(result.dtype if result.dtype.itemsize < dtype.itemsize else dtype)
-        unit = limits.eps + 8 * torch.finfo(accumulator).eps
-        floor = unit * max(_largest(wanted), _largest(terms[name]), limits.tiny)
-        if name == "grad_query":
-            floor += 8 * torch.finfo(accumulator).eps * _largest(terms["row_sum"])
+        size, term_size = _largest(wanted), max(_largest(terms[name]), limits.tiny)
+        sums = max(size, term_size) + (_largest(terms["row_sum"]) if name == "grad_query" else 0)
         error, plain_error = _largest(result - wanted), _largest(plain[name] - wanted)
         assert math.isfinite(plain_error), f"plain PyTorch gives no bound for {name}"
-        assert error <= 2 * plain_error + floor, (
-            f"{name} is off by {error:.3g}; plain PyTorch is off by {plain_error:.3g} and the floor is {floor:.3g}"
-        )
+        sum_eps = torch.finfo(accumulator).eps
+        allowed = allowed_error(plain_error, size, limits.eps, sums=sums, terms=term_size, sum_eps=sum_eps)
+        assert error <= allowed, f"{name} is off by {error:.3g} of {allowed:.3g}; plain PyTorch by {plain_error:.3g}"
 
 
 def _assert_lse(lse, wanted, plain, dtype):

@@ -14,7 +14,8 @@ import anyattn
 from anyattn._attention.explain import compile_for
 from anyattn._measure import check, timing
 from anyattn._measure.cases import CPU_CASES, GPU_CASES, Case, make_call, make_inputs
-from anyattn._measure.check import NAMES, Checker
+from anyattn._measure.check import Checker
+from anyattn._measure.criterion import EIGHT_BIT_LIMITS, RESULTS
 from anyattn._measure.memory import peak_bytes
 from anyattn._measure.packages import PACKAGES
 from anyattn._measure.peers import PEERS
@@ -64,11 +65,11 @@ def test_checker_accepts_right_results_over_several_blocks(case, dtype, monkeypa
     inputs = make_inputs(case, dtype, "cpu")
     verdict = Checker(inputs)(make_call(exact, inputs, backward=True)())
     assert verdict.ok, verdict
-    assert tuple(verdict.shares) == NAMES
+    assert tuple(verdict.shares) == RESULTS
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("index", range(4), ids=NAMES)
+@pytest.mark.parametrize("index", range(4), ids=RESULTS)
 @pytest.mark.parametrize(
     "spoil",
     [lambda x: x[-1, -1, -1].zero_(), lambda x: x.mul_(1.03), lambda x: x[0, 1, 5, 3].fill_(torch.nan)],
@@ -81,7 +82,7 @@ def test_checker_catches_a_wrong_tensor(spoil, index, dtype, monkeypatch):
     spoil(results[index])
     verdict = Checker(inputs)(results)
     assert not verdict.ok
-    assert NAMES[index] in str(verdict)
+    assert RESULTS[index] in str(verdict)
 
 
 @pytest.mark.parametrize("case", [MASKED, CAUSAL], ids=lambda case: case.name)
@@ -90,17 +91,15 @@ def test_checker_catches_a_dropped_mask(case):
     assert not Checker(inputs)([exact(inputs.query, inputs.key, inputs.value)]).ok
 
 
-@pytest.mark.parametrize(
-    ("precision", "limits"), [("int8", (1.5, 2, 2, 2)), ("int8_fp8", (5.5, 4, 4, 2.5))], ids=["int8", "int8_fp8"]
-)
-@pytest.mark.parametrize("index", range(4), ids=NAMES)
+@pytest.mark.parametrize(("precision", "limits"), EIGHT_BIT_LIMITS.items(), ids=list(EIGHT_BIT_LIMITS))
+@pytest.mark.parametrize("index", range(4), ids=RESULTS)
 def test_checker_holds_each_head_to_the_limits_of_8_bits(precision, limits, index):
     inputs = make_inputs(Case("long", 1, 2, 600, 600, 16), torch.float32, "cpu")
     checker = Checker(inputs)
     for share in (0.9, 1.1):
         results = make_call(exact, inputs, backward=True)()
         results[index][0, 1] *= 1 + share * limits[index] / 100
-        assert checker(results, precision).shares[NAMES[index]] == pytest.approx(share, abs=0.01)
+        assert checker(results, precision).shares[RESULTS[index]] == pytest.approx(share, abs=0.01)
     results = make_call(exact, inputs, backward=True)()
     results[index][0, 0, 5, 3] += results[index][0, 0].abs().max() / 3
     assert not checker(results, precision).ok

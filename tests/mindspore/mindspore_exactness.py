@@ -6,6 +6,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 
+from anyattn._measure.criterion import allowed_error
 from anyattn.mindspore import attention
 
 EPSILON = {ms.float32: 2.0**-23, ms.float16: 2.0**-10, ms.bfloat16: 2.0**-7}
@@ -111,8 +112,9 @@ def check_exact(query, key, value, mask=None, *, attend=None, is_causal=False, s
         assert (result.shape, result.dtype) == (wanted[name].shape, like.dtype), name
         results[name] = array(result)
         error, plain_error = (_largest(values - wanted[name]) for values in (results[name], plain[name]))
-        floor = (EPSILON[query.dtype] + 8 * EPSILON[ms.float32]) * _largest(wanted[name])
-        assert error <= 2 * plain_error + floor, f"{name} is off by {error:.3g}, and unfused code by {plain_error:.3g}"
+        size = _largest(wanted[name])
+        allowed = allowed_error(plain_error, size, EPSILON[query.dtype], sums=size, terms=size)
+        assert error <= allowed, f"{name} is off by {error:.3g}, and unfused code by {plain_error:.3g}"
     assert results.keys() == wanted.keys()
     for given, before in zip(inputs, arrays, strict=True):
         assert given is None or np.array_equal(array(given), before, equal_nan=True), "an input was written to"

@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from anyattn._measure.cases import Inputs
+from anyattn._measure.criterion import EIGHT_BIT_LIMITS, RESULTS, allowed_error
 
-NAMES = ("output", "grad_query", "grad_key", "grad_value")
-
-# The L2 error of a head that each 8-bit precision may have on normal inputs, as a share of the true result.
-_EIGHT_BIT_LIMITS = {"int8": (0.015, 0.02, 0.02, 0.02), "int8_fp8": (0.055, 0.04, 0.04, 0.025)}
-# One element may be off by this many such shares of the largest one.
+# Under a limit in percent, one element may be off by this many times that share of the largest one.
 _OUTLIER_SHARES = 4
 
 # Counts of scores: how many a check may cover (beyond the first and last head), and how many it holds at a time.
@@ -42,48 +39,51 @@ class Verdict:
 class Checker:
     """Holds the float64 results of some whole heads, so that many candidates are checked for the price of one.
 
-    A result may be twice as far from float64 as plain PyTorch in the same dtype is, plus a rounding floor. That holds
-    for the largest error, which finds one bad element, and for the root mean square, which finds a small bias. The
-    heads that are not sampled must be finite. The 8-bit precisions have fixed limits, which assume normal inputs.
+    The criterion is applied to the largest error, which finds one bad element, and to the root mean square, which finds
+    a small bias. The heads that are not sampled must be finite.
     """
 
     def __init__(self, inputs: Inputs, seed: int = 0, most_heads: int = 32) -> None:
         self._inputs = inputs
         self._heads = _sample_heads(inputs, seed, most_heads)
         self._exact = self._plain(torch.float64)
-        plain = self._plain(inputs.query.dtype)
-        # Sums are float32 in every dtype. Their rounding shows even where the true result cancels to zero.
-        sum_floor = 16 * torch.finfo(torch.float32).eps * torch.stack([_sizes(x) for x in self._exact]).amax(0)
-        self._floor = sum_floor
-        half_ulp = torch.finfo(inputs.query.dtype).eps / 2
-        self._allowed = [
-            2 * _sizes(rounded - exact) + half_ulp * _sizes(exact) + sum_floor
-            for rounded, exact in zip(plain, self._exact, strict=True)
-        ]
+        self._rounded = self._plain(inputs.query.dtype)
+        # Rounding in the sums shows even where a true result cancels to zero, so the largest result sets their size.
+        self._sums = [2 * max(sizes) for sizes in zip(*map(_sizes, self._exact), strict=True)]
 
     def __call__(self, results: Sequence[Tensor], precision: str | None = None) -> Verdict:
         """Checks (output,) or (output, grad_query, grad_key, grad_value), as computed in `precision`."""
-        return Verdict({NAMES[i]: self._share(i, result, precision or "exact") for i, result in enumerate(results)})
+        return self.within(results, EIGHT_BIT_LIMITS.get(precision or "exact"))
 
-    def _share(self, index: int, result: Tensor, precision: str) -> float:
+    def within(self, results: Sequence[Tensor], limits: Sequence[float] | None) -> Verdict:
+        """Holds each head to limits in percent, or without them all heads to the criterion."""
+        return Verdict({RESULTS[i]: self._share(i, x, limits[i] if limits else None) for i, x in enumerate(results)})
+
+    def _share(self, index: int, result: Tensor, percent: float | None) -> float:
         like = (self._inputs.grad_output, self._inputs.query, self._inputs.key, self._inputs.value)[index]
         if result.shape != like.shape or result.dtype != like.dtype or not result.isfinite().all():
             return math.inf
-        sampled = torch.stack([result[head] for head in self._heads]).double()
         exact = self._exact[index]
-        if precision == "exact":
-            return (_sizes(sampled - exact) / self._allowed[index]).max().item()
-        limits = _EIGHT_BIT_LIMITS[precision][index] * exact.new_tensor([_OUTLIER_SHARES, 1])
-        shares = [_sizes(a - b) / (limits * _sizes(b) + self._floor) for a, b in zip(sampled, exact, strict=True)]
-        return torch.stack(shares).max().item()
+        errors = torch.stack([result[head] for head in self._heads]).double() - exact
+        if percent is None:
+            eps = torch.finfo(like.dtype).eps
+            sizes = zip(_sizes(errors), _sizes(self._rounded[index] - exact), _sizes(exact), self._sums, strict=True)
+            return max(error / allowed_error(plain, size, eps, sums=sums) for error, plain, size, sums in sizes)
+        return max(
+            error / (shares * percent / 100 * size + allowed_error(0, 0, 0, sums=sums))
+            for head, wanted in zip(errors, exact, strict=True)
+            for error, size, shares, sums in zip(
+                _sizes(head), _sizes(wanted), (_OUTLIER_SHARES, 1), self._sums, strict=True
+            )
+        )
 
     def _plain(self, dtype: torch.dtype) -> list[Tensor]:
         by_head = [_plain_head(self._inputs, head, dtype) for head in self._heads]
         return [torch.stack(tensors).double() for tensors in zip(*by_head, strict=True)]
 
 
-def _sizes(tensor: Tensor) -> Tensor:
-    return torch.stack([tensor.abs().max(), tensor.square().mean().sqrt()])
+def _sizes(tensor: Tensor) -> tuple[float, float]:
+    return tensor.abs().max().item(), tensor.square().mean().sqrt().item()
 
 
 def _sample_heads(inputs: Inputs, seed: int, most: int) -> list[tuple[int, int]]:
