@@ -1,19 +1,17 @@
 """The stand-ins against float64 attention under masks written out from each package's documented rule."""
 
-import importlib
-import importlib.metadata
 import itertools
 import math
-import sys
-import types
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import anyattn
 from anyattn import _native
-from anyattn.compat import PACKAGES, flash_attn, provide, sageattention
-from anyattn.compat.flash_attn import bert_padding, flash_attn_interface
+from anyattn.compat import flash_attn, sageattention
+from anyattn.compat import flash_attn_interface as flash_3
+from anyattn.compat.flash_attn import bert_padding, cute, flash_attn_interface
 from anyattn.compat.xformers import ops
 from anyattn.compat.xformers.ops.fmha import attn_bias as biases
 from exactness import assert_exact, plain_attention, poisoned, run_both_ways
@@ -21,6 +19,8 @@ from rigs import CPU, HOPPER, MMA, SLICED, on
 
 everywhere = on(CPU, SLICED, HOPPER, MMA)
 QUERIES, KEYS = (30, 0, 50, 1, 9), (45, 4, 20, 7, 0)
+PLAIN = 0.0, None, False, -1, -1, 0.0, None, False  # the options of flash-attn's private functions
+PADDED = biases.BlockDiagonalPaddedKeysMask
 
 
 def band(queries, keys, left=math.inf, right=math.inf, *, from_end=True):
@@ -119,6 +119,80 @@ def test_flash_attn_private_functions_make_ring_attention(rig):
     assert_exact({"output": output} | {n: x.transpose(1, 2) for n, x in gradients.items()}, inputs, grad_output)
 
 
+@everywhere
+def test_flash_attn_private_functions_for_packed_sequences(rig):
+    inputs, grad_output = rig.inputs(1, 2, *SIZES), rig.randn(1, 2, SIZES[0], 64)
+    q, k, v, dout = (tensor[0].transpose(0, 1) for tensor in (*inputs, grad_output))
+    options = starts(rig, QUERIES), starts(rig, KEYS), 50, 45, 0.0, 0.2, True, -1, -1, 0.0, None, False
+    gradients = [torch.full_like(tensor, math.nan) for tensor in (q, k, v)]
+    with anyattn.enable(backend=rig.backend), torch.no_grad():
+        output, lse, _, _ = flash_attn_interface._flash_attn_varlen_forward(q, k, v, *options)
+        flash_attn_interface._flash_attn_varlen_backward(dout, q, k, v, output, lse, *gradients, *options)
+    names = "output", "grad_query", "grad_key", "grad_value"
+    results = {name: x.transpose(0, 1)[None] for name, x in zip(names, (output, *gradients), strict=True)}
+    assert_exact(results, (*inputs, blocks(QUERIES, KEYS, right=0).to(rig.device)), grad_output, scale=0.2)
+
+
+def test_flash_attn_varlen_with_pages():
+    table = torch.tensor([[2, 0], [1, -1]], dtype=torch.int32)
+
+    def attend(q, k, v):
+        pages = (x[0].unflatten(0, (3, 4)) for x in (k, v))
+        offsets = starts(CPU, (4, 2)), starts(CPU, (7, 3))
+        return flash_attn.flash_attn_varlen_func(q[0], *pages, *offsets, 4, 7, causal=True, block_table=table)[None]
+
+    mask = torch.zeros(6, 12, dtype=torch.bool)
+    mask[:, [8, 9, 10, 11, 0, 1, 2, 4, 5, 6]] = blocks((4, 2), (7, 3), right=0)
+    check(CPU, attend, CPU.inputs(1, 2, 6, 12), mask)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_flash_attn_with_kvcache(paged):
+    inputs = CPU.inputs(2, 4, 3, 12, kv_heads=2)
+    q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
+    lengths, pads = torch.tensor([7, 2], dtype=torch.int32), torch.tensor([3, 0], dtype=torch.int32)
+    unwritten = (torch.arange(12) >= lengths[:, None])[..., None, None]
+    caches = [x.masked_fill(unwritten, math.nan).flip(0).contiguous() for x in (k, v)]
+    new = [torch.stack((x[0, 7:10], x[1, 2:5])) for x in (k, v)]
+    where = {"cache_batch_idx": torch.tensor([1, 0])}
+    if paged:
+        caches, where = [x.view(6, 4, 2, 64) for x in caches], {"block_table": torch.tensor([[3, 4, 5], [0, 1, 2]])}
+    output, lse = flash_attn.flash_attn_with_kvcache(
+        q, *caches, *new, cache_seqlens=lengths, cache_leftpad=pads, causal=True, return_softmax_lse=True, **where
+    )
+    keys = torch.arange(12)
+    mask = (keys >= pads[:, None, None]) & (keys <= lengths[:, None, None] + torch.arange(3)[:, None])
+    assert_exact({"output": output.transpose(1, 2), "lse": lse}, (*inputs, mask[:, None]), enable_gqa=True)
+    assert torch.equal(caches[1].view(v.shape)[1, :10], v[0, :10])
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_later_flash_attn_versions(version):
+    inputs, wanted = CPU.inputs(2, 4, 9, 5, kv_heads=2), {"scale": 0.2, "softcap": 2.0, "enable_gqa": True}
+    attend, options = {
+        3: (flash_3.flash_attn_func, {"window_size": (2, -1), "return_attn_probs": True, "attention_chunk": 0}),
+        4: (cute.flash_attn_func, {"window_size": (2, None), "return_lse": True, "score_mod": None}),
+    }[version]
+    output, lse = attend(*(x.transpose(1, 2) for x in inputs), 0.2, True, softcap=2.0, num_splits=1, **options)
+    assert_exact({"output": output.transpose(1, 2), "lse": lse}, (*inputs, band(9, 5, 2, 0)), **wanted)
+
+
+@everywhere
+@pytest.mark.parametrize("version", [3, 4])
+def test_later_flash_attn_versions_with_unused_tokens(rig, version):
+    used = (20, 0, 50, 0, 9), (45, 2, 11, 7, 0)
+
+    def attend(*inputs):
+        packed = *(x[0] for x in inputs), starts(rig, QUERIES), starts(rig, KEYS)
+        used_q, used_k = (starts(rig, lengths).diff() for lengths in used)
+        if version == 3:
+            return flash_3.flash_attn_varlen_func(*packed, 50, 45, used_q, used_k, None, True)[None]
+        return cute.flash_attn_varlen_func(*packed, seqused_q=used_q, seqused_k=used_k, causal=True)[0][None]
+
+    parts = [pad(band(q, k, right=0), (0, s - k, 0, n - q)) for n, s, q, k in zip(QUERIES, KEYS, *used, strict=True)]
+    check(rig, attend, rig.inputs(1, 2, *SIZES), torch.block_diag(*parts))
+
+
 def test_unpad_attend_and_pad():
     kept = CPU.keep(3, 20)
 
@@ -164,6 +238,27 @@ def test_xformers_bias_classes(rig, name):
     bias = make(rig.device)
     assert torch.equal(bias.materialize((2, *SIZES)), mask.float().log().expand(2, -1, -1))
     check(rig, lambda *inputs: ops.memory_efficient_attention(*inputs, bias), rig.inputs(1, 2, *SIZES), mask)
+
+
+@everywhere
+@pytest.mark.parametrize("causal", [False, True])
+def test_xformers_padded_keys(rig, causal):
+    kind = biases.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else PADDED
+    bias = kind.from_seqlens(QUERIES, 48, list(torch.tensor(KEYS)), device="cpu").to(rig.device)
+    parts = [band(*sizes, right=0 if causal else math.inf) for sizes in zip(QUERIES, KEYS, strict=True)]
+    mask = torch.block_diag(*(pad(part, (0, 48 - part.shape[1])) for part in parts))
+    assert torch.equal(bias.materialize(mask.shape), mask.float().log())
+    for keys in 240, 160:  # Wan2GP leaves out the room of a last sequence that has no keys
+        inputs = rig.inputs(1, 2, SIZES[0], keys)
+        check(rig, lambda *inputs: ops.memory_efficient_attention(*inputs, bias), inputs, mask[:, :keys])
+
+
+def test_xformers_takes_a_bias_of_the_real_package():
+    class Bias:
+        def materialize(self, shape, dtype, device):
+            return band(9, 11, 2, 3).to(dtype).log().expand(shape)
+
+    check(CPU, lambda *x: ops.memory_efficient_attention(*x, Bias()), CPU.inputs(2, 3, 9, 11), band(9, 11, 2, 3))
 
 
 @everywhere
@@ -284,12 +379,7 @@ SIX = biases.BlockDiagonalMask.from_seqlens([2, 4], device="cpu")
         (lambda: flash_attn.flash_attn_func(X, X, X, 0.1, return_attn_probs=True), NotImplementedError, "dropout_p"),
         (lambda: flash_attn.flash_attn_func(X[0], X, X), ValueError, r"q has shape \(6, 2, 8\)"),
         (lambda: flash_attn.flash_attn_qkvpacked_func(X), ValueError, "qkv has shape"),
-        (lambda: flash_attn.flash_attn_with_kvcache(X, X, X), NotImplementedError, "kvcache"),
-        (
-            lambda: flash_attn.flash_attn_varlen_func(*[X[0]] * 3, OFFSETS, OFFSETS, 6, 6, block_table=X),
-            NotImplementedError,
-            "block_table",
-        ),
+        (lambda: flash_attn.flash_attn_with_kvcache(X, X, X, rotary_cos=X), NotImplementedError, "rotary_cos"),
         (lambda: ops.memory_efficient_attention(X, X, X, torch.ones(2, 2, 6, 6).bool()), ValueError, "torch.bool"),
         (lambda: ops.memory_efficient_attention(X, X, X, torch.ones(2, 6, 6)), ValueError, "as many axes"),
         (lambda: ops.memory_efficient_attention(X, X, X, "causal"), TypeError, "attn_bias is a str"),
@@ -307,46 +397,30 @@ SIX = biases.BlockDiagonalMask.from_seqlens([2, 4], device="cpu")
             NotImplementedError,
             "attn_mask",
         ),
-        (lambda: provide("triton"), ValueError, "no stand-in for 'triton'"),
+        (lambda: flash_attn.flash_attn_func(X, X, X, causal="False"), TypeError, "causal is 'False'"),
+        (lambda: flash_attn.flash_attn_func(X, X, X, 0.0, None, 0.125), TypeError, "causal is 0.125"),
+        (lambda: flash_attn.flash_attn_func(X, X, X, window_size=4), TypeError, "window_size is 4"),
+        (lambda: flash_3.flash_attn_func(X, X, X, 0.0, 0.125), TypeError, "causal is 0.125"),
+        (lambda: flash_3.flash_attn_func(X, X, X, q_descale=X), NotImplementedError, "q_descale"),
+        (lambda: flash_3.flash_attn_func(X, X, X, attention_chunk=2), NotImplementedError, "attention_chunk"),
+        (lambda: cute.flash_attn_func(X, X, X, score_mod=abs), NotImplementedError, "score_mod"),
+        (lambda: cute.flash_attn_func(X, X, X, window_size=(4, -1)), NotImplementedError, "window_size"),
+        (lambda: sageattention.sageattn(X, X, X, is_causal="False"), TypeError, "is_causal is 'False'"),
+        (lambda: bert_padding.unpad_input(X, torch.ones(2, 5)), ValueError, "attention_mask has shape"),
+        (lambda: biases.BlockDiagonalMask.from_seqlens([2.5, 4]), TypeError, "integer"),
+        (lambda: PADDED.from_seqlens([2, 4], 3, [4, 1]), ValueError, "kv_seqlen"),
+        (
+            lambda: ops.memory_efficient_attention(*[X[:1]] * 3, PADDED.from_seqlens([6], 9, [7])),
+            ValueError,
+            "7 tokens",
+        ),
+        (
+            lambda: flash_attn_interface._flash_attn_backward(X, X, X, X, X, X[:, :1, :, 0].mT, X, X, X, *PLAIN),
+            ValueError,
+            "softmax_lse has shape",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_raises(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.fixture
-def installed_xformers(tmp_path, monkeypatch):
-    """A package of that name on the path, and no trace of any other."""
-    for name in [name for name in sys.modules if name.partition(".")[0] in (*PACKAGES, "diffusers")]:
-        monkeypatch.delitem(sys.modules, name)
-    (tmp_path / "xformers.py").write_text("")
-    monkeypatch.syspath_prepend(tmp_path)
-    yield str(tmp_path / "xformers.py")
-    sys.modules.pop("xformers", None)
-
-
-def test_provide_shadows_only_what_is_named(installed_xformers):
-    with provide("flash_attn", "sageattention"):
-        assert importlib.util.find_spec("xformers").origin == installed_xformers
-        assert importlib.import_module("flash_attn.bert_padding") is bert_padding
-        assert importlib.import_module("sageattention") is sageattention
-        assert importlib.metadata.version("flash-attn") == flash_attn.__version__
-        with provide("xformers", "flash_attn"):
-            assert importlib.import_module("xformers.ops.fmha.attn_bias") is biases
-            with pytest.raises(ModuleNotFoundError, match=r"xformers\.components"):
-                importlib.import_module("xformers.components")
-        assert sys.modules["flash_attn"] is flash_attn
-    assert "flash_attn" not in sys.modules
-    assert importlib.import_module("xformers").__file__ == installed_xformers
-    with pytest.raises(RuntimeError, match="xformers is already imported"):
-        provide("xformers")
-
-
-def test_provide_warns_that_diffusers_has_already_looked(installed_xformers):
-    sys.modules["diffusers"] = types.ModuleType("diffusers")
-    try:
-        with pytest.warns(RuntimeWarning, match="before importing it"), provide("xformers"):
-            assert importlib.import_module("xformers.ops") is ops
-    finally:
-        del sys.modules["diffusers"]

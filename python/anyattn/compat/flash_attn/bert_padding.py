@@ -20,6 +20,9 @@ def unpad_input(
     Gives them, their indices in the flattened batch, the sequences' offsets, the longest length, and how many tokens of
     each sequence `attention_mask` keeps.
     """
+    if attention_mask.shape != hidden_states.shape[:2]:
+        shapes = tuple(attention_mask.shape), tuple(hidden_states.shape[:2])
+        raise ValueError("attention_mask has shape {}; it must be the (batch, tokens) of {}".format(*shapes))
     used = attention_mask.bool()
     kept = used if unused_mask is None else used | unused_mask.bool()
     indices = kept.flatten().nonzero().squeeze(1)

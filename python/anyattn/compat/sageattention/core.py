@@ -5,11 +5,12 @@ People assign `sageattn` over torch's attention, so SDPA's keywords work too. Sa
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from anyattn._attention.api import attention
+from anyattn import attention
 
-from .._common import attend, check_rank, route_options
+from .._common import BATCHED, PACKED, attend, check_flags, check_rank, enabled_options
 
 # These tune how SageAttention's kernels round, and do not change the function computed. Our planner decides that.
 _TUNING = frozenset(("pv_accum_dtype", "qk_quant_gran", "quantization_backend", "smooth_k", "smooth_v"))
@@ -118,9 +119,14 @@ def sageattn_varlen(
     """Sequences packed into (tokens, heads, D), as in `anyattn.attention_varlen`."""
     if options.pop("attn_mask", None) is not None:
         raise NotImplementedError("attn_mask is given, but packed sequences take no mask")
-    check_rank("tokens, heads, head size", q=q, k=k, v=v)
+    check_rank(PACKED, q=q, k=k, v=v)
     options = _read_options(is_causal, sm_scale, options)
     return attend(q, k, v, starts=(cu_seqlens_q, cu_seqlens_k), precision="int8", **options)[0]
+
+
+def get_cuda_arch_versions() -> list[str]:
+    """Such as ["sm90"]: one for each GPU."""
+    return ["sm{}{}".format(*torch.cuda.get_device_capability(index)) for index in range(torch.cuda.device_count())]
 
 
 def _attend(
@@ -138,10 +144,11 @@ def _attend(
     if not isinstance(layout, str) or layout not in ("HND", "NHD"):
         raise ValueError(f'tensor_layout is {layout!r}; it must be "HND" or "NHD". Pass attn_mask by keyword')
     options = _read_options(is_causal, sm_scale, options)
+    check_flags(return_lse=return_lse)
     if layout == "NHD":
-        check_rank("batch, tokens, heads, head size", q=q, k=k, v=v)
+        check_rank(BATCHED, q=q, k=k, v=v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    options.update(route_options(precision), return_lse=return_lse, enable_gqa=True)
+    options.update(enabled_options(precision), return_lse=bool(return_lse), enable_gqa=True)
     result = attention(q, k, v, attn_mask, **options)
     output, lse = result if return_lse else (result, None)
     output = (output.transpose(1, 2) if layout == "NHD" else output).contiguous()
@@ -152,8 +159,9 @@ def _read_options(is_causal: bool, sm_scale: float | None, options: dict[str, An
     for name in options:
         if name not in _SDPA and name not in _TUNING:
             raise TypeError(f"{name} is an argument of neither SageAttention nor scaled_dot_product_attention")
+    check_flags(is_causal=is_causal)
     scale = options.get("scale")
     if scale is not None and sm_scale is not None and scale != sm_scale:
         raise ValueError(f"sm_scale is {sm_scale} but scale is {scale}; pass one of them")
     scale = sm_scale if scale is None else scale
-    return {"dropout_p": options.get("dropout_p", 0.0), "is_causal": is_causal, "scale": scale}
+    return {"dropout_p": options.get("dropout_p", 0.0), "is_causal": bool(is_causal), "scale": scale}

@@ -1,8 +1,7 @@
 """The attention of xformers."""
 
-from .._provide import PACKAGES
-from . import ops
+from . import ops, version
 
-__all__ = ["ops"]
-__version__ = PACKAGES["xformers"]
+__all__ = ["ops", "version"]
+__version__ = version.__version__
 _has_cpp_library = True  # ComfyUI asks

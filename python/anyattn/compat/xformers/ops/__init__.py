@@ -3,6 +3,7 @@
 from torch import unbind
 
 from . import fmha
+from ._layers import SwiGLU, index_select_cat, scaled_index_add
 from .fmha import (
     AttentionBias,
     AttentionOp,
@@ -23,8 +24,11 @@ __all__ = [
     "MemoryEfficientAttentionCutlassFwdFlashBwOp",
     "MemoryEfficientAttentionCutlassOp",
     "MemoryEfficientAttentionFlashAttentionOp",
+    "SwiGLU",
     "fmha",
+    "index_select_cat",
     "memory_efficient_attention",
     "memory_efficient_attention_forward",
+    "scaled_index_add",
     "unbind",
 ]

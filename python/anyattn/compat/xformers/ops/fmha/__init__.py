@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._attention.layout import compact
-from anyattn.compat._common import attend, check_rank
+from anyattn.compat._common import attend, check_rank, read_window
 
 from . import attn_bias
-from .attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask, LowerTriangularMaskWithTensorBias
+from .attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask, LowerTriangularMaskWithTensorBias, _Blocks
 
 __all__ = [
     "AttentionBias",
@@ -59,13 +58,17 @@ def memory_efficient_attention(
     """
     rank = getattr(query, "ndim", 4)
     check_rank(_LAYOUTS.get(rank, _LAYOUTS[4]), query=query, key=key, value=value)
-    if op is not None and any(part not in (None, AttentionOpBase) for part in (op if isinstance(op, tuple) else [op])):
-        raise ValueError(f"op is {op!r}; it must be None or one of the MemoryEfficientAttention...Op of this module")
+    if op is not None and not all(isinstance(part, type | None) for part in (op if isinstance(op, tuple) else [op])):
+        raise ValueError(f"op is {op!r}; it must be None or one of the MemoryEfficientAttention...Op")
+    if not isinstance(attn_bias, AttentionBias) and hasattr(attn_bias, "materialize"):  # the real package's
+        shape = (len(query), *query.shape[2:-1], query.shape[1], key.shape[1])
+        attn_bias = attn_bias.materialize(shape, query.dtype, query.device)  # type: ignore[union-attr]
     bias = attn_bias._bias if isinstance(attn_bias, LowerTriangularMaskWithTensorBias) else attn_bias
     mask = None if bias is None or isinstance(bias, AttentionBias) else _read_bias(bias, query)
     options: dict[str, Any] = {"dropout_p": p, "scale": scale}
     if isinstance(attn_bias, AttentionBias):
-        options["window"], options["from_end"] = attn_bias._band()
+        window, options["from_end"] = attn_bias._band()
+        options["window"] = window and read_window(window)
 
     heads = query.shape[2:-1]
     if rank == 3:
@@ -77,9 +80,9 @@ def memory_efficient_attention(
         wide = torch.promote_types(query.dtype, output_dtype)
         if wide != query.dtype:
             query, key, value = query.to(wide), key.to(wide), value.to(wide)
-            mask = None if mask is None else compact(mask).to(wide)
+            mask = None if mask is None else _compact(mask).to(wide)
 
-    if isinstance(attn_bias, BlockDiagonalMask):
+    if isinstance(attn_bias, _Blocks):
         options["starts"] = attn_bias._starts(query, key)
         output = attend(query[0], key[0], value[0], **options)[0].unsqueeze(0)
     else:
@@ -102,9 +105,16 @@ def _read_bias(bias: object, query: Tensor) -> Tensor:
     if bias.ndim == 3:
         return bias.unsqueeze(1)
     if bias.ndim == 5:
-        bias = compact(bias)
+        bias = _compact(bias)
         return (bias if bias.shape[1:3] == (1, 1) else bias.expand(-1, *query.shape[2:4], -1, -1)).flatten(1, 2)
     return bias
+
+
+def _compact(bias: Tensor) -> Tensor:
+    """Shrinks expanded axes, so that a copy does not write them out, unless each element has a gradient."""
+    if bias.requires_grad and torch.is_grad_enabled():
+        return bias
+    return bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride())]
 
 
 def _join_groups(name: str, tensor: Tensor, heads: torch.Size) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -10,9 +11,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from anyattn.compat._common import offsets_with_gaps
+
 _Band = tuple[tuple[int, int] | None, bool]
 _Device = torch.device | str
 _Bias = TypeVar("_Bias", bound="AttentionBias")
+_Packed = TypeVar("_Packed", bound="_Blocks")
 
 
 class AttentionBias:
@@ -107,7 +111,7 @@ class _SeqLenInfo:
 
     @classmethod
     def from_seqlens(cls, seqlens: Iterable[int], *, device: _Device | None = None) -> "_SeqLenInfo":
-        lengths = [int(length) for length in seqlens]
+        lengths = [operator.index(length) for length in seqlens]
         if min(lengths, default=-1) < 0:
             raise ValueError(f"the lengths are {lengths}; there must be at least one, and none may be negative")
         starts = [0, *itertools.accumulate(lengths)]
@@ -136,11 +140,53 @@ class _SeqLenInfo:
 
 
 @dataclass
-class BlockDiagonalMask(AttentionBias):
+class _PaddedSeqLenInfo(_SeqLenInfo):
+    """Sequences that each fill the start of their room."""
+
+    seqlen: Tensor
+    seqlen_py: list[int]
+    padding: int
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
+
+    def to(self, device: _Device) -> "_PaddedSeqLenInfo":
+        return replace(self, seqstart=self.seqstart.to(device), seqlen=self.seqlen.to(device))
+
+
+@dataclass
+class _Blocks(AttentionBias):
     """Sequences packed into a batch of one, each of which sees only itself."""
 
     q_seqinfo: _SeqLenInfo
     k_seqinfo: _SeqLenInfo
+
+    def to(self: _Packed, device: _Device) -> _Packed:
+        moved = copy.copy(self)
+        moved.q_seqinfo = self.q_seqinfo.to(device)
+        moved.k_seqinfo = moved.q_seqinfo if self.k_seqinfo is self.q_seqinfo else self.k_seqinfo.to(device)
+        return moved
+
+    def _starts(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        self.q_seqinfo._check("query", query)
+        self.k_seqinfo._check("key", key)
+        return self.q_seqinfo.seqstart.to(query.device), self.k_seqinfo.seqstart.to(query.device)
+
+    def _band(self) -> _Band:
+        return None, False
+
+    def _visible(self, queries: int, keys: int, device: _Device) -> Tensor:
+        totals = self.q_seqinfo.seqstart_py[-1], self.k_seqinfo.seqstart_py[-1]
+        if (queries, keys) != totals:
+            raise ValueError(f"shape ends in {(queries, keys)}, but the sequences' queries and keys add up to {totals}")
+        visible = torch.zeros(totals, dtype=torch.bool, device=device)
+        for (top, bottom), (left, right) in zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True):
+            visible[top:bottom, left:right] = super()._visible(bottom - top, right - left, device)
+        return visible
+
+
+@dataclass
+class BlockDiagonalMask(_Blocks):
     _batch_sizes: Sequence[int] | None = None
 
     @classmethod
@@ -191,12 +237,6 @@ class BlockDiagonalMask(AttentionBias):
     ) -> "BlockDiagonalCausalLocalAttentionFromBottomRightMask":
         return BlockDiagonalCausalLocalAttentionFromBottomRightMask(*self._blocks(), window_size)
 
-    def to(self, device: _Device) -> "BlockDiagonalMask":
-        moved = copy.copy(self)
-        moved.q_seqinfo = self.q_seqinfo.to(device)
-        moved.k_seqinfo = moved.q_seqinfo if self.k_seqinfo is self.q_seqinfo else self.k_seqinfo.to(device)
-        return moved
-
     @classmethod
     def _from_tensors(cls, queries: Sequence[Tensor], keys: Sequence[Tensor]) -> "BlockDiagonalMask":
         lengths = ([part.shape[1] for part in parts for _ in range(len(part))] for parts in (queries, keys))
@@ -206,24 +246,6 @@ class BlockDiagonalMask(AttentionBias):
 
     def _blocks(self) -> tuple[_SeqLenInfo, _SeqLenInfo, Sequence[int] | None]:
         return self.q_seqinfo, self.k_seqinfo, self._batch_sizes
-
-    def _starts(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        self.q_seqinfo._check("query", query)
-        self.k_seqinfo._check("key", key)
-        return self.q_seqinfo.seqstart.to(query.device), self.k_seqinfo.seqstart.to(query.device)
-
-    def _band(self) -> _Band:
-        return None, False
-
-    def _visible(self, queries: int, keys: int, device: _Device) -> Tensor:
-        totals = self.q_seqinfo.seqstart_py[-1], self.k_seqinfo.seqstart_py[-1]
-        if (queries, keys) != totals:
-            raise ValueError(f"shape ends in {(queries, keys)}, but the sequences' queries and keys add up to {totals}")
-        block = super()._visible
-        pairs = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True)
-        blocks = [block(rows[1] - rows[0], columns[1] - columns[0], device) for rows, columns in pairs]
-        visible: Tensor = torch.block_diag(*blocks)
-        return visible
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:
@@ -254,3 +276,44 @@ class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFr
 
     def _band(self) -> _Band:
         return _last_keys(self._window_size), True
+
+
+@dataclass
+class BlockDiagonalPaddedKeysMask(_Blocks):
+    """Each sequence's keys have `kv_padding` places, of which the first `kv_seqlen` are used."""
+
+    k_seqinfo: _PaddedSeqLenInfo
+
+    @classmethod
+    def from_seqlens(
+        cls,
+        q_seqlen: Sequence[int],
+        kv_padding: int,
+        kv_seqlen: Sequence[int],
+        causal_diagonal: None = None,
+        *,
+        device: _Device | None = None,
+    ) -> "BlockDiagonalPaddedKeysMask":
+        used = _SeqLenInfo.from_seqlens(kv_seqlen, device=device)
+        if len(kv_seqlen) != len(q_seqlen) or used.max_seqlen > kv_padding:
+            raise ValueError(f"kv_seqlen is {kv_seqlen}; it must be {len(q_seqlen)} lengths of at most {kv_padding}")
+        rooms = _SeqLenInfo.from_seqlens([kv_padding] * len(kv_seqlen), device=device)
+        keys = _PaddedSeqLenInfo(
+            rooms.seqstart, used.max_seqlen, used.min_seqlen, rooms.seqstart_py,
+            used.seqstart.diff(), [int(length) for length in kv_seqlen], kv_padding,
+        )  # fmt: skip
+        return cls(_SeqLenInfo.from_seqlens(q_seqlen, device=device), keys)
+
+    def _starts(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        self.q_seqinfo._check("query", query)
+        needed = max((stop for start, stop in self.k_seqinfo.intervals() if stop > start), default=0)
+        if len(key) != 1 or key.shape[1] < needed:  # programs leave out unused room at the end
+            raise ValueError(f"key has shape {tuple(key.shape)}, but the bias needs batch size 1 and {needed} tokens")
+        queries, keys = self.q_seqinfo.seqstart.to(query.device), self.k_seqinfo.to(query.device)
+        begins = keys.seqstart[:-1].clamp_max(key.shape[1])
+        return offsets_with_gaps((queries[:-1], queries[1:]), (begins, begins + keys.seqlen))
+
+
+class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
+    def _band(self) -> _Band:
+        return (-1, 0), True

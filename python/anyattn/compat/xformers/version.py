@@ -1,0 +1,5 @@
+"""`xformers.version`."""
+
+from .._provide import PACKAGES
+
+__version__ = PACKAGES["xformers"]
