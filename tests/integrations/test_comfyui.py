@@ -77,3 +77,34 @@ def test_an_unknown_keyword_goes_back_to_comfyui():
     result = attention_override()(lambda *arguments, **options: (arguments, options), 1, 2, 3, sinks=4, **WRAPPER)
     assert result == ((1, 2, 3), {"sinks": 4, **WRAPPER})
     assert anyattn.stats() == {("comfyui", "exact"): 1}
+
+
+def patched(model, precision="exact"):
+    return NODE_CLASS_MAPPINGS["AnyAttn"]().patch(model, precision)[0]
+
+
+def sample(model, inputs):
+    """One attention call inside the wrappers of a sampler's run."""
+    options = model.clone().model_options["transformer_options"]
+    (wrapper,) = options["wrappers"]["outer_sample"]["anyattn"]
+    return wrapper(options["optimized_attention_override"], None, *inputs, 2, None, None, True, True, **WRAPPER)
+
+
+def overridden(override):
+    model = Model()
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+    return model
+
+
+def test_an_earlier_override_still_runs(capsys):
+    model = overridden(lambda attend, q, *rest, **options: attend(2 * q, *rest, **options))
+    q, k, v = CPU.inputs(2, 2, 9, 11)
+    assert_exact({"output": sample(patched(patched(model, "int8")), (q, k, v))}, (2 * q, k, v))
+    assert anyattn.stats() == {("cpu", "exact"): 1}
+    assert capsys.readouterr().err == ""
+
+
+def test_the_node_says_once_that_nothing_arrived(capsys):
+    model = patched(overridden(lambda *arguments, **options: "its own"))
+    assert [sample(model, CPU.inputs(1, 2, 3, 3)) for _ in range(2)] == ["its own"] * 2
+    assert capsys.readouterr().err.count("none of its attention calls reached the anyattn node") == 1

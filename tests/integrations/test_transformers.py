@@ -77,10 +77,55 @@ def test_dropout_applies_in_training_only():
     assert not torch.equal(model.train()(**inputs)[0], model(**inputs)[0])
 
 
+def as_eager_and_anyattn(kind, config):
+    theirs, ours = (build(kind, config, implementation) for implementation in ("eager", "anyattn"))
+    ours.load_state_dict(theirs.state_dict())
+    return theirs, ours
+
+
+@pytest.mark.parametrize(("kept", "static"), [(4, False), (1, True), (4, True)])
+def test_gemma_4_drops_queries_as_with_eager(kept, static):
+    config = {
+        **USUAL, "num_hidden_layers": 4, "num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8,
+    }  # fmt: skip
+    inputs, logits = prompts(padded=False), []
+    for model in as_eager_and_anyattn("Gemma4ForCausalLM", config):
+        cache = {"cache": transformers.StaticCache(model.config, 90)} if static else {}
+        logits.append(model(**inputs, logits_to_keep=kept, **cache).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("LayoutLMModel", USUAL),  # its layers do not say that they are not causal
+        ("SplinterModel", USUAL),
+        ("Qwen2Model", MODELS["qwen2"][1]),
+    ],
+)
+def test_layers_are_causal_only_where_eager_is_and_idle_keywords_pass(kind, config):
+    inputs = prompts(padded=False)
+    outputs = [model(**inputs, idle=torch.ones(1))[0] for model in as_eager_and_anyattn(kind, config)]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_compiles_into_one_graph():
+    model, inputs = build(*MODELS["qwen2"], "anyattn"), {**prompts(padded=False), "use_cache": False, "idle": 1}
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(**inputs)[0], model(**inputs)[0])
+
+
 def test_what_cannot_be_honoured_raises():
     query, attend = torch.randn(1, 2, 3, 8), transformers.AttentionInterface()["anyattn"]
-    with pytest.raises(NotImplementedError, match="attention sinks"):
-        attend(torch.nn.Identity(), query, query, query, None, s_aux=torch.zeros(2))
+    for name in "s_aux", "sinks", "block_indices", "something_new":
+        with pytest.raises(NotImplementedError, match=f"passes {name}="):
+            attend(torch.nn.Identity(), query, query, query, None, **{name: torch.zeros(2)})
+    sinks = {**USUAL, "num_key_value_heads": 1, "num_local_experts": 2, "num_experts_per_tok": 1}
+    with pytest.raises(NotImplementedError, match="GptOssAttention passes s_aux="):
+        build("GptOssModel", sinks, "anyattn")(**prompts(padded=False))
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        build(*MODELS["qwen2"], "anyattn")(**prompts(padded=False), output_attentions=True)
     with pytest.raises(NotImplementedError, match="BloomModel has attention code of its own"):
         build("BloomModel", {"hidden_size": 16, "n_layer": 1, "n_head": 2}, "anyattn")(**prompts(padded=True))
 

@@ -1,41 +1,71 @@
 """A ComfyUI node that sends one model's attention here. It imports nothing from ComfyUI."""
 
-import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn._attention.api import attention
-from anyattn._attention.call import read_precision
-from anyattn._attention.layout import compact
-
-from .. import _native
-from .._stats import count
-from ..compat._common import route_options
+from anyattn import attention
+from anyattn._stats import count
+from anyattn._switching.route import current_route
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "AnyAttnNode", "attention_override"]
 
+_Function = Callable[..., Tensor]
+_PRECISIONS = ("exact", "int8", "int8_fp8")
 # Keywords that steer ComfyUI's choice of a function, and not what it computes.
 _STEERING = frozenset(("transformer_options", "_inside_attn_wrapper", "preferred_attention"))
 
 
-def attention_override(precision: str = "exact") -> Callable[..., Tensor]:
+def say(message: str) -> None:
+    print(f"anyattn: {message}", file=sys.stderr)
+
+
+def attention_override(precision: str = "exact") -> _Function:
     """A value for transformer_options["optimized_attention_override"]."""
-    read_precision(precision)
-    return functools.partial(_override, precision)
+    return _Override(precision, None)
 
 
-def _override(precision: str, original: Callable[..., Tensor], /, *arguments: Any, **options: Any) -> Tensor:
-    known = {name: value for name, value in options.items() if name in _KEYWORDS}
-    if any(value is not None and name not in known and name not in _STEERING for name, value in options.items()):
-        # A later ComfyUI asks for something that we do not know of.
-        if not torch.compiler.is_compiling():
-            count("comfyui", "exact")
-        return original(*arguments, **options)
-    return _attend(precision, *arguments, **known)
+class _Override:
+    """An earlier override still runs first, and is given anyattn where it would be given ComfyUI's function."""
+
+    def __init__(self, precision: str, earlier: _Function | None) -> None:
+        if precision not in _PRECISIONS:
+            raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(_PRECISIONS)}")
+        self._precision, self._heard = precision, False
+        self._earlier: _Function | None = earlier._earlier if isinstance(earlier, _Override) else earlier
+
+    def __deepcopy__(self, memo: object) -> "_Override":
+        return self  # ComfyUI copies a model's options at each node
+
+    def __call__(self, original: _Function, /, *arguments: Any, **options: Any) -> Tensor:
+        def attend(*arguments: Any, **options: Any) -> Tensor:
+            known = {name: value for name, value in options.items() if name in _KEYWORDS}
+            if any(
+                value is not None and name not in known and name not in _STEERING for name, value in options.items()
+            ):
+                # A later ComfyUI asks for something that we do not know of.
+                if not torch.compiler.is_compiling():
+                    count("comfyui", "exact")
+                return original(*arguments, **options)
+            self._heard = True
+            return _attend(self._precision, *arguments, **known)
+
+        return attend(*arguments, **options) if self._earlier is None else self._earlier(attend, *arguments, **options)
+
+    def sample(self, executor: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Wraps a run of the sampler."""
+        result = executor(*arguments, **options)
+        if not self._heard:
+            self._heard = True
+            say(
+                "the model ran, but none of its attention calls reached the anyattn node: another node replaces the "
+                "attention, or this model does not use ComfyUI's override"
+            )
+        return result
 
 
 def _attend(
@@ -62,11 +92,12 @@ def _attend(
         if mask.ndim == 3:
             mask = mask.unsqueeze(1)  # its first axis is the batch, where SDPA's is the heads
         if mask.is_floating_point() and mask.dtype not in (q.dtype, torch.float32):
-            mask = compact(mask).float()
+            mask = mask.float()
     # Exact scores are float32 in every dtype, which is what attn_precision asks for.
     if attn_precision == torch.float32 or not low_precision_attention:
         precision = "exact"
-    options = {**route_options(), "precision": precision}
+    route = current_route()
+    options = {**({} if route is None else vars(route)), "precision": precision}
     output: Tensor = attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa, **options)
     return output if skip_output_reshape else output.transpose(1, 2).flatten(2)
 
@@ -89,12 +120,15 @@ class AnyAttnNode:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         tooltip = "The lowest precision allowed. Calls stay exact where 8 bits would not be faster."
-        precision = (list(_native.PRECISIONS), {"default": "exact", "tooltip": tooltip})
+        precision = (list(_PRECISIONS), {"default": "exact", "tooltip": tooltip})
         return {"required": {"model": ("MODEL",), "precision": precision}}
 
     def patch(self, model: Any, precision: str = "exact") -> tuple[Any]:
-        override, clone = attention_override(precision), model.clone()
-        clone.model_options.setdefault("transformer_options", {})["optimized_attention_override"] = override
+        clone = model.clone()
+        options = clone.model_options.setdefault("transformer_options", {})
+        override = _Override(precision, options.get("optimized_attention_override"))
+        options["optimized_attention_override"] = override
+        options.setdefault("wrappers", {}).setdefault("outer_sample", {})["anyattn"] = [override.sample]
         return (clone,)
 
 
