@@ -40,8 +40,9 @@ endif()
 
 # The library's code, which the C++ tests link directly. Each back end adds its own sources.
 add_library(anyattn_objects OBJECT
-  src/api/anyattn.cpp
-  src/api/plan.cpp
+  src/api/attention.cpp
+  src/api/library.cpp
+  src/attention/planner.cpp
   src/core/executor.cpp
   src/core/process.cpp
   src/core/tensor.cpp

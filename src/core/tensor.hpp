@@ -30,7 +30,7 @@ struct Device {
 
 using Extents = std::array<int64_t, 4>;
 
-/// A view with axes (batch, heads, tokens, channels); a mask's last two are (queries, keys). Strides count elements.
+/// A view with axes (batch, heads, tokens, channels). Strides count elements.
 struct Tensor {
   void* data = nullptr;
   DType dtype = DType::absent;

@@ -1,8 +1,19 @@
 include(CheckCXXCompilerFlag)
 include(CheckCXXSourceCompiles)
 
-target_sources(anyattn_objects PRIVATE attention/backend.cpp attention/backward.cpp attention/centres.cpp attention/forward.cpp attention/low_entries.cpp attention/mask_gradient.cpp
-                                       attention/packed.cpp attention/rows.cpp attention/schedule.cpp attention/targets.cpp attention/visibility.cpp)
+target_sources(anyattn_objects PRIVATE
+  attention/backend.cpp
+  attention/backward.cpp
+  attention/centres.cpp
+  attention/forward.cpp
+  attention/mask_gradient.cpp
+  attention/packed.cpp
+  attention/rows.cpp
+  attention/schedule.cpp
+  attention/targets.cpp
+  attention/underflow.cpp
+  attention/visibility.cpp
+  runtime/instruction_set.cpp)
 
 # Compiles targets/<name>.cpp with the flags that follow the name.
 function(anyattn_cpu_target name)
@@ -14,8 +25,8 @@ function(anyattn_cpu_target name)
   string(TOUPPER ${name} upper)
   target_sources(anyattn_objects PRIVATE attention/targets/${name}.cpp)
   set_property(SOURCE attention/targets/${name}.cpp TARGET_DIRECTORY anyattn_objects PROPERTY COMPILE_OPTIONS ${flags})
-  set_property(SOURCE attention/targets.cpp TARGET_DIRECTORY anyattn_objects APPEND PROPERTY COMPILE_DEFINITIONS
-               ANYATTN_HAS_${upper})
+  set_property(SOURCE attention/targets.cpp runtime/instruction_set.cpp TARGET_DIRECTORY anyattn_objects
+               APPEND PROPERTY COMPILE_DEFINITIONS ANYATTN_HAS_${upper})
 endfunction()
 
 anyattn_cpu_target(scalar)

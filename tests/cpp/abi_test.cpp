@@ -40,7 +40,7 @@ class Abi : public testing::Test {
     }
   }
 
-  Call call{ANYATTN_FLOAT32, {.batch = 2, .heads = 4, .queries = 5, .keys = 6, .head_size = 8}};
+  TestCall call{ANYATTN_FLOAT32, {.batch = 2, .heads = 4, .queries = 5, .keys = 6, .head_size = 8}};
   anyattn_problem problem = call.problem();
   anyattn_forward_tensors forward = call.forward_tensors();
   anyattn_backward_tensors backward = call.backward_tensors();
@@ -90,7 +90,7 @@ TEST_F(Abi, PackedSequencesAreChecked) {
       {"one is null", [](auto& p) { p.query_starts = nullptr; }},
       {"one is null", [](auto& p) { p.key_starts = nullptr; }},
   };
-  call = Call(ANYATTN_FLOAT32, {.queries = 5, .keys = 8, .head_size = 8});
+  call = TestCall(ANYATTN_FLOAT32, {.queries = 5, .keys = 8, .head_size = 8});
   call.query_starts = call.key_starts = {0, 2, 5};
   problem = call.problem();
   forward = call.forward_tensors();
@@ -220,7 +220,7 @@ Tensor view(const Array& array) {
 TEST(Wrapper, IsExactWithEachSetterAsItsWorkspaceGrowsAndShrinks) {
   Context context({.threads = 2});
   for (const int64_t tokens : {20, 300, 40}) {
-    Call call(ANYATTN_FLOAT32, {1, 2, tokens, tokens + 1, 8, 12});
+    TestCall call(ANYATTN_FLOAT32, {1, 2, tokens, tokens + 1, 8, 12});
     call.set_scale(0.5);
     call.set_window(7, 3);
     call.set_dropout(0.25);
@@ -248,7 +248,7 @@ TEST(Wrapper, IsExactWithEachSetterAsItsWorkspaceGrowsAndShrinks) {
 }
 
 TEST(Wrapper, ThrowsTheStatusAndTheMessage) {
-  const Call call(ANYATTN_BFLOAT16, {1, 1, 256, 256, 64});
+  const TestCall call(ANYATTN_BFLOAT16, {1, 1, 256, 256, 64});
   const Tensor input = view(call.query);
   const auto expect_thrown = [&](Context context, const Problem& problem, anyattn_status status, const char* text) {
     try {

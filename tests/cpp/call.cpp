@@ -60,7 +60,7 @@ void check(anyattn_status status) {
 }
 
 template <class Tensors, class Measure, class Run>
-void run_with_workspace(const Call& call, const Tensors& tensors, Measure measure, Run run) {
+void run_with_workspace(const TestCall& call, const Tensors& tensors, Measure measure, Run run) {
   constexpr size_t kGuard = 67;
   const anyattn_problem problem = call.problem();
   anyattn_context context = call.context();
@@ -144,7 +144,7 @@ bool Array::gaps_untouched() const {
   return std::all_of(copy.begin(), copy.end(), [](std::byte byte) { return byte == kPoison; });
 }
 
-Call::Call(anyattn_dtype dtype, const Sizes& sizes, Layout layout, unsigned seed)
+TestCall::TestCall(anyattn_dtype dtype, const Sizes& sizes, Layout layout, unsigned seed)
     : dtype(dtype), sizes(sizes), random(seed) {
   const auto make = [&](int64_t heads, int64_t tokens, int64_t channels, Array& input, Array& result) {
     input = Array(dtype, {sizes.batch, heads, tokens, channels}, layout);
@@ -159,33 +159,34 @@ Call::Call(anyattn_dtype dtype, const Sizes& sizes, Layout layout, unsigned seed
   lse_residual.resize(lse.size());
 }
 
-void Call::set_mask(anyattn_dtype type, Index shape, const std::function<double(const Index&)>& entry, Layout layout) {
+void TestCall::set_mask(anyattn_dtype type, Index shape, const std::function<double(const Index&)>& entry,
+                        Layout layout) {
   mask = Array(type, shape, layout);
   mask.fill(entry);
 }
 
-void Call::set_scale(double scale) {
+void TestCall::set_scale(double scale) {
   options.flags |= ANYATTN_HAS_SCALE;
   options.scale = scale;
 }
 
-void Call::set_window(int64_t left, int64_t right) {
+void TestCall::set_window(int64_t left, int64_t right) {
   options.flags |= ANYATTN_HAS_WINDOW;
   options.window_left = left;
   options.window_right = right;
 }
 
-void Call::set_dropout(double probability) {
+void TestCall::set_dropout(double probability) {
   options.dropout = probability;
   dropout_seed = std::uniform_int_distribution<uint64_t>()(random);
 }
 
-void Call::want_mask_gradient(Index shape) {
+void TestCall::want_mask_gradient(Index shape) {
   options.flags |= ANYATTN_MASK_GRADIENT;
   grad_mask = Array(ANYATTN_FLOAT32, shape);
 }
 
-anyattn_problem Call::problem() const {
+anyattn_problem TestCall::problem() const {
   anyattn_problem problem = options;
   problem.size = sizeof problem;
   problem.query = query.raw;
@@ -202,11 +203,11 @@ anyattn_problem Call::problem() const {
   return problem;
 }
 
-anyattn_forward_tensors Call::forward_tensors() {
+anyattn_forward_tensors TestCall::forward_tensors() {
   return {sizeof(anyattn_forward_tensors), output.raw, lse.data(), lse_residual.data()};
 }
 
-anyattn_backward_tensors Call::backward_tensors() const {
+anyattn_backward_tensors TestCall::backward_tensors() const {
   return {.size = sizeof(anyattn_backward_tensors),
           .output = output.raw,
           .lse = lse.data(),
@@ -219,16 +220,16 @@ anyattn_backward_tensors Call::backward_tensors() const {
           .grad_mask = grad_mask.raw};
 }
 
-anyattn_context Call::context() const { return {.size = sizeof(anyattn_context), .executor = executor}; }
+anyattn_context TestCall::context() const { return {.size = sizeof(anyattn_context), .executor = executor}; }
 
-void Call::forward() {
+void TestCall::forward() {
   poison(output);
   std::fill(lse.begin(), lse.end(), NAN);
   std::fill(lse_residual.begin(), lse_residual.end(), NAN);
   run_with_workspace(*this, forward_tensors(), anyattn_forward_workspace, anyattn_forward);
 }
 
-void Call::backward() {  // NOLINT(readability-make-member-function-const): it writes the gradients
+void TestCall::backward() {  // NOLINT(readability-make-member-function-const): it writes the gradients
   for (const Array* array : {&grad_query, &grad_key, &grad_value, &grad_mask}) poison(*array);
   run_with_workspace(*this, backward_tensors(), anyattn_backward_workspace, anyattn_backward);
 }

@@ -58,8 +58,8 @@ struct Sizes {
 };
 
 /// Inputs are normal random numbers.
-struct Call {
-  Call(anyattn_dtype dtype, const Sizes& sizes, Layout layout = Layout::contiguous, unsigned seed = 0);
+struct TestCall {
+  TestCall(anyattn_dtype dtype, const Sizes& sizes, Layout layout = Layout::contiguous, unsigned seed = 0);
 
   double normal() { return std::normal_distribution<double>()(random); }
   int64_t pick(int64_t count) { return int64_t(random() % count); }

@@ -7,7 +7,7 @@ namespace anyattn::test {
 namespace {
 
 TEST_P(Cpu, CentredKeysKeepAnOffsetOutOfTheQueriesGradient) {
-  Call call(dtype(), {.queries = 64, .keys = 1024, .head_size = 64});
+  TestCall call(dtype(), {.queries = 64, .keys = 1024, .head_size = 64});
   make_offset_inputs(call);
   const auto uncentred = run(call);
   call.options.flags |= ANYATTN_CENTRE_KEYS;
@@ -21,7 +21,7 @@ TEST_P(Cpu, CentredKeysKeepAnOffsetOutOfTheQueriesGradient) {
 TEST_P(Cpu, CentredKeysAreExactWithVeryNegativeScoresInAWindow) {
   for (const unsigned seed : {2, 6}) {
     SCOPED_TRACE(seed);
-    Call call(dtype(), {.queries = 192, .keys = 192, .head_size = 64}, Layout::contiguous, seed);
+    TestCall call(dtype(), {.queries = 192, .keys = 192, .head_size = 64}, Layout::contiguous, seed);
     call.query.fill([&](const Index& at) { return at[3] == 0 ? 1 : 0.1 * call.normal(); });
     call.key.fill([&](const Index& at) { return (at[3] == 0 ? -960 : 0) + 0.1 * call.normal(); });
     call.set_window(7, 0);
@@ -33,7 +33,7 @@ TEST_P(Cpu, CentredKeysAreExactWithVeryNegativeScoresInAWindow) {
 TEST_P(Cpu, RandomCallsWithCentredKeys) {
   for (unsigned seed = 400; seed < 406; ++seed) {
     SCOPED_TRACE(seed);
-    Call call = random_call(dtype(), seed, 1 + seed % 2);
+    TestCall call = random_call(dtype(), seed, 1 + seed % 2);
     call.options.softcap = 0;
     call.options.flags |= ANYATTN_CENTRE_KEYS;
     call.key.fill([&](const Index& at) { return call.normal() + double(1 + at[0] - 2 * at[1]); });

@@ -16,7 +16,7 @@ double epsilon(anyattn_dtype dtype) {
   return dtype == ANYATTN_FLOAT16 ? 0x1p-10 : 0x1p-7;
 }
 
-void expect_close_lse(const Call& call, const Values& exact, const Values& plain) {
+void expect_close_lse(const TestCall& call, const Values& exact, const Values& plain) {
   const double allowed = 2 * errors(plain, exact).largest;
   for (size_t row = 0; row < exact.size(); ++row) {
     if (exact[row] == -HUGE_VAL) {
@@ -29,7 +29,7 @@ void expect_close_lse(const Call& call, const Values& exact, const Values& plain
 }
 
 /// Some sequences are empty, and some tokens at either end may belong to none.
-std::vector<int32_t> random_starts(Call& call, int64_t sequences, int64_t tokens) {
+std::vector<int32_t> random_starts(TestCall& call, int64_t sequences, int64_t tokens) {
   std::vector<int32_t> starts(sequences + 1);
   for (int32_t& start : starts) start = int32_t(call.pick(tokens + 1));
   if (call.pick(3) != 0) starts.front() = 0;
@@ -84,7 +84,7 @@ void expect_close(const char* name, const Array& array, const Values& exact, con
   EXPECT_TRUE(array.gaps_untouched()) << name;
 }
 
-void expect_exact(Call& call) {
+void expect_exact(TestCall& call) {
   const Results exact = exact_results(call);
   const Results plain = plain_results(call);
   const auto inputs = [&] {
@@ -102,20 +102,20 @@ void expect_exact(Call& call) {
   EXPECT_TRUE(before == inputs()) << "an input was written to";
 }
 
-std::array<Values, 4> run(Call& call) {
+std::array<Values, 4> run(TestCall& call) {
   call.forward();
   call.backward();
   return {call.output.values(), call.grad_query.values(), call.grad_key.values(), call.grad_value.values()};
 }
 
-Call random_call(anyattn_dtype dtype, unsigned seed, int64_t most_batches) {
+TestCall random_call(anyattn_dtype dtype, unsigned seed, int64_t most_batches) {
   std::mt19937 random(seed);
   const auto pick = [&](int64_t count) { return int64_t(random() % count); };
   const auto length = [&] { return 2 + pick(pick(3) == 0 ? 20 : 300); };
   const int64_t kv_heads = 1 + pick(2);
   const Sizes sizes{
       1 + pick(most_batches), kv_heads * (1 + pick(2)), length(), length(), 2 + pick(40), 2 + pick(40), kv_heads};
-  Call call(dtype, sizes, kLayouts[pick(5)], seed);
+  TestCall call(dtype, sizes, kLayouts[pick(5)], seed);
   call.executor.threads = int(1 + pick(7));
   if (pick(4) == 0) call.options.flags |= ANYATTN_CAUSAL;
   if (pick(4) == 0) call.set_window(pick(120) - 1, pick(120) - 1);
@@ -125,13 +125,13 @@ Call random_call(anyattn_dtype dtype, unsigned seed, int64_t most_batches) {
   return call;
 }
 
-Index random_mask_shape(Call& call) {
+Index random_mask_shape(TestCall& call) {
   Index shape{call.sizes.batch, call.sizes.heads, call.sizes.queries, call.sizes.keys};
   for (int64_t& extent : shape) extent = call.pick(3) == 0 ? 1 : extent;
   return shape;
 }
 
-void add_random_mask(Call& call, anyattn_dtype type) {
+void add_random_mask(TestCall& call, anyattn_dtype type) {
   const int64_t pattern = call.pick(4);
   const int64_t edge = call.pick(call.sizes.keys + 1);
   const bool biased = call.pick(2) == 0;
@@ -145,13 +145,13 @@ void add_random_mask(Call& call, anyattn_dtype type) {
   call.set_mask(type, random_mask_shape(call), entry, kLayouts[call.pick(5)]);
 }
 
-void pack_randomly(Call& call) {
+void pack_randomly(TestCall& call) {
   const int64_t sequences = call.pick(call.pick(4) == 0 ? 40 : 5);
   call.query_starts = random_starts(call, sequences, call.sizes.queries);
   call.key_starts = random_starts(call, sequences, call.sizes.keys);
 }
 
-void make_offset_inputs(Call& call) {
+void make_offset_inputs(TestCall& call) {
   const int64_t channels = call.sizes.head_size;
   // Gives the scores a standard deviation of 2.
   const double spread = std::sqrt(2 / std::sqrt(double(channels - 4 + 4 * 625) / double(channels)));

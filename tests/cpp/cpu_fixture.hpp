@@ -35,20 +35,20 @@ double typical_size(const Values& values);
 void expect_close(const char* name, const Array& array, const Values& exact, const Values& plain, anyattn_dtype dtype);
 
 /// Runs the forward and the backward, and holds every result to that promise.
-void expect_exact(Call& call);
+void expect_exact(TestCall& call);
 
 /// The output, and the gradients of the query, the key and the value.
-std::array<Values, 4> run(Call& call);
+std::array<Values, 4> run(TestCall& call);
 
 /// Draws the sizes, the layout, the threads, the band, the scale, the soft cap and the gradient of the lse.
-Call random_call(anyattn_dtype dtype, unsigned seed, int64_t most_batches = 2);
+TestCall random_call(anyattn_dtype dtype, unsigned seed, int64_t most_batches = 2);
 
 /// The scores' shape, with some axes drawn to be 1.
-Index random_mask_shape(Call& call);
-void add_random_mask(Call& call, anyattn_dtype type);
-void pack_randomly(Call& call);
+Index random_mask_shape(TestCall& call);
+void add_random_mask(TestCall& call, anyattn_dtype type);
+void pack_randomly(TestCall& call);
 
 /// Like a trained model's: four large channels in the queries and keys, and offsets that all keys and all values share.
-void make_offset_inputs(Call& call);
+void make_offset_inputs(TestCall& call);
 
 }  // namespace anyattn::test

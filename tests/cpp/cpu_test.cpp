@@ -14,7 +14,7 @@ namespace {
 TEST_P(Cpu, HeadSizes) {
   for (const int size : {1, 7, 40, 64, 72, 80, 128, 160, 383, 512}) {
     SCOPED_TRACE(size);
-    Call call(dtype(), {.queries = 101, .keys = size < 100 ? 133 : 77, .head_size = size}, Layout::padded);
+    TestCall call(dtype(), {.queries = 101, .keys = size < 100 ? 133 : 77, .head_size = size}, Layout::padded);
     expect_exact(call);
   }
 }
@@ -23,7 +23,7 @@ TEST_P(Cpu, EmptyAxes) {
   for (const Sizes& sizes :
        {Sizes{0, 2, 5, 6, 8}, Sizes{2, 0, 5, 6, 8}, Sizes{2, 0, 5, 6, 8, 8, 2}, Sizes{1, 1, 0, 300, 8},
         Sizes{1, 1, 300, 0, 8}, Sizes{1, 2, 5, 6, 0, 8}, Sizes{1, 2, 5, 6, 8, 0}}) {
-    Call call(dtype(), sizes);
+    TestCall call(dtype(), sizes);
     call.executor.threads = 3;
     expect_exact(call);
   }
@@ -32,7 +32,7 @@ TEST_P(Cpu, EmptyAxes) {
 TEST_P(Cpu, RandomCalls) {
   for (unsigned seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
-    Call call = random_call(dtype(), seed);
+    TestCall call = random_call(dtype(), seed);
     if (call.pick(3) != 0) add_random_mask(call, std::array{ANYATTN_BOOL, ANYATTN_FLOAT32, dtype()}[call.pick(3)]);
     expect_exact(call);
   }
@@ -41,7 +41,7 @@ TEST_P(Cpu, RandomCalls) {
 TEST_P(Cpu, EverySplitOfTheWorkIsExactAndRepeatable) {
   // Whole heads and a rest; many queries; many keys.
   for (const Sizes& sizes : {Sizes{1, 6, 200, 200, 8}, Sizes{1, 1, 1500, 77, 8}, Sizes{1, 1, 5, 2500, 8}}) {
-    Call call(dtype(), sizes);
+    TestCall call(dtype(), sizes);
     call.options.flags |= ANYATTN_DETERMINISTIC;
     call.executor.threads = 5;
     expect_exact(call);
@@ -53,7 +53,7 @@ TEST_P(Cpu, EverySplitOfTheWorkIsExactAndRepeatable) {
 TEST_P(Cpu, ItemsThatTakeTurnsAreExact) {
   // Copies of these wide gradients for each thread would be too large. The window keeps the reference quick.
   for (const Sizes& sizes : {Sizes{1, 1, 1500, 700, 512}, Sizes{1, 1, 900, 2000, 512, 8}}) {
-    Call call(dtype(), sizes);
+    TestCall call(dtype(), sizes);
     call.set_window(3, 2);
     call.executor.threads = 16;
     expect_exact(call);
@@ -61,14 +61,14 @@ TEST_P(Cpu, ItemsThatTakeTurnsAreExact) {
 }
 
 TEST_P(Cpu, RowsWithNoVisibleKeyGiveZeros) {
-  Call call(dtype(), {.queries = 8, .keys = 8, .head_size = 8});
+  TestCall call(dtype(), {.queries = 8, .keys = 8, .head_size = 8});
   call.set_mask(ANYATTN_BOOL, {1, 1, 8, 8}, [](const Index& at) { return at[2] < 4 && at[3] < 4; });
   expect_exact(call);
   for (const Values& values : run(call)) EXPECT_EQ(Values(values.begin() + 32, values.end()), Values(32));
 }
 
 TEST_P(Cpu, TheLowestFiniteMaskAbsorbsScores) {
-  Call call(dtype(), {.queries = 40, .keys = 441, .head_size = 16});
+  TestCall call(dtype(), {.queries = 40, .keys = 441, .head_size = 16});
   call.set_mask(ANYATTN_FLOAT32, {1, 1, 40, 441},
                 [](const Index& at) { return at[3] < 128 || at[2] == 7 ? -FLT_MAX : 0; });
   for (const int threads : {1, 2}) {
@@ -83,7 +83,7 @@ TEST_P(Cpu, HiddenKeysCannotSpoilAnything) {
   const auto hidden = [](int64_t key) { return key % 7 == 3 || key >= 140; };
   for (const int64_t mask_rows : {1, 37}) {
     for (const double softcap : {0.0, 5.0}) {
-      Call call(dtype(), {.queries = 37, .keys = 150, .head_size = 24});
+      TestCall call(dtype(), {.queries = 37, .keys = 150, .head_size = 24});
       call.options.softcap = softcap;
       call.set_mask(ANYATTN_BOOL, {1, 1, mask_rows, 150}, [&](const Index& at) { return !hidden(at[3]); });
       const auto clean = run(call);
@@ -97,7 +97,7 @@ TEST_P(Cpu, HiddenKeysCannotSpoilAnything) {
 }
 
 TEST_P(Cpu, ANanThatIsSeenShows) {
-  Call call(dtype(), {.queries = 300, .keys = 300, .head_size = 8});
+  TestCall call(dtype(), {.queries = 300, .keys = 300, .head_size = 8});
   call.options.flags |= ANYATTN_CAUSAL;
   call.executor.threads = 16;
   call.query.set({0, 0, 5, 1}, NAN);
@@ -117,7 +117,7 @@ TEST_P(Cpu, VeryNegativeScores) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     SCOPED_TRACE(seed);
     const int64_t length = seed % 2 == 0 ? 192 : 64;
-    Call call(dtype(), {.queries = length, .keys = length, .head_size = 64}, Layout::contiguous, seed);
+    TestCall call(dtype(), {.queries = length, .keys = length, .head_size = 64}, Layout::contiguous, seed);
     call.query.fill([&](const Index& at) { return at[3] == 0 ? 1 : 0.1 * call.normal(); });
     call.key.fill([&](const Index& at) { return at[3] == 0 ? -960 : 0.1 * call.normal(); });
     call.set_mask(ANYATTN_BOOL, {1, 1, length, length}, [&](const Index& at) { return seed >= 6 || at[3] <= at[2]; });
@@ -126,7 +126,7 @@ TEST_P(Cpu, VeryNegativeScores) {
 }
 
 TEST_P(Cpu, ABackwardOverSomeKeysTakesTheMergedOutputAndLse) {
-  Call call(dtype(), {.queries = 70, .keys = 200, .head_size = 16});
+  TestCall call(dtype(), {.queries = 70, .keys = 200, .head_size = 16});
   const Results exact = exact_results(call);
   const Results plain = plain_results(call);
   call.forward();
@@ -139,7 +139,7 @@ TEST_P(Cpu, ABackwardOverSomeKeysTakesTheMergedOutputAndLse) {
 }
 
 TEST_P(Cpu, HugeScores) {
-  Call call(dtype(), {.queries = 100, .keys = 200, .head_size = 64});
+  TestCall call(dtype(), {.queries = 100, .keys = 200, .head_size = 64});
   call.set_scale(1e12 / 3);
   for (const Values& values : run(call)) EXPECT_TRUE(std::isfinite(errors(values, Values(values.size())).typical));
   EXPECT_TRUE(call.output.values() == exact_results(call).output);
@@ -148,7 +148,7 @@ TEST_P(Cpu, HugeScores) {
 TEST_P(Cpu, OneKeyGivesItsValueBitForBit) {
   // Every exponent of the dtype, fp16's subnormal numbers included.
   const int limit = dtype() == ANYATTN_FLOAT16 ? 24 : 120;
-  Call call(dtype(), {.queries = 1, .keys = 1, .head_size = 4, .value_size = 500});
+  TestCall call(dtype(), {.queries = 1, .keys = 1, .head_size = 4, .value_size = 500});
   call.value.fill(
       [&](const Index& at) { return std::ldexp(1.3 - double(at[3] % 2) * 3, int(at[3]) % (2 * limit) - limit); });
   call.forward();
@@ -156,17 +156,17 @@ TEST_P(Cpu, OneKeyGivesItsValueBitForBit) {
 }
 
 TEST_P(Cpu, OneKeyGivesTheScoresNoGradient) {
-  Call call(dtype(), {.queries = 20, .keys = 1, .head_size = 4, .value_size = 500});
+  TestCall call(dtype(), {.queries = 20, .keys = 1, .head_size = 4, .value_size = 500});
   run(call);
   EXPECT_EQ(call.grad_query.values(), Values(80));
   EXPECT_EQ(call.grad_key.values(), Values(4));
 }
 
 TEST_P(Cpu, LseAndItsResidualAreOptional) {
-  Call call(dtype(), {.queries = 50, .keys = 60, .head_size = 16});
+  TestCall call(dtype(), {.queries = 50, .keys = 60, .head_size = 16});
   const Results exact = exact_results(call);
   const Results plain = plain_results(call);
-  Call bare = call;
+  TestCall bare = call;
   bare.lse = std::vector<float>();
   bare.lse_residual = std::vector<float>();
   bare.forward();
@@ -180,7 +180,7 @@ TEST_P(Cpu, OffsetsPast32Bits) {
   constexpr int64_t kStride = int64_t{1} << 24;
   const auto memory = sparse_rows(516, 4096, kStride * 2);  // for elements of two bytes and of four
   if (memory == nullptr) GTEST_SKIP() << "cannot reserve 17 GB of address space";
-  Call call(dtype(), {.queries = 258, .keys = 258, .head_size = 8});
+  TestCall call(dtype(), {.queries = 258, .keys = 258, .head_size = 8});
   call.set_mask(ANYATTN_FLOAT32, {1, 1, 258, 258}, [&](const Index&) { return call.normal(); });
   const auto expected = run(call);
   auto* next = static_cast<float*>(memory.get());
@@ -197,7 +197,7 @@ TEST_P(Cpu, OffsetsPast32Bits) {
 
 TEST_P(Cpu, LongSequencesNeedLittleMemory) {
   constexpr int64_t kTokens = 30000;
-  Call call(dtype(), {.head_size = 40});
+  TestCall call(dtype(), {.head_size = 40});
   for (Array* array : {&call.query, &call.key, &call.value, &call.grad_output, &call.output, &call.grad_query,
                        &call.grad_key, &call.grad_value}) {
     array->raw.shape[2] = kTokens;  // measuring reads no data

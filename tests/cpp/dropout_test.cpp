@@ -25,7 +25,7 @@ TEST(Dropout, DrawsAreThoseOfPhilox4x32With10Rounds) {
 TEST_P(Cpu, RandomCallsWithDropout) {
   for (unsigned seed = 100; seed < 120; ++seed) {
     SCOPED_TRACE(seed);
-    Call call = random_call(dtype(), seed);
+    TestCall call = random_call(dtype(), seed);
     call.set_dropout(std::array{0.1, 0.5, 0.9}[call.pick(3)]);
     if (call.pick(2) == 0) add_random_mask(call, ANYATTN_BOOL);
     expect_exact(call);
@@ -34,7 +34,7 @@ TEST_P(Cpu, RandomCallsWithDropout) {
 
 TEST_P(Cpu, DropoutKeepsTheSameWeightsForAnyThreads) {
   // With equal scores and one value for each key, the output shows each weight.
-  Call call(dtype(), {.batch = 2, .heads = 2, .queries = 70, .keys = 512, .head_size = 1, .value_size = 512});
+  TestCall call(dtype(), {.batch = 2, .heads = 2, .queries = 70, .keys = 512, .head_size = 1, .value_size = 512});
   call.set_scale(0);
   call.set_dropout(0.75);
   call.value.fill([](const Index& at) { return at[2] == at[3]; });
@@ -49,7 +49,7 @@ TEST_P(Cpu, DropoutKeepsTheSameWeightsForAnyThreads) {
 }
 
 TEST_P(Cpu, CertainDropoutGivesZeros) {
-  Call call(dtype(), {.queries = 20, .keys = 30, .head_size = 8});
+  TestCall call(dtype(), {.queries = 20, .keys = 30, .head_size = 8});
   call.set_dropout(1);
   expect_exact(call);
   for (const Values& values : run(call)) EXPECT_EQ(values, Values(values.size()));

@@ -78,7 +78,7 @@ void run_serially(void* counts, int32_t count, void (*task)(void*), void* argume
 TEST(CustomExecutor, GetsWorkForEveryThreadAtOneHead) {
   constexpr int kThreads = 8;
   for (const Sizes& sizes : {Sizes{1, 1, 800, 800, 8}, Sizes{1, 1, 800, 77, 8}, Sizes{1, 1, 3, 2100, 8}}) {
-    Call call(ANYATTN_FLOAT32, sizes);
+    TestCall call(ANYATTN_FLOAT32, sizes);
     call.executor.threads = kThreads;
     call.forward();
     call.backward();
@@ -86,7 +86,7 @@ TEST(CustomExecutor, GetsWorkForEveryThreadAtOneHead) {
 
     std::vector<int> counts;
     call.executor = {run_serially, &counts, kThreads};
-    for (const auto pass : {&Call::forward, &Call::backward}) {
+    for (const auto pass : {&TestCall::forward, &TestCall::backward}) {
       counts.clear();
       (call.*pass)();
       ASSERT_FALSE(counts.empty());
@@ -97,7 +97,7 @@ TEST(CustomExecutor, GetsWorkForEveryThreadAtOneHead) {
 }
 
 TEST(CallingThread, KeepsItsFloatingPointMode) {
-  Call call(ANYATTN_FLOAT32, {1, 1, 20, 20, 8});
+  TestCall call(ANYATTN_FLOAT32, {1, 1, 20, 20, 8});
   call.set_scale(0.25);
   call.forward();
   const Values expected = call.output.values();
@@ -112,7 +112,7 @@ TEST(CallingThread, KeepsItsFloatingPointMode) {
 
 #if defined(__x86_64__) || defined(_M_X64) || defined(__aarch64__) || defined(_M_ARM64)
 TEST(EveryThread, TakesSubnormalNumbersAsZero) {
-  Call call(ANYATTN_FLOAT32, {1, 8, 200, 1, 8});
+  TestCall call(ANYATTN_FLOAT32, {1, 8, 200, 1, 8});
   call.executor.threads = 4;
   call.value.fill([](const Index&) { return FLT_MIN / 2; });
   ASSERT_GT(call.value.get({}), 0);

@@ -143,7 +143,7 @@ TEST_F(Files, ALibraryLoadsByARelativePathWithForwardSlashes) {
 
 // One test, because a process keeps the first NVRTC that loads.
 TEST_F(Files, NvrtcLoadsWithItsBuiltinsAndFillsTheCache) {
-  const Call call(ANYATTN_BFLOAT16, {.queries = 256, .keys = 256, .head_size = 64});
+  const TestCall call(ANYATTN_BFLOAT16, {.queries = 256, .keys = 256, .head_size = 64});
   anyattn_problem problem = call.problem();
   problem.query.device_type = problem.key.device_type = problem.value.device_type = ANYATTN_DEVICE_CUDA;
   const auto compile = [&] {

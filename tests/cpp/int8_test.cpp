@@ -16,7 +16,7 @@ struct Limits {
 constexpr Limits kNormal{1.5, 2, 2, 2};
 constexpr Limits kPeaked{3, 4, 4, 3.5, 4};
 
-Call& in_8_bits(Call& call) {
+TestCall& in_8_bits(TestCall& call) {
   call.options.backend = ANYATTN_BACKEND_CPU;
   call.options.precision = ANYATTN_PRECISION_INT8;
   return call;
@@ -27,7 +27,7 @@ class Int8 : public Cpu {
   void SetUp() override {
     Cpu::SetUp();
     if (IsSkipped()) return;
-    Call call(dtype(), {});
+    TestCall call(dtype(), {});
     const anyattn_problem problem = in_8_bits(call).problem();
     anyattn_plan plan{.size = sizeof plan};
     if (anyattn_make_plan(&problem, &plan) == ANYATTN_OK) return;
@@ -44,7 +44,7 @@ INSTANTIATE_TEST_SUITE_P(
     case_name);
 
 /// `floor` allows for results that are 0 only because terms cancel.
-void expect_within(Call& call, const Limits& limits, double floor = 0) {
+void expect_within(TestCall& call, const Limits& limits, double floor = 0) {
   const Results exact = exact_results(call);
   const auto before = std::array{call.query.bytes(), call.key.bytes()};
   run(in_8_bits(call));
@@ -66,7 +66,7 @@ void multiply(const Array& array, double factor) {
 }
 
 /// Differs between heads and between batch entries.
-void offset_keys(const Call& call, double size) {
+void offset_keys(const TestCall& call, double size) {
   call.key.fill([&](const Index& at) {
     return call.key.get(at) + (at[3] % 32 == 1 ? size : 0) * ((at[0] + at[1]) % 2 == 0 ? 1 : -1);
   });
@@ -77,7 +77,7 @@ bool is_finite(const Values& values) { return std::isfinite(typical_size(values)
 constexpr Sizes kLong{.queries = 128, .keys = 1024, .head_size = 64};
 
 TEST_P(Int8, NormalInputs) {
-  Call call(dtype(), kLong);
+  TestCall call(dtype(), kLong);
   expect_within(call, kNormal);
   const Values output = call.output.values();
   call.options.precision = ANYATTN_PRECISION_EXACT;
@@ -92,14 +92,14 @@ TEST_P(Int8, NormalInputs) {
 TEST_P(Int8, OffsetInputs) {
   for (const int size : {64, 72}) {
     SCOPED_TRACE(size);
-    Call call(dtype(), {.queries = kLong.queries, .keys = kLong.keys, .head_size = size});
+    TestCall call(dtype(), {.queries = kLong.queries, .keys = kLong.keys, .head_size = size});
     make_offset_inputs(call);
     expect_within(call, {0.5, 4.5, 2.5, 2, 2});
   }
 }
 
 TEST_P(Int8, PeakedScores) {
-  Call call(dtype(), kLong);
+  TestCall call(dtype(), kLong);
   multiply(call.query, 4);
   expect_within(call, kPeaked);
   multiply(call.query, 2);
@@ -107,7 +107,7 @@ TEST_P(Int8, PeakedScores) {
 }
 
 TEST_P(Int8, AKeyThatTakesMostOfTheWeight) {
-  Call call(dtype(), kLong);
+  TestCall call(dtype(), kLong);
   call.query.fill([&](const Index& at) { return at[3] == 0 ? 4 : call.normal(); });
   call.key.fill([&](const Index& at) { return at[2] > 0 ? call.normal() : at[3] == 0 ? 15.7 : 0; });
   call.value.fill([&](const Index& at) { return call.normal() * (at[2] == 0 ? 0.1 : 1); });
@@ -116,7 +116,7 @@ TEST_P(Int8, AKeyThatTakesMostOfTheWeight) {
 
 TEST_P(Int8, ErrorsAverageOut) {
   constexpr int kDraws = 32;
-  Call call(dtype(), {.queries = 32, .keys = 160, .head_size = 64});
+  TestCall call(dtype(), {.queries = 32, .keys = 160, .head_size = 64});
   multiply(call.query, 4);
   const std::array inputs{call.query, call.key, call.value, call.grad_output};
   const std::array originals{call.query.values(), call.key.values(), call.value.values(), call.grad_output.values()};
@@ -146,8 +146,8 @@ TEST_P(Int8, ErrorsAverageOut) {
 TEST_P(Int8, HeadSizes) {
   for (const int size : {1, 2, 3, 7, 16, 33, 40, 72, 80, 128, 160, 255, 256}) {
     SCOPED_TRACE(size);
-    Call call(dtype(), {.queries = 35, .keys = 133, .head_size = size, .value_size = size == 3 ? 300 : size},
-              Layout::padded);
+    TestCall call(dtype(), {.queries = 35, .keys = 133, .head_size = size, .value_size = size == 3 ? 300 : size},
+                  Layout::padded);
     expect_within(call, kNormal);
     // Unrotated, a large channel of the queries would leave the others a few levels.
     if (size != 72 && size != 128) continue;
@@ -163,7 +163,7 @@ TEST_P(Int8, RandomCalls) {
   for (unsigned seed = 300 * dtype(); seed < 300U * dtype() + 36; ++seed) {
     SCOPED_TRACE(seed);
     const bool packed = seed % 3 == 0;
-    Call call = random_call(dtype(), seed, packed ? 1 : 2);
+    TestCall call = random_call(dtype(), seed, packed ? 1 : 2);
     call.options.softcap = 0;
     offset_keys(call, 40);
     if (call.pick(5) == 0) call.set_dropout(0.3);
@@ -180,7 +180,7 @@ TEST_P(Int8, RandomCalls) {
 
 TEST_P(Int8, EverySplitOfTheWorkIsRightAndRepeatable) {
   for (const Sizes& sizes : {Sizes{1, 6, 200, 200, 8}, Sizes{1, 1, 1500, 77, 8}, Sizes{1, 1, 5, 2500, 8}}) {
-    Call call(dtype(), sizes);
+    TestCall call(dtype(), sizes);
     offset_keys(call, 40);
     call.grad_lse.assign(call.lse.size(), 0.01F);
     call.options.flags |= ANYATTN_DETERMINISTIC;
@@ -193,7 +193,7 @@ TEST_P(Int8, EverySplitOfTheWorkIsRightAndRepeatable) {
 TEST_P(Int8, EmptyAxes) {
   for (const Sizes& sizes : {Sizes{0, 2, 5, 6, 8}, Sizes{2, 0, 5, 6, 8, 8, 2}, Sizes{1, 1, 0, 300, 8},
                              Sizes{1, 1, 300, 0, 8}, Sizes{1, 2, 5, 6, 8, 0}}) {
-    Call call(dtype(), sizes);
+    TestCall call(dtype(), sizes);
     expect_within(call, kNormal);
   }
 }
@@ -203,7 +203,7 @@ TEST_P(Int8, HiddenKeysChangeNothing) {
   for (const int64_t mask_rows : {1, 80}) {
     for (const double entry : {0.0, -HUGE_VAL, -10000.0}) {
       SCOPED_TRACE(entry);
-      Call call(dtype(), {2, 4, 80, 80, 16}, Layout::heads_inside_tokens);
+      TestCall call(dtype(), {2, 4, 80, 80, 16}, Layout::heads_inside_tokens);
       call.set_mask(entry == 0 ? ANYATTN_BOOL : dtype(), {2, 1, mask_rows, 80},
                     [&](const Index& at) { return hidden(at[0], at[3]) ? entry : double(entry == 0); });
       expect_within(call, kNormal);
@@ -220,7 +220,7 @@ TEST_P(Int8, HiddenKeysChangeNothing) {
 }
 
 TEST_P(Int8, KeysBeyondTheBandChangeNothing) {
-  Call call(dtype(), {.queries = 50, .keys = 200, .head_size = 16});
+  TestCall call(dtype(), {.queries = 50, .keys = 200, .head_size = 16});
   call.options.flags |= ANYATTN_CAUSAL;
   const auto clean = run(in_8_bits(call));
   call.key.fill([&](const Index& at) { return at[2] >= 50 ? 1000 : call.key.get(at); });
@@ -228,7 +228,7 @@ TEST_P(Int8, KeysBeyondTheBandChangeNothing) {
 }
 
 TEST_P(Int8, EachPackedSequenceHasItsOwnCentre) {
-  Call call(dtype(), {.heads = 2, .queries = 300, .keys = 300, .head_size = 32});
+  TestCall call(dtype(), {.heads = 2, .queries = 300, .keys = 300, .head_size = 32});
   call.query_starts = call.key_starts = {0, 200, 250, 300};
   call.key.fill([&](const Index& at) { return call.normal() + (at[2] / 50 == 4 ? 30 : -30); });
   call.executor.threads = 2;
@@ -238,7 +238,7 @@ TEST_P(Int8, EachPackedSequenceHasItsOwnCentre) {
 TEST_P(Int8, ANanThatIsSeenShows) {
   for (const int size : {8, 40}) {
     for (const float spoiler : {NAN, INFINITY}) {
-      Call call(dtype(), {.queries = 120, .keys = 120, .head_size = size});
+      TestCall call(dtype(), {.queries = 120, .keys = 120, .head_size = size});
       call.options.flags |= ANYATTN_CAUSAL;
       call.query.set({0, 0, 5, size - 1}, spoiler);
       call.key.set({0, 0, 100, 2}, spoiler);
@@ -255,29 +255,29 @@ TEST_P(Int8, ANanThatIsSeenShows) {
 
 TEST_P(Int8, ZerosAndConstants) {
   constexpr Sizes kSizes{.queries = 64, .keys = 256, .head_size = 128};
-  Call call(dtype(), kSizes);
+  TestCall call(dtype(), kSizes);
   call.value.fill([&](const Index& at) { return at[3] == 7 ? 0 : call.normal(); });
   expect_within(call, kNormal);
   for (int64_t row = 0; row < kSizes.queries; ++row) ASSERT_EQ(call.output.get({0, 0, row, 7}), 0);
 
-  for (const Array Call::*input : {&Call::query, &Call::key, &Call::value, &Call::grad_output}) {
-    Call flat(dtype(), kSizes);
-    (flat.*input).fill([&](const Index& at) { return input == &Call::key ? std::sin(at[3]) : 0; });
-    const bool even_weights = input == &Call::query || input == &Call::key;
+  for (const Array TestCall::*input : {&TestCall::query, &TestCall::key, &TestCall::value, &TestCall::grad_output}) {
+    TestCall flat(dtype(), kSizes);
+    (flat.*input).fill([&](const Index& at) { return input == &TestCall::key ? std::sin(at[3]) : 0; });
+    const bool even_weights = input == &TestCall::query || input == &TestCall::key;
     expect_within(flat, even_weights ? Limits{0.3, 2, 2, 0.3} : kNormal, 1e-8);
   }
 }
 
 TEST_P(Int8, ALargeSharedOffsetCostsNoAccuracy) {
   for (const Sizes& sizes : {Sizes{1, 1, 24, 2048, 128}, Sizes{5, 4, 12, 12, 128}}) {
-    Call call(dtype(), sizes);
+    TestCall call(dtype(), sizes);
     offset_keys(call, 500);
     expect_within(call, kNormal);
   }
 }
 
 TEST_P(Int8, ErrorsDoNotGrowWithTheKeys) {
-  Call call(dtype(), {.queries = 2, .keys = 200000, .head_size = 4, .value_size = 2});
+  TestCall call(dtype(), {.queries = 2, .keys = 200000, .head_size = 4, .value_size = 2});
   multiply(call.query, 0.1);
   call.value.fill([&](const Index& at) { return at[3] == 0 ? 3 : 1 + 0.1 * call.normal(); });
   call.query.fill([&](const Index& at) { return at[3] == 0 ? 1 : call.query.get(at); });
@@ -292,7 +292,7 @@ TEST_P(Int8, ErrorsDoNotGrowWithTheKeys) {
 
 TEST_P(Int8, EvenWeightsOverManyKeysKeepTheQueriesGradient) {
   // The output's rounding meets the distance of the keys' centre from their mean.
-  Call call(dtype(), {.queries = 4, .keys = 30000, .head_size = 16, .value_size = 8});
+  TestCall call(dtype(), {.queries = 4, .keys = 30000, .head_size = 16, .value_size = 8});
   multiply(call.query, 0.01);
   call.value.fill([&](const Index&) { return 1 + 0.1 * call.normal(); });
   multiply(call.grad_output, 100);  // keeps the gradients within fp16's range
@@ -301,7 +301,7 @@ TEST_P(Int8, EvenWeightsOverManyKeysKeepTheQueriesGradient) {
 
 TEST_P(Int8, HugeValues) {
   const double size = dtype() == ANYATTN_FLOAT16 ? 6e4 : 1e5;
-  Call call(dtype(), {.queries = 64, .keys = 300, .head_size = 128});
+  TestCall call(dtype(), {.queries = 64, .keys = 300, .head_size = 128});
   multiply(call.grad_output, 0.01);
   call.value.fill([&](const Index&) { return size * (1 + 0.01 * call.normal()); });
   for (const Values& values : run(in_8_bits(call))) EXPECT_TRUE(is_finite(values));
@@ -309,7 +309,7 @@ TEST_P(Int8, HugeValues) {
 }
 
 TEST_P(Int8, HugeScoresAndTheLowestMaskStayFinite) {
-  Call call(dtype(), {.queries = 100, .keys = 200, .head_size = 64});
+  TestCall call(dtype(), {.queries = 100, .keys = 200, .head_size = 64});
   offset_keys(call, 500);
   call.set_mask(ANYATTN_FLOAT32, {1, 1, 100, 200}, [](const Index& at) { return at[2] == 7 ? -0x1.fffffep127 : 0; });
   run(in_8_bits(call));
@@ -324,7 +324,7 @@ TEST_P(Int8, HugeScoresAndTheLowestMaskStayFinite) {
 
 TEST_P(Int8, ThePlanStaysExactWhere8BitsWouldNotPay) {
   const auto planned = [&](int64_t queries, int64_t keys, int64_t head_size, const auto& adjust) {
-    Call call(dtype(), {.head_size = head_size});
+    TestCall call(dtype(), {.head_size = head_size});
     call.query.raw.shape[2] = queries;  // planning reads no data
     call.key.raw.shape[2] = call.value.raw.shape[2] = keys;
     call.options.precision = ANYATTN_PRECISION_INT8;
@@ -335,14 +335,14 @@ TEST_P(Int8, ThePlanStaysExactWhere8BitsWouldNotPay) {
     EXPECT_EQ(plan.backend, ANYATTN_BACKEND_CPU);
     return plan.precision == ANYATTN_PRECISION_INT8;
   };
-  const auto plain = [](Call&) {};
+  const auto plain = [](TestCall&) {};
   EXPECT_EQ(planned(4096, 4096, 128, plain), std::get<0>(GetParam()) != "amx");
   EXPECT_FALSE(planned(4096, 77, 128, plain));
   EXPECT_FALSE(planned(1, 4096, 128, plain));
   EXPECT_FALSE(planned(4096, 4096, 4, plain));
   EXPECT_FALSE(planned(4096, 4096, 257, plain));
-  EXPECT_FALSE(planned(4096, 4096, 128, [](Call& call) { call.set_window(8, 8); }));
-  EXPECT_FALSE(planned(4096, 4096, 128, [](Call& call) { call.options.softcap = 30; }));
+  EXPECT_FALSE(planned(4096, 4096, 128, [](TestCall& call) { call.set_window(8, 8); }));
+  EXPECT_FALSE(planned(4096, 4096, 128, [](TestCall& call) { call.options.softcap = 30; }));
   const Variable scalar("ANYATTN_CPU_TARGET", "scalar");
   EXPECT_FALSE(planned(4096, 4096, 128, plain));
 }

@@ -9,7 +9,7 @@ namespace {
 TEST_P(Cpu, RandomPackedCalls) {
   for (unsigned seed = 200; seed < 250; ++seed) {
     SCOPED_TRACE(seed);
-    Call call = random_call(dtype(), seed, 1);
+    TestCall call = random_call(dtype(), seed, 1);
     pack_randomly(call);
     if (call.pick(3) == 0) call.set_dropout(0.3);
     expect_exact(call);
@@ -17,7 +17,7 @@ TEST_P(Cpu, RandomPackedCalls) {
 }
 
 TEST_P(Cpu, LongAndShortSequencesAreExactAndRepeatable) {
-  Call call(dtype(), {.heads = 4, .queries = 600, .keys = 900, .head_size = 8, .kv_heads = 2});
+  TestCall call(dtype(), {.heads = 4, .queries = 600, .keys = 900, .head_size = 8, .kv_heads = 2});
   call.query_starts = {0, 0, 7, 410, 430, 470, 598, 598};
   call.key_starts = {3, 40, 61, 650, 650, 700, 850, 897};
   call.executor.threads = 3;
@@ -27,7 +27,7 @@ TEST_P(Cpu, LongAndShortSequencesAreExactAndRepeatable) {
 }
 
 TEST_P(Cpu, ASequenceCannotSpoilAnother) {
-  Call call(dtype(), {.queries = 100, .keys = 100, .head_size = 8});
+  TestCall call(dtype(), {.queries = 100, .keys = 100, .head_size = 8});
   call.query_starts = call.key_starts = {0, 45, 70, 98};
   const auto clean = run(call);
   const auto spoiled = [](int64_t token) { return (token >= 45 && token < 70) || token >= 98; };
@@ -46,7 +46,7 @@ TEST_P(Cpu, ASequenceCannotSpoilAnother) {
 
 TEST_P(Cpu, BadStartsStayInBounds) {
   // The gaps between rows hold NaN, so a stray read shows as well as a stray write.
-  Call call(dtype(), {.heads = 2, .queries = 150, .keys = 170, .head_size = 8}, Layout::padded);
+  TestCall call(dtype(), {.heads = 2, .queries = 150, .keys = 170, .head_size = 8}, Layout::padded);
   call.set_window(40, 40);
   call.set_dropout(0.1);
   const auto start = [&] {

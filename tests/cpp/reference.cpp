@@ -15,7 +15,7 @@ bool in_band(const anyattn_problem& options, int64_t query, int64_t key) {
          (options.window_right < 0 || key <= query + options.window_right);
 }
 
-bool may_see(const Call& call, int64_t query, int64_t key) {
+bool may_see(const TestCall& call, int64_t query, int64_t key) {
   if (call.query_starts.empty()) return in_band(call.options, query, key);
   const size_t next =
       std::upper_bound(call.query_starts.begin(), call.query_starts.end(), query) - call.query_starts.begin();
@@ -24,7 +24,7 @@ bool may_see(const Call& call, int64_t query, int64_t key) {
          in_band(call.options, query - call.query_starts[next - 1], key - call.key_starts[next - 1]);
 }
 
-double dropout_factor(const Call& call, int64_t matrix, int64_t query, int64_t key) {
+double dropout_factor(const TestCall& call, int64_t matrix, int64_t query, int64_t key) {
   const double probability = call.options.dropout;
   if (probability == 0) return 1;
   const Dropout::Draw draw = Dropout::draw(call.dropout_seed, matrix, query & ~8, key & ~8);
@@ -43,7 +43,7 @@ int64_t position(const Array& array, const Index& index) {
 template <class Real, class Round>
 class Reference {
  public:
-  Reference(const Call& call, Round round) : call_(call), sizes_(call.sizes), round_(round) {}
+  Reference(const TestCall& call, Round round) : call_(call), sizes_(call.sizes), round_(round) {}
 
   Results run() {
     for (int64_t row = 0; row < int64_t(call_.lse.size()); ++row) run_row(row);
@@ -124,7 +124,7 @@ class Reference {
     }
   }
 
-  const Call& call_;
+  const TestCall& call_;
   Sizes sizes_;
   Round round_;
   Real scale_ =
@@ -142,12 +142,12 @@ class Reference {
 
 }  // namespace
 
-Results exact_results(const Call& call) {
+Results exact_results(const TestCall& call) {
   const auto keep = [](double value) { return value; };
   return Reference<double, decltype(keep)>(call, keep).run();
 }
 
-Results plain_results(const Call& call) {
+Results plain_results(const TestCall& call) {
   const auto round = [&](float value) { return float(rounded(value, call.dtype)); };
   return Reference<float, decltype(round)>(call, round).run();
 }

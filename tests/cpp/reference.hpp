@@ -10,9 +10,9 @@ struct Results {
 };
 
 /// In float64.
-Results exact_results(const Call& call);
+Results exact_results(const TestCall& call);
 
 /// As plain operations give them: float32 scores and sums, with every other tensor rounded to the call's dtype.
-Results plain_results(const Call& call);
+Results plain_results(const TestCall& call);
 
 }  // namespace anyattn::test

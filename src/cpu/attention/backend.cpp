@@ -1,9 +1,9 @@
 #include "cpu/attention/backend.hpp"
 
 #include "core/error.hpp"
-#include "cpu/attention/low_entries.hpp"
 #include "cpu/attention/passes.hpp"
 #include "cpu/attention/targets.hpp"
+#include "cpu/attention/underflow.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -29,7 +29,7 @@ int64_t uses_of_a_token(const Problem& problem) {
 
 std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
   const InstructionSet& set = instruction_set();
-  if (set.bytes == nullptr)
+  if (!set.has_byte_products)
     return concat("its 8-bit kernels need VNNI or Arm's DotProd, which instruction set ", set.name, " lacks here");
   if (problem.head_size < 1 || problem.head_size > kMaxByteChannels) {
     return concat("its 8-bit kernels take head sizes from 1 to ", kMaxByteChannels, ", not ", problem.head_size);
@@ -41,7 +41,7 @@ std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
 template <class Tensors>
 size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Context& context, Workspace workspace,
                       bool measure_only) {
-  Tiling tiling{problem, instruction_set(), context.executor.threads()};
+  CpuTiling tiling{problem, kernels_of(instruction_set()), context.executor.threads()};
   if (problem.visibility.packing) return run_packed(tiling, tensors, context.executor, workspace, measure_only);
   tiling.low_entries_hide = find_where_low_entries_hide(tiling, context.executor, workspace, measure_only);
   return run_pass(tiling, tensors, context.executor, workspace, measure_only);
@@ -68,9 +68,10 @@ class CpuBackend final : public Backend {
 
   std::optional<std::string> drawback(const Problem& problem, int /*architecture*/) const override {
     const InstructionSet& set = instruction_set();
-    if (problem.dtype() == DType::bfloat16 && set.has_tiles)
+    if (problem.dtype() == DType::bfloat16 && set.isa == Isa::amx)
       return "its 8-bit products do not use the tiles that its bf16 ones do";
-    const BreakEven least = set.kernels(problem.dtype()).values_per_word > 1 ? kAgainstPairs : kAgainstFloats;
+    const BreakEven least =
+        kernels_of(set).kernels(problem.dtype()).values_per_word > 1 ? kAgainstPairs : kAgainstFloats;
     if (problem.head_size < least.head_size) {
       return concat("8-bit scores are faster only from head size ", least.head_size, ", and this one is ",
                     problem.head_size);
@@ -84,9 +85,10 @@ class CpuBackend final : public Backend {
 
   std::string describe(const Problem& problem, int /*architecture*/) const override {
     const InstructionSet& set = instruction_set();
-    const Kernels& kernels = set.kernels(problem.dtype());
-    const std::string scores =
-        problem.precision == Precision::exact ? "" : concat("8-bit products by ", set.bytes->name, ", and otherwise ");
+    const Kernels& kernels = kernels_of(set).kernels(problem.dtype());
+    const std::string scores = problem.precision == Precision::exact
+                                   ? ""
+                                   : concat("8-bit products by ", kernels_of(set).bytes->name, ", and otherwise ");
     return concat("cpu: instruction set ", set.name, ", ", scores, kernels.arithmetic, "\ntiles of up to ",
                   kernels.query_tile, " queries by ", kernels.key_tile, " keys");
   }

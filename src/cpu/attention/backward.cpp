@@ -24,9 +24,9 @@ constexpr OperandForm kFiniteLeftOverTokens{.sum_over_tokens = true, .transposed
 constexpr OperandForm kFiniteRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = true};
 
 /// The float32 sums of one tile's gradients: dQ^T for queries, and dK followed by dV for keys.
-Shape query_sums(const Tiling& tiling) { return Tiling::dense(tiling.head_size, tiling.tile_queries); }
-Shape key_sums(const Tiling& tiling) { return Tiling::dense(tiling.tile_keys, tiling.head_size); }
-Shape value_sums(const Tiling& tiling) { return Tiling::dense(tiling.tile_keys, tiling.value_size); }
+Shape query_sums(const CpuTiling& tiling) { return CpuTiling::dense(tiling.head_size, tiling.tile_queries); }
+Shape key_sums(const CpuTiling& tiling) { return CpuTiling::dense(tiling.tile_keys, tiling.head_size); }
+Shape value_sums(const CpuTiling& tiling) { return CpuTiling::dense(tiling.tile_keys, tiling.value_size); }
 
 struct PackedQueries {
   Matrix query_over_tokens;
@@ -35,7 +35,7 @@ struct PackedQueries {
 };
 
 struct Scratch {
-  Scratch(const Tiling& tiling, int slots, Workspace& workspace) {
+  Scratch(const CpuTiling& tiling, int slots, Workspace& workspace) {
     const int keys = tiling.tile_keys;
     const int lanes = tiling.tile_queries;
     const auto take = [&](OperandForm form, int tokens, int channels) {
@@ -61,20 +61,20 @@ struct Scratch {
   Matrix scores{}, gradients{}, dropout{}, spare{};
   float* slopes = nullptr;
   float* grad_query = nullptr;
-  std::array<PackedQueries, Tiling::kMaxSlots> queries{};
+  std::array<PackedQueries, CpuTiling::kMaxSlots> queries{};
 };
 
-/// The sums of one side that several items add to, by unit, tile and copy.
+/// The sums of one side that several items add to, by KV group, tile and copy.
 struct SharedSums {
-  SharedSums(int64_t units, int64_t tiles, int64_t copies, int64_t words, Workspace& workspace)
-      : count(copies > 0 ? units * tiles : 0),
+  SharedSums(int64_t kv_groups, int64_t tiles, int64_t copies, int64_t words, Workspace& workspace)
+      : count(copies > 0 ? kv_groups * tiles : 0),
         tiles(tiles),
         copies(copies),
         words(words),
         data(workspace.take<float>(count * copies * words)) {}
 
-  float* at(int64_t unit, int64_t tile, int64_t copy) const {
-    return data + ((unit * tiles + tile) * copies + copy) * words;
+  float* at(int64_t kv_group, int64_t tile, int64_t copy) const {
+    return data + ((kv_group * tiles + tile) * copies + copy) * words;
   }
   void clear(int64_t index) const { std::fill_n(data + index * copies * words, copies * words, 0.0F); }
   /// Adds a tile's copies into the first.
@@ -92,7 +92,7 @@ struct SharedSums {
 
 class Backward {
  public:
-  Backward(const Tiling& tiling, const BackwardTensors& tensors, const BackwardSplit& split, int slots,
+  Backward(const CpuTiling& tiling, const BackwardTensors& tensors, const BackwardSplit& split, int slots,
            Workspace& workspace)
       : tiling_(tiling),
         problem_(tiling.problem),
@@ -100,11 +100,11 @@ class Backward {
         tensors_(tensors),
         split_(split),
         slots_(slots),
-        workers_(std::min<int64_t>(split.units * split.items, tiling.threads)),
+        workers_(std::min<int64_t>(split.kv_groups * split.items, tiling.threads)),
         scratch_(tiling, slots, workers_, workspace),
-        queries_(split.units, tiling.query_tiles, split.queries().copies, query_sums(tiling).words(), workspace),
-        keys_(split.units, tiling.key_tiles, split.keys().copies, key_sums(tiling).words() + value_sums(tiling).words(),
-              workspace),
+        queries_(split.kv_groups, tiling.query_tiles, split.queries().copies, query_sums(tiling).words(), workspace),
+        keys_(split.kv_groups, tiling.key_tiles, split.keys().copies,
+              key_sums(tiling).words() + value_sums(tiling).words(), workspace),
         own_key_tiles_(open_key_tiles()),
         own_keys_(workspace.take<float>(workers_ * own_key_tiles_ * keys_.words)) {}
 
@@ -114,7 +114,8 @@ class Backward {
       return index < queries_.count ? queries_.clear(index) : keys_.clear(index - queries_.count);
     });
     for (int64_t round = 0; round < split_.rounds; ++round) {
-      executor.for_each(split_.units * split_.items, [&](int64_t item, int worker) { run_item(item, round, worker); });
+      executor.for_each(split_.kv_groups * split_.items,
+                        [&](int64_t item, int worker) { run_item(item, round, worker); });
     }
     executor.for_each(shared_tiles, [&](int64_t index, int) { store_shared(index); });
   }
@@ -124,20 +125,20 @@ class Backward {
   struct Steps {
     const Backward& pass;
     const Scratch& scratch;
-    int64_t unit;  // counted from the split's first
+    int64_t kv_group;  // counted from the split's first
     int64_t query_copy, key_copy;
     float* own_keys;
-    const Tiling& tiling = pass.tiling_;
+    const CpuTiling& tiling = pass.tiling_;
     const Kernels& kernels = pass.kernels_;
     Product of_scores = Product::of_scores(tiling);
     Product of_gradients = Product::of_gradients(tiling);
 
     float* query_sums_of(int slot, const Tile& queries) const {
-      if (pass.queries_.copies > 0) return pass.queries_.at(unit, queries.index, query_copy);
+      if (pass.queries_.copies > 0) return pass.queries_.at(kv_group, queries.index, query_copy);
       return scratch.grad_query + slot * pass.queries_.words;
     }
     float* key_sums_of(int64_t tile) const {
-      if (pass.keys_.copies > 0) return pass.keys_.at(unit, tile, key_copy);
+      if (pass.keys_.copies > 0) return pass.keys_.at(kv_group, tile, key_copy);
       return own_keys + tile / pass.split_.keys().parts % pass.own_key_tiles_ * pass.keys_.words;
     }
 
@@ -153,7 +154,7 @@ class Backward {
       if (pass.keys_.copies == 0) std::fill_n(key_sums_of(keys.index), pass.keys_.words, 0.0F);
     }
     void close(const Tile& keys) const {
-      if (pass.keys_.copies == 0) pass.store_keys(unit, keys.index, key_sums_of(keys.index));
+      if (pass.keys_.copies == 0) pass.store_keys(kv_group, keys.index, key_sums_of(keys.index));
     }
 
     void pack(const Tile& keys) const {
@@ -175,7 +176,7 @@ class Backward {
       Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, scratch.slopes, scratch.dropout);
       of_gradients.multiply(scratch.gradients, scratch.value_over_channels, packed.rows.gradient, rows, lanes,
                             lookahead);
-      packed.rows.meet(tiling, pass.tensors_, queries, scores, scratch.gradients);
+      packed.rows.finish_terms(tiling, pass.tensors_, queries, scores, scratch.gradients);
       const Matrix as_right =
           kernels.softmax_gradient(scores, scratch.gradients, packed.rows.terms, scratch.slopes, scratch.spare);
       float* sums = key_sums_of(keys.index);
@@ -187,7 +188,7 @@ class Backward {
     }
 
     void end(int slot, const Tile& queries) const {
-      if (pass.queries_.copies == 0) pass.store_queries(unit, queries.index, query_sums_of(slot, queries));
+      if (pass.queries_.copies == 0) pass.store_queries(kv_group, queries.index, query_sums_of(slot, queries));
     }
   };
 
@@ -208,7 +209,7 @@ class Backward {
     const Steps steps{*this,           scratch,       item / split_.items,
                       query_part.copy, key_part.copy, own_keys_ + worker * own_key_tiles_ * keys_.words};
 
-    sweep(tiling_, split_.first_unit + steps.unit, queries, keys, slots_, steps);
+    sweep(tiling_, split_.first_kv_group + steps.kv_group, queries, keys, slots_, steps);
   }
 
   void pack_queries(const Tile& queries, const PackedQueries& packed) const {
@@ -235,14 +236,14 @@ class Backward {
     }
   }
 
-  void store_queries(int64_t unit, int64_t tile, float* sums) const {
-    const Tile queries = tiling_.query_tile(split_.first_unit + unit, tile);
+  void store_queries(int64_t kv_group, int64_t tile, float* sums) const {
+    const Tile queries = tiling_.query_tile(split_.first_kv_group + kv_group, tile);
     add_centre(queries, grad_query(sums));
     kernels_.store(grad_query(sums), true, problem_.scale, block_of(tensors_.grad_query, queries));
   }
 
-  void store_keys(int64_t unit, int64_t tile, float* sums) const {
-    const Tile keys = tiling_.key_tile(split_.first_unit + unit, tile);
+  void store_keys(int64_t kv_group, int64_t tile, float* sums) const {
+    const Tile keys = tiling_.key_tile(split_.first_kv_group + kv_group, tile);
     kernels_.store(grad_key(sums), false, problem_.scale, block_of(tensors_.grad_key, keys));
     kernels_.store(grad_value(sums), false, 1, block_of(tensors_.grad_value, keys));
   }
@@ -255,7 +256,7 @@ class Backward {
     store_keys(index / keys_.tiles, index % keys_.tiles, keys_.total(index));
   }
 
-  const Tiling& tiling_;
+  const CpuTiling& tiling_;
   const Problem& problem_;
   const Kernels& kernels_;
   const BackwardTensors& tensors_;
@@ -270,7 +271,7 @@ class Backward {
 
 }  // namespace
 
-size_t run_pass(Tiling tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
+size_t run_pass(CpuTiling tiling, const BackwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
   const Problem& problem = tiling.problem;
   const auto centres = [&](const Tensor& tensor, Averaged averaged) {

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "cpu/attention/low_entries.hpp"
+#include "cpu/attention/underflow.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -22,7 +22,7 @@ bool shows(const Tensor& mask, int64_t batch, int64_t head, int64_t query, int64
 }
 
 /// Whether one of a few queries, spread evenly over those that the band allows, sees the key.
-bool is_seen(const Tiling& tiling, const Tile& key) {
+bool is_seen(const CpuTiling& tiling, const Tile& key) {
   const Region& region = tiling.region;
   const int64_t first = std::max(region.first_query, key.first - tiling.band.right);
   const int64_t last = std::min(region.first_query + region.queries - 1, key.first + tiling.band.left);
@@ -43,13 +43,13 @@ bool is_seen(const Tiling& tiling, const Tile& key) {
 
 /// Takes the first visible token of each stretch. Elements that are not finite are left out, so that they spoil only
 /// the rows that see them.
-void find_centre(const Tiling& tiling, const Tensor& tensor, Averaged averaged, int64_t unit, float* centre) {
+void find_centre(const CpuTiling& tiling, const Tensor& tensor, Averaged averaged, int64_t kv_group, float* centre) {
   const FloatMode mode;
   const Region& region = tiling.region;
   const int64_t end = std::min(region.first_key + region.keys, region.first_query + region.queries + tiling.band.right);
   const int64_t stretch = averaged == Averaged::all ? 1 : ceil_div(end - region.first_key, kSamples);
   const int64_t channels = round_up(tensor.shape[3], kPadding);
-  Tile token = tiling.key_tile(unit, 0);
+  Tile token = tiling.key_tile(kv_group, 0);
   token.count = 1;
   std::array<double, kMaxHeadSize> total_weights{};
   std::array<double, kMaxHeadSize> totals{};
@@ -76,12 +76,12 @@ void find_centre(const Tiling& tiling, const Tensor& tensor, Averaged averaged, 
 
 }  // namespace
 
-Matrix find_centres(const Tiling& tiling, const Tensor& tensor, Averaged averaged, const Executor& executor,
+Matrix find_centres(const CpuTiling& tiling, const Tensor& tensor, Averaged averaged, const Executor& executor,
                     Workspace& workspace, bool measure_only) {
-  const Matrix centres = Shape{tiling.units, round_up(tensor.shape[3], kPadding)}.take(workspace);
+  const Matrix centres = Shape{tiling.kv_groups, round_up(tensor.shape[3], kPadding)}.take(workspace);
   if (measure_only) return centres;
-  executor.for_each(tiling.units, [&](int64_t unit, int) {
-    find_centre(tiling, tensor, averaged, unit, centres.data + unit * centres.stride);
+  executor.for_each(tiling.kv_groups, [&](int64_t kv_group, int) {
+    find_centre(tiling, tensor, averaged, kv_group, centres.data + kv_group * centres.stride);
   });
   return centres;
 }

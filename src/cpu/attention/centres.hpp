@@ -15,7 +15,7 @@ enum class Averaged { sample, all };
 
 /// Of the keys or the values. They live in the workspace, and depend on neither the tiles nor the threads, so a forward
 /// and its backward find the same.
-Matrix find_centres(const Tiling& tiling, const Tensor& tensor, Averaged averaged, const Executor& executor,
+Matrix find_centres(const CpuTiling& tiling, const Tensor& tensor, Averaged averaged, const Executor& executor,
                     Workspace& workspace, bool measure_only);
 
 }  // namespace anyattn::cpu

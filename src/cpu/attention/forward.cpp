@@ -1,5 +1,5 @@
 // The forward pass. For each pair of tiles, with a column for each query:
-//   scores = K Q^T      weights = softmax_step(scores)      output^T += V^T weights
+//   scores = K Q^T      weights = online_softmax(scores)      output^T += V^T weights
 #include <array>
 #include <cmath>
 #include <limits>
@@ -14,19 +14,21 @@ namespace anyattn::cpu {
 namespace {
 
 /// A SoftmaxState is stored as its output's rows, then the shift, the maximum and the sum.
-int64_t state_words(const Tiling& tiling) { return (round_up(tiling.value_size, kPadding) + 3) * tiling.tile_queries; }
+int64_t state_words(const CpuTiling& tiling) {
+  return (round_up(tiling.value_size, kPadding) + 3) * tiling.tile_queries;
+}
 
-SoftmaxState state_at(const Tiling& tiling, float* states, int64_t index) {
+SoftmaxState state_at(const CpuTiling& tiling, float* states, int64_t index) {
   const int64_t lanes = tiling.tile_queries;
   float* start = states + index * state_words(tiling);
   float* end = start + state_words(tiling);
   return {end - 2 * lanes, end - lanes, {start, lanes}, tiling.value_size};
 }
 
-float* shifts_of(const Tiling& tiling, const SoftmaxState& state) { return state.maximum - tiling.tile_queries; }
+float* shifts_of(const CpuTiling& tiling, const SoftmaxState& state) { return state.maximum - tiling.tile_queries; }
 
 struct Scratch {
-  Scratch(const Tiling& tiling, int slots, Workspace& workspace)
+  Scratch(const CpuTiling& tiling, int slots, Workspace& workspace)
       : keys(Product::of_scores(tiling).key_shape().take(workspace)),
         values(tiling.operand(kLeftOverTokens, tiling.tile_keys, tiling.value_size).take(workspace)),
         scores(tiling.scores().take(workspace)),
@@ -37,22 +39,22 @@ struct Scratch {
 
   Matrix keys, values, scores, dropout;
   float* states;
-  std::array<Matrix, Tiling::kMaxSlots> queries{};
+  std::array<Matrix, CpuTiling::kMaxSlots> queries{};
 };
 
 class Forward {
  public:
-  Forward(const Tiling& tiling, const ForwardTensors& tensors, Workspace& workspace)
+  Forward(const CpuTiling& tiling, const ForwardTensors& tensors, Workspace& workspace)
       : tiling_(tiling),
         problem_(tiling.problem),
         kernels_(tiling.kernels),
         tensors_(tensors),
         schedule_(schedule_forward(tiling)),
-        items_(tiling.units * schedule_.chunks * schedule_.key_parts),
+        items_(tiling.kv_groups * schedule_.chunks * schedule_.kv_splits),
         scratch_(tiling, schedule_.slots, std::min<int64_t>(items_, tiling.threads), workspace) {
-    if (schedule_.key_parts > 1) {
+    if (schedule_.kv_splits > 1) {
       partial_states_ =
-          workspace.take<float>(tiling.units * tiling.query_tiles * schedule_.key_parts * state_words(tiling));
+          workspace.take<float>(tiling.kv_groups * tiling.query_tiles * schedule_.kv_splits * state_words(tiling));
     }
   }
 
@@ -60,7 +62,7 @@ class Forward {
     // Last chunk first: under a causal band it has the most work.
     executor.for_each(items_, [&](int64_t item, int worker) { run_item(items_ - 1 - item, scratch_.of(worker)); });
     if (partial_states_ == nullptr) return;
-    executor.for_each(tiling_.units * tiling_.query_tiles, [&](int64_t tile, int) { merge_parts(tile); });
+    executor.for_each(tiling_.kv_groups * tiling_.query_tiles, [&](int64_t tile, int) { combine_splits(tile); });
   }
 
  private:
@@ -68,14 +70,14 @@ class Forward {
   struct Steps {
     const Forward& pass;
     const Scratch& scratch;
-    int64_t unit, part;
-    const Tiling& tiling = pass.tiling_;
+    int64_t kv_group, split;
+    const CpuTiling& tiling = pass.tiling_;
     const Kernels& kernels = pass.kernels_;
     Product product = Product::of_scores(tiling);
 
     SoftmaxState state_of(int slot, const Tile& queries) const {
       if (pass.partial_states_ == nullptr) return state_at(tiling, scratch.states, slot);
-      return pass.partial_state(unit * tiling.query_tiles + queries.index, part);
+      return pass.partial_state(kv_group * tiling.query_tiles + queries.index, split);
     }
 
     auto query_inputs() const { return std::array{&tiling.problem.query}; }
@@ -100,8 +102,8 @@ class Forward {
       const SoftmaxState state = state_of(slot, queries);
       const int lanes = tiling.lanes(queries);
       product.multiply(scratch.scores, scratch.keys, scratch.queries[slot], visibility.keys, lanes, lookahead);
-      kernels.softmax_step(make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout),
-                           state);
+      kernels.online_softmax(make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout),
+                             state);
       kernels.multiply(state.output, scratch.values, scratch.scores, tiling.value_size, lanes, visibility.keys, true,
                        lookahead);
     }
@@ -113,25 +115,25 @@ class Forward {
 
   void run_item(int64_t item, const Scratch& scratch) const {
     const KernelScope scope(kernels_);
-    const int64_t part = item % schedule_.key_parts;
-    const int64_t chunk = item / schedule_.key_parts % schedule_.chunks;
-    const int64_t unit = item / schedule_.key_parts / schedule_.chunks;
+    const int64_t split = item % schedule_.kv_splits;
+    const int64_t chunk = item / schedule_.kv_splits % schedule_.chunks;
+    const int64_t kv_group = item / schedule_.kv_splits / schedule_.chunks;
     const int64_t first = chunk * tiling_.query_tiles / schedule_.chunks;
     const TileRange queries{first, 1, (chunk + 1) * tiling_.query_tiles / schedule_.chunks - first};
-    sweep(tiling_, unit, queries, TileRange::part(part, schedule_.key_parts, tiling_.key_tiles), schedule_.slots,
-          Steps{*this, scratch, unit, part});
+    sweep(tiling_, kv_group, queries, TileRange::part(split, schedule_.kv_splits, tiling_.key_tiles), schedule_.slots,
+          Steps{*this, scratch, kv_group, split});
   }
 
-  SoftmaxState partial_state(int64_t tile, int64_t part) const {
-    return state_at(tiling_, partial_states_, tile * schedule_.key_parts + part);
+  SoftmaxState partial_state(int64_t tile, int64_t split) const {
+    return state_at(tiling_, partial_states_, tile * schedule_.kv_splits + split);
   }
 
-  void merge_parts(int64_t tile) const {
+  void combine_splits(int64_t tile) const {
     const FloatMode mode;
     const Tile queries = tiling_.query_tile(tile / tiling_.query_tiles, tile % tiling_.query_tiles);
     const SoftmaxState total = partial_state(tile, 0);
-    for (int64_t part = 1; part < schedule_.key_parts; ++part) {
-      const SoftmaxState other = partial_state(tile, part);
+    for (int64_t split = 1; split < schedule_.kv_splits; ++split) {
+      const SoftmaxState other = partial_state(tile, split);
       for (int lane = 0; lane < queries.count; ++lane) {
         const float maximum = std::max(total.maximum[lane], other.maximum[lane]);
         const float kept = std::exp(total.maximum[lane] - maximum);
@@ -164,19 +166,19 @@ class Forward {
     }
   }
 
-  const Tiling& tiling_;
+  const CpuTiling& tiling_;
   const Problem& problem_;
   const Kernels& kernels_;
   const ForwardTensors& tensors_;
   ForwardSchedule schedule_;
   int64_t items_;
   PerThread<Scratch> scratch_;
-  float* partial_states_ = nullptr;  // one for each query tile and key part, if the keys are split
+  float* partial_states_ = nullptr;  // one for each query tile and KV split, if the keys are split
 };
 
 }  // namespace
 
-size_t run_pass(Tiling tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
+size_t run_pass(CpuTiling tiling, const ForwardTensors& tensors, const Executor& executor, Workspace workspace,
                 bool measure_only) {
   if (Product::of_scores(tiling).in_8_bits()) {
     tiling.key_centres = find_centres(tiling, tiling.problem.key, Averaged::sample, executor, workspace, measure_only);

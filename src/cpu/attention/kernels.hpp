@@ -50,16 +50,16 @@ constexpr OperandForm kRightOverTokens{.sum_over_tokens = true, .transposed = fa
 struct Scores {
   Matrix values;
   int keys;
-  int lanes;       // queries, rounded up to Kernels::lane_step
-  float scale;     // the factor that `values` still lack
-  Matrix dropout;  // each weight's factor, in rows that need not be aligned; null without dropout
-  bool weighed;    // whether `values` already hold the probabilities
+  int lanes;        // queries, rounded up to Kernels::lane_step
+  float scale;      // the factor that `values` still lack
+  Matrix dropout;   // each weight's factor, in rows that need not be aligned; null without dropout
+  bool normalised;  // whether `values` already hold the probabilities
 };
 
 /// Dropout is drawn in aligned squares of this many queries and keys.
 constexpr int kDrawSide = 16;
 
-/// A tile's share of what core/dropout.hpp defines.
+/// A tile's share of what attention/dropout.hpp defines.
 struct Draws {
   uint64_t seed, matrix;
   uint32_t first_query, first_key;  // multiples of kDrawSide
@@ -80,7 +80,7 @@ struct RowTerms {
   float* lse;
   float* correction;
   float* delta;  // see rows.hpp; less the gradient of the lse
-  float* mean;   // where scores are `weighed`, a further part of delta
+  float* mean;   // where scores are `normalised`, a further part of delta
 };
 
 /// Rows of the caller's tensors that will be packed or stored next. A product fetches them into the cache as it runs,
@@ -130,7 +130,7 @@ struct Kernels {
 
   /// Adds a tile of scores, whose scale must be positive, to the state's maximum and sum, and rescales its output.
   /// Overwrites the scores with their weights after dropout, as a right operand.
-  void (*softmax_step)(const Scores& scores, const SoftmaxState& state);
+  void (*online_softmax)(const Scores& scores, const SoftmaxState& state);
   /// Overwrites the scores with probabilities. Gives each query's total of them, and the mean of its `gradients`
   /// under them, whose rounding error becomes its delta.
   void (*average_gradients)(Scores& scores, Matrix gradients, const RowTerms& terms, float* totals);

@@ -15,7 +15,7 @@ namespace {
 constexpr int kSlots = 4;
 
 struct Scratch {
-  Scratch(const Tiling& tiling, int slots, Workspace& workspace)
+  Scratch(const CpuTiling& tiling, int slots, Workspace& workspace)
       : keys(Product::of_scores(tiling).key_shape().take(workspace)),
         values(Product::of_gradients(tiling).key_shape().take(workspace)),
         scores(tiling.scores().take(workspace)),
@@ -62,7 +62,7 @@ void sum_over_keys(const Problem& problem, const BackwardTensors& tensors, doubl
 
 /// What `sweep` does with the tiles of one item.
 struct Steps {
-  const Tiling& tiling;
+  const CpuTiling& tiling;
   const BackwardTensors& tensors;
   const Scratch& scratch;
   const Tensor& result;
@@ -89,7 +89,7 @@ struct Steps {
     Scores scores = make_scores(tiling, scratch.scores, queries, keys, visibility, nullptr, scratch.dropout);
     of_gradients.multiply(scratch.gradients, scratch.values, scratch.rows[slot].gradient, visibility.keys, lanes,
                           lookahead);
-    scratch.rows[slot].meet(tiling, tensors, queries, scores, scratch.gradients);
+    scratch.rows[slot].finish_terms(tiling, tensors, queries, scores, scratch.gradients);
     kernels.mask_gradient(scores, scratch.gradients, scratch.rows[slot].terms);
     add_transposed(scratch.gradients, mask_block(result, queries, keys.first, visibility.keys));
   }
@@ -98,7 +98,7 @@ struct Steps {
 /// Each matrix of the result is cut into query_parts x key_parts items. Where these are too few for the threads, the
 /// result is small, and the heads that it sums over are dealt among copies of it.
 struct Split {
-  Split(const Tiling& tiling, const Extents& shape)
+  Split(const CpuTiling& tiling, const Extents& shape)
       : summed_batches(shape[0] == 1 ? tiling.problem.batch : 1),
         summed_heads(shape[1] == 1 ? tiling.problem.heads : 1) {
     constexpr int64_t kItemsPerThread = 4;
@@ -116,7 +116,7 @@ struct Split {
 };
 
 void run_item(const Steps& steps, const Split& split, int64_t item, int64_t copy) {
-  const Tiling& tiling = steps.tiling;
+  const CpuTiling& tiling = steps.tiling;
   const KernelScope scope(tiling.kernels);
   const TileRange keys = TileRange::part(item % split.key_parts, split.key_parts, tiling.key_tiles);
   item /= split.key_parts;
@@ -133,7 +133,7 @@ void run_item(const Steps& steps, const Split& split, int64_t item, int64_t copy
 
 }  // namespace
 
-size_t run_mask_gradient(const Tiling& tiling, const BackwardTensors& tensors, const Executor& executor,
+size_t run_mask_gradient(const CpuTiling& tiling, const BackwardTensors& tensors, const Executor& executor,
                          Workspace workspace, bool measure_only) {
   if (tensors.grad_mask.empty()) return 0;
   const Extents& shape = tensors.grad_mask.shape;

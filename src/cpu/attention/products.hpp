@@ -11,11 +11,11 @@ namespace anyattn::cpu {
 
 class Product {
  public:
-  static Product of_scores(const Tiling& tiling) {
+  static Product of_scores(const CpuTiling& tiling) {
     return {tiling, tiling.problem.key, tiling.key_centres, tiling.problem.precision != Precision::exact};
   }
   /// Those of the probabilities. Dropout would scale each one's shift differently.
-  static Product of_gradients(const Tiling& tiling) {
+  static Product of_gradients(const CpuTiling& tiling) {
     const bool fits = tiling.problem.dropout == 0 && tiling.value_size > 0 && tiling.value_size <= kMaxByteChannels;
     return {tiling, tiling.problem.value, tiling.value_centres, fits && of_scores(tiling).in_8_bits()};
   }
@@ -48,16 +48,16 @@ class Product {
   }
 
  private:
-  Product(const Tiling& tiling, const Tensor& keys, Matrix centres, bool in_8_bits)
-      : tiling_(tiling), keys_(keys), centres_(centres), bytes_(in_8_bits ? tiling.set.bytes : nullptr) {}
+  Product(const CpuTiling& tiling, const Tensor& keys, Matrix centres, bool in_8_bits)
+      : tiling_(tiling), keys_(keys), centres_(centres), bytes_(in_8_bits ? tiling.target.bytes : nullptr) {}
 
   int depth() const { return int(keys_.shape[3]); }
   Shape shape(OperandForm exact_form, int tokens) const {
     if (!in_8_bits()) return tiling_.operand(exact_form, tokens, depth());
-    return Tiling::staggered(ceil_div(depth(), kBytesPerWord) + kRowsAfterBytes, tokens);
+    return CpuTiling::staggered(ceil_div(depth(), kBytesPerWord) + kRowsAfterBytes, tokens);
   }
 
-  const Tiling& tiling_;
+  const CpuTiling& tiling_;
   const Tensor& keys_;  // or the values
   Matrix centres_;
   const ByteKernels* bytes_;

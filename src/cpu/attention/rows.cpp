@@ -16,7 +16,7 @@ float correction_for(float residual) { return std::abs(residual) < 1e-4F ? 1 - r
 
 }  // namespace
 
-Rows::Rows(const Tiling& tiling, Matrix spare, Workspace& workspace)
+Rows::Rows(const CpuTiling& tiling, Matrix spare, Workspace& workspace)
     : query(Product::of_scores(tiling).query_shape().take(workspace)),
       gradient(Product::of_gradients(tiling).query_shape().take(workspace)),
       spare_(spare) {
@@ -26,7 +26,7 @@ Rows::Rows(const Tiling& tiling, Matrix spare, Workspace& workspace)
   one_key_tile_ = workspace.take<bool>(1);
 }
 
-void Rows::begin(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
+void Rows::begin(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
   const Product scores = Product::of_scores(tiling);
   scores.pack_queries(tiling.problem.query, queries, query, shifts_);
   Product::of_gradients(tiling).pack_queries(tensors.grad_output, queries, gradient, nullptr);
@@ -48,8 +48,8 @@ void Rows::begin(const Tiling& tiling, const BackwardTensors& tensors, const Til
   if (!*one_key_tile_) delta_from_output(tiling, tensors, queries);
 }
 
-void Rows::meet(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Scores& scores,
-                Matrix gradients) const {
+void Rows::finish_terms(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries, Scores& scores,
+                        Matrix gradients) const {
   if (!*one_key_tile_) return;
   tiling.kernels.average_gradients(scores, gradients, terms, totals_);
   // The probabilities fall short of 1 if the lse and the output were merged with those of other keys.
@@ -63,12 +63,12 @@ void Rows::meet(const Tiling& tiling, const BackwardTensors& tensors, const Tile
   delta_from_output(tiling, tensors, queries);
 }
 
-void Rows::delta_from_output(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
+void Rows::delta_from_output(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
   Product::of_gradients(tiling).dots(terms.delta, tensors.output, queries, gradient, spare_);
   finish_delta(tiling, tensors, queries);
 }
 
-void Rows::finish_delta(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
+void Rows::finish_delta(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
   if (tensors.grad_lse != nullptr) {
     const float* grad_lse = tensors.grad_lse + tiling.first_row(queries);
     for (int lane = 0; lane < queries.count; ++lane) terms.delta[lane] -= grad_lse[lane];

@@ -15,27 +15,27 @@ class Rows {
  public:
   Rows() = default;
   /// `spare` has `spare_shape`, and may be shared.
-  Rows(const Tiling& tiling, Matrix spare, Workspace& workspace);
+  Rows(const CpuTiling& tiling, Matrix spare, Workspace& workspace);
 
-  static Shape spare_shape(const Tiling& tiling) {
+  static Shape spare_shape(const CpuTiling& tiling) {
     return tiling.operand(kRightOverChannels, tiling.tile_queries, tiling.value_size);
   }
   /// The tensors that are worth fetching ahead of a query tile, or null.
-  static std::array<const Tensor*, 3> inputs(const Tiling& tiling, const BackwardTensors& tensors) {
+  static std::array<const Tensor*, 3> inputs(const CpuTiling& tiling, const BackwardTensors& tensors) {
     return {tiling.key_tiles > 1 ? &tensors.output : nullptr, &tensors.grad_output, &tiling.problem.query};
   }
 
-  void begin(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const;
+  void begin(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries) const;
   /// Completes the terms for a tile of scores, whose probabilities have the `gradients`.
-  void meet(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries, Scores& scores,
-            Matrix gradients) const;
+  void finish_terms(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries, Scores& scores,
+                    Matrix gradients) const;
 
   Matrix query{}, gradient{};  // the operands of the two Products
   RowTerms terms{};
 
  private:
-  void delta_from_output(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const;
-  void finish_delta(const Tiling& tiling, const BackwardTensors& tensors, const Tile& queries) const;
+  void delta_from_output(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries) const;
+  void finish_delta(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries) const;
 
   Matrix spare_{};
   float* totals_ = nullptr;  // of each query's probabilities

@@ -23,50 +23,50 @@ int64_t parts_to_fill(int64_t items, int threads, int64_t limit) {
 
 /// How many query tiles share a packed key tile: enough `queries` to hide the packing, more for the faster products of
 /// pairs, and few enough to stay near a second-level cache. Each query keeps `channels` values.
-int slots_for(const Tiling& tiling, int queries, int channels) {
+int slots_for(const CpuTiling& tiling, int queries, int channels) {
   constexpr int kCacheWords = 1 << 18;
   constexpr int kFewestQueries = 128;
   if (tiling.key_tiles <= 1) return 1;
   queries = std::clamp(kCacheWords / std::max(channels, 1), kFewestQueries, queries);
   const int64_t tiles = ceil_div(queries * tiling.kernels.values_per_word, tiling.tile_queries);
-  return int(std::clamp<int64_t>(std::min(tiles, tiling.query_tiles), 1, Tiling::kMaxSlots));
+  return int(std::clamp<int64_t>(std::min(tiles, tiling.query_tiles), 1, CpuTiling::kMaxSlots));
 }
 
 }  // namespace
 
-ForwardSchedule schedule_forward(const Tiling& tiling) {
+ForwardSchedule schedule_forward(const CpuTiling& tiling) {
   const int threads = tiling.threads;
   // Several items for each thread even out masks, and threads that the system interrupts.
   constexpr int kItemsPerThread = 4;
   const int slots = slots_for(tiling, 768, tiling.head_size + tiling.value_size);
-  int64_t chunk = tiling.key_tiles > 1 ? slots : 4 * Tiling::kMaxSlots;
+  int64_t chunk = tiling.key_tiles > 1 ? slots : 4 * CpuTiling::kMaxSlots;
   if (threads > 1) {
-    chunk = std::clamp<int64_t>(tiling.units * tiling.query_tiles / kItemsPerThread / threads, 1, chunk);
+    chunk = std::clamp<int64_t>(tiling.kv_groups * tiling.query_tiles / kItemsPerThread / threads, 1, chunk);
   }
   const int64_t chunks = ceil_div(tiling.query_tiles, chunk);
-  const int64_t items = tiling.units * chunks;
+  const int64_t items = tiling.kv_groups * chunks;
   const bool few = items < int64_t{kItemsPerThread} * threads;
   return {slots, chunks, few ? parts_to_fill(items, threads, tiling.key_tiles / 2) : 1};
 }
 
-BackwardSchedule schedule_backward(const Tiling& tiling) {
+BackwardSchedule schedule_backward(const CpuTiling& tiling) {
   const int threads = tiling.threads;
   BackwardSchedule schedule{
-      slots_for(tiling, 256, 3 * tiling.head_size + 2 * tiling.value_size), {.units = tiling.units}, {}};
+      slots_for(tiling, 256, 3 * tiling.head_size + 2 * tiling.value_size), {.kv_groups = tiling.kv_groups}, {}};
   BackwardSplit rest;
-  rest.units = tiling.units % threads;
-  rest.first_unit = tiling.units - rest.units;
+  rest.kv_groups = tiling.kv_groups % threads;
+  rest.first_kv_group = tiling.kv_groups - rest.kv_groups;
   rest.by_queries = tiling.query_tiles >= tiling.key_tiles;
-  rest.items = parts_to_fill(rest.units, threads, std::max(tiling.query_tiles, tiling.key_tiles));
-  if (rest.items == 1 || occupancy(tiling.units, threads) > 0.95) return schedule;
+  rest.items = parts_to_fill(rest.kv_groups, threads, std::max(tiling.query_tiles, tiling.key_tiles));
+  if (rest.items == 1 || occupancy(tiling.kv_groups, threads) > 0.95) return schedule;
 
   const int64_t shorter_tiles = std::min(tiling.query_tiles, tiling.key_tiles);
   const int64_t tile_words = rest.by_queries ? tiling.tile_keys * (tiling.head_size + tiling.value_size)
                                              : tiling.tile_queries * tiling.head_size;
-  const int64_t copy_bytes = std::max<int64_t>(1, rest.units * shorter_tiles * tile_words * int64_t{sizeof(float)});
+  const int64_t copy_bytes = std::max<int64_t>(1, rest.kv_groups * shorter_tiles * tile_words * int64_t{sizeof(float)});
   const int64_t rounds = ceil_div(rest.items, std::max<int64_t>(1, kCopyBytes / copy_bytes));
   rest.rounds = std::max<int64_t>(1, std::min(rounds, shorter_tiles));
-  schedule.whole.units = rest.first_unit;
+  schedule.whole.kv_groups = rest.first_kv_group;
   schedule.rest = rest;
   return schedule;
 }

@@ -6,22 +6,22 @@
 
 namespace anyattn::cpu {
 
-/// An item is one chunk of query tiles against every key_parts-th key tile.
+/// An item is one chunk of query tiles against every kv_splits-th key tile.
 struct ForwardSchedule {
   int slots;          // see `sweep`
-  int64_t chunks;     // in each unit
-  int64_t key_parts;  // above 1 only where queries are too few to fill the threads
+  int64_t chunks;     // in each KV group
+  int64_t kv_splits;  // split-KV; above 1 only where queries are too few to fill the threads
 };
 
-ForwardSchedule schedule_forward(const Tiling& tiling);
+ForwardSchedule schedule_forward(const CpuTiling& tiling);
 
-/// Cuts each of some units into query_parts x key_parts blocks. A part is every n-th tile, which balances a causal
+/// Cuts each of some KV groups into query_parts x key_parts blocks. A part is every n-th tile, which balances a causal
 /// band. Every block adds to the gradients of both its queries and its keys, so the longer side gets one part for each
 /// item, and the items share the shorter side in two ways: they take its `rounds` parts in turn, and where they
 /// outnumber those parts they add to separate copies of its gradients.
 struct BackwardSplit {
-  int64_t first_unit = 0, units = 0;
-  int64_t items = 1;  // for each unit, in each round
+  int64_t first_kv_group = 0, kv_groups = 0;
+  int64_t items = 1;  // for each KV group, in each round
   int64_t rounds = 1;
   bool by_queries = true;  // whether the queries are the longer side
 
@@ -48,12 +48,12 @@ struct BackwardSplit {
   }
 };
 
-/// Units that a thread takes whole, then those left over, which are split so that no thread idles.
+/// KV groups that a thread takes whole, then those left over, which are split so that no thread idles.
 struct BackwardSchedule {
   int slots;
   BackwardSplit whole, rest;
 };
 
-BackwardSchedule schedule_backward(const Tiling& tiling);
+BackwardSchedule schedule_backward(const CpuTiling& tiling);
 
 }  // namespace anyattn::cpu

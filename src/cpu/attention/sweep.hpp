@@ -18,8 +18,8 @@ struct TileRange {
   int64_t operator[](int64_t position) const { return first + position * step; }
 };
 
-/// Meets each of a unit's `queries` with each of its `keys` that it sees. Up to `slots` query tiles are in progress at
-/// once, so that they share the packing of each key tile. `Steps` does the work:
+/// Meets each of a KV group's `queries` with each of its `keys` that it sees. Up to `slots` query tiles are in progress
+/// at once, so that they share the packing of each key tile. `Steps` does the work:
 ///   query_inputs()                                   the tensors that `begin` reads; some may be null
 ///   query_result()                                   the tensor that `end` writes, or null
 ///   begin(slot, queries)                             packs a query tile and clears its sums
@@ -28,13 +28,14 @@ struct TileRange {
 ///   end(slot, queries)                               stores a query tile's result
 ///   open(keys), close(keys)                          come before a key tile's first pair and after its last
 template <class Steps>
-void sweep(const Tiling& tiling, int64_t unit, TileRange queries, TileRange keys, int slots, const Steps& steps) {
+void sweep(const CpuTiling& tiling, int64_t kv_group, TileRange queries, TileRange keys, int slots,
+           const Steps& steps) {
   // With one key tile, as in cross-attention to a prompt, each query tile ends before the next begins. One slot, which
   // stays in the cache, then serves them all.
   const bool streaming = keys.count <= 1;
   const int64_t chunks = streaming ? 1 : std::max<int64_t>(1, ceil_div(queries.count, slots));
   const int64_t passes = std::max<int64_t>(keys.count, 1);
-  std::array<Tile, Tiling::kMaxSlots> tiles{};
+  std::array<Tile, CpuTiling::kMaxSlots> tiles{};
   Lookahead lookahead{};
   const auto expect = [&](const Tensor& tensor, const Tile& tile) {
     if (tensor.strides[3] != 1 || tensor.empty() || lookahead.count == Lookahead::kCapacity) return;
@@ -47,14 +48,14 @@ void sweep(const Tiling& tiling, int64_t unit, TileRange queries, TileRange keys
     const int64_t first = chunk * queries.count / chunks;
     const int64_t last = (chunk + 1) * queries.count / chunks - 1;
     for (int64_t pass = 0; pass < passes; ++pass) {
-      const Tile key_tile = pass < keys.count ? tiling.key_tile(unit, keys[pass]) : Tile{};
+      const Tile key_tile = pass < keys.count ? tiling.key_tile(kv_group, keys[pass]) : Tile{};
       if (key_tile.count > 0 && chunk == 0) steps.open(key_tile);
       bool packed = false;
       for (int64_t position = first; position <= last; ++position) {
         const int slot = streaming ? 0 : int(position - first);
         Tile& query_tile = tiles[slot];
         if (pass == 0) {
-          query_tile = tiling.query_tile(unit, queries[position]);
+          query_tile = tiling.query_tile(kv_group, queries[position]);
           steps.begin(slot, query_tile);
         }
         const TileVisibility visibility = find_visibility(tiling, query_tile, key_tile);
@@ -63,11 +64,11 @@ void sweep(const Tiling& tiling, int64_t unit, TileRange queries, TileRange keys
           packed = true;
           lookahead.count = 0;
           if (position == last && pass + 1 < keys.count) {
-            const Tile next = tiling.key_tile(unit, keys[pass + 1]);
+            const Tile next = tiling.key_tile(kv_group, keys[pass + 1]);
             expect(tiling.problem.value, next);
             expect(tiling.problem.key, next);
           } else if (position + 1 < queries.count && (pass == 0 || position == last)) {
-            const Tile next = tiling.query_tile(unit, queries[position + 1]);
+            const Tile next = tiling.query_tile(kv_group, queries[position + 1]);
             for (const Tensor* tensor : steps.query_inputs()) {
               if (tensor != nullptr) expect(*tensor, next);
             }

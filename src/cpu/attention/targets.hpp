@@ -1,23 +1,19 @@
-// Chooses the instruction set.
+// The kernels of each instruction set.
 #pragma once
 
-#include <string>
-
 #include "cpu/attention/kernels.hpp"
+#include "cpu/runtime/instruction_set.hpp"
 
 namespace anyattn::cpu {
 
-struct InstructionSet {
-  const char* name;
+struct TargetKernels {
   const Kernels* floats;
   const Kernels* bfloat16;
   const ByteKernels* bytes = nullptr;  // null without a product of bytes
-  bool has_tiles = false;              // for bf16
 
   const Kernels& kernels(DType dtype) const { return dtype == DType::bfloat16 ? *bfloat16 : *floats; }
 };
 
-/// The one that ANYATTN_CPU_TARGET names, else the best. Throws if this machine cannot run the one named.
-const InstructionSet& instruction_set();
+TargetKernels kernels_of(const InstructionSet& set);
 
 }  // namespace anyattn::cpu

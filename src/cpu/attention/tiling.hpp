@@ -15,8 +15,8 @@ namespace anyattn::cpu {
 struct Tile {
   int64_t batch, head, first;
   int count;
-  int64_t unit;   // counted from the region's first
-  int64_t index;  // among its unit's query tiles or key tiles
+  int64_t kv_group;  // counted from the region's first
+  int64_t index;     // among its KV group's query tiles or key tiles
 };
 
 inline Block block_of(const Tensor& tensor, const Tile& tile) {
@@ -30,7 +30,7 @@ inline Block block_of(const Tensor& tensor, const Tile& tile) {
 
 /// Null without centres.
 inline const float* centre_of(Matrix centres, const Tile& tile) {
-  return centres.data == nullptr ? nullptr : centres.data + tile.unit * centres.stride;
+  return centres.data == nullptr ? nullptr : centres.data + tile.kv_group * centres.stride;
 }
 
 /// Of a mask or its gradient.
@@ -48,31 +48,32 @@ struct Shape {
   Matrix take(Workspace& workspace) const { return {workspace.take<float>(words()), stride}; }
 };
 
-/// The units and tokens that one pass covers: all of them, or those of a packed sequence.
+/// The KV groups and tokens that one pass covers: all of them, or those of a packed sequence.
 struct Region {
-  int64_t first_unit, units;
+  int64_t first_kv_group, kv_groups;
   int64_t first_query, queries;
   int64_t first_key, keys;
 };
 
-/// The unit of work is a key head with the query heads that use it. Their query tiles are numbered as one sequence.
-struct Tiling {
+/// A KV group is one key head of one batch entry, with the query heads that share it (GQA). Their query tiles are
+/// numbered as one sequence.
+struct CpuTiling {
   static constexpr int kMaxSlots = 8;
 
   const Problem& problem;
-  const InstructionSet& set;
+  TargetKernels target;
   int threads;
   Region region{0, problem.batch* problem.kv_heads, 0, problem.queries, 0, problem.keys};
-  /// If not null, for each unit and query tile: whether its low mask entries hide their keys. See low_entries.hpp.
+  /// If not null, for each KV group and query tile: whether its low mask entries hide their keys. See underflow.hpp.
   const bool* low_entries_hide = nullptr;
-  /// If not null, a row for each unit, which zeros pad. See centres.hpp.
+  /// If not null, a row for each KV group, which zeros pad. See centres.hpp.
   Matrix key_centres{}, value_centres{};  // for quantising
   Matrix key_means{};                     // for dQ
 
-  const Kernels& kernels = set.kernels(problem.dtype());
+  const Kernels& kernels = target.kernels(problem.dtype());
   int head_size = int(problem.head_size);
   int value_size = int(problem.value_size);
-  int64_t units = region.units;
+  int64_t kv_groups = region.kv_groups;
   /// The band between positions in the tensors. The problem's own counts from the region's start.
   Band band{problem.visibility.band.left - (region.first_key - region.first_query),
             problem.visibility.band.right + (region.first_key - region.first_query)};
@@ -83,30 +84,30 @@ struct Tiling {
   int64_t query_tiles = tiles_per_head * problem.group();
   int64_t key_tiles = ceil_div(region.keys, tile_keys);
 
-  int64_t query_rows() const { return region.units * problem.group() * region.queries; }
+  int64_t query_rows() const { return region.kv_groups * problem.group() * region.queries; }
   static int fitted(int largest, int64_t tokens) {
     constexpr int kStep = 2 * kPadding;
     return int(std::clamp<int64_t>(round_up(tokens, kStep), kStep, largest));
   }
 
-  Tile query_tile(int64_t unit, int64_t index) const {
+  Tile query_tile(int64_t kv_group, int64_t index) const {
     const int64_t first = index % tiles_per_head * tile_queries;
-    const int64_t matrix = region.first_unit + unit;
+    const int64_t matrix = region.first_kv_group + kv_group;
     return {matrix / problem.kv_heads,
             matrix % problem.kv_heads * problem.group() + index / tiles_per_head,
             region.first_query + first,
             int(std::min<int64_t>(tile_queries, region.queries - first)),
-            unit,
+            kv_group,
             index};
   }
-  Tile key_tile(int64_t unit, int64_t index) const {
+  Tile key_tile(int64_t kv_group, int64_t index) const {
     const int64_t first = index * tile_keys;
-    const int64_t matrix = region.first_unit + unit;
+    const int64_t matrix = region.first_kv_group + kv_group;
     return {matrix / problem.kv_heads,
             matrix % problem.kv_heads,
             region.first_key + first,
             int(std::min<int64_t>(tile_keys, region.keys - first)),
-            unit,
+            kv_group,
             index};
   }
   /// Where the tile starts in `lse` and the arrays like it.
@@ -140,7 +141,8 @@ struct Tiling {
 template <class Scratch>
 class PerThread {
  public:
-  PerThread(const Tiling& tiling, int slots, int64_t threads, Workspace& workspace) : tiling_(tiling), slots_(slots) {
+  PerThread(const CpuTiling& tiling, int slots, int64_t threads, Workspace& workspace)
+      : tiling_(tiling), slots_(slots) {
     Workspace one;
     [[maybe_unused]] const Scratch measured(tiling, slots, one);
     bytes_ = int64_t(one.bytes());
@@ -153,7 +155,7 @@ class PerThread {
   }
 
  private:
-  const Tiling& tiling_;
+  const CpuTiling& tiling_;
   int slots_;
   int64_t bytes_ = 0;
   std::byte* memory_ = nullptr;

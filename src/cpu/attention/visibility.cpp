@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "attention/dropout.hpp"
-#include "cpu/attention/low_entries.hpp"
+#include "cpu/attention/underflow.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -65,7 +65,8 @@ void apply_band(const Band& band, const Scores& scores, const Tile& queries, con
   }
 }
 
-Matrix draw_dropout(const Tiling& tiling, const Scores& scores, const Tile& queries, const Tile& keys, Matrix factors) {
+Matrix draw_dropout(const CpuTiling& tiling, const Scores& scores, const Tile& queries, const Tile& keys,
+                    Matrix factors) {
   const Problem& problem = tiling.problem;
   const Dropout dropout = Dropout::with_probability(problem.dropout);
   const int lanes_before = int(queries.first % kDrawSide);
@@ -82,7 +83,7 @@ Matrix draw_dropout(const Tiling& tiling, const Scores& scores, const Tile& quer
 
 }  // namespace
 
-TileVisibility find_visibility(const Tiling& tiling, const Tile& queries, const Tile& keys) {
+TileVisibility find_visibility(const CpuTiling& tiling, const Tile& queries, const Tile& keys) {
   const Problem& problem = tiling.problem;
   const int64_t end = std::min(keys.first + keys.count, queries.first + queries.count + tiling.band.right);
   if (end <= std::max(keys.first, queries.first - tiling.band.left)) return {};
@@ -90,25 +91,25 @@ TileVisibility find_visibility(const Tiling& tiling, const Tile& queries, const 
   if (!problem.visibility.mask.present()) return {count, false};
   const Block mask = mask_block(problem.visibility.mask, queries, keys.first, count);
   if (mask.dtype == DType::boolean) return scan<uint8_t>(mask, [](uint8_t entry) { return entry; });
-  const bool low_hides =
-      tiling.low_entries_hide != nullptr && tiling.low_entries_hide[queries.unit * tiling.query_tiles + queries.index];
+  const bool low_hides = tiling.low_entries_hide != nullptr &&
+                         tiling.low_entries_hide[queries.kv_group * tiling.query_tiles + queries.index];
   return with_levels(mask.dtype, [&]<class Bits>(MaskLevels<Bits> levels) {
     if (low_hides) return scan<Bits>(mask, [=](Bits entry) { return Bits(!levels.is_hidden_or_low(entry)); });
     return scan<Bits>(mask, [=](Bits entry) { return Bits(entry ^ levels.hidden); });
   });
 }
 
-bool sees_several_key_tiles(const Tiling& tiling, const Tile& queries) {
+bool sees_several_key_tiles(const CpuTiling& tiling, const Tile& queries) {
   if (tiling.key_tiles <= 1) return false;
   const int64_t first_key = std::max<int64_t>(0, queries.first - tiling.band.left - tiling.region.first_key);
   int seen = 0;
   for (int64_t index = first_key / tiling.tile_keys; index < tiling.key_tiles && seen < 2; ++index) {
-    seen += int(find_visibility(tiling, queries, tiling.key_tile(queries.unit, index)).keys > 0);
+    seen += int(find_visibility(tiling, queries, tiling.key_tile(queries.kv_group, index)).keys > 0);
   }
   return seen > 1;
 }
 
-Scores make_scores(const Tiling& tiling, Matrix products, const Tile& queries, const Tile& keys,
+Scores make_scores(const CpuTiling& tiling, Matrix products, const Tile& queries, const Tile& keys,
                    TileVisibility visibility, float* slopes, Matrix dropout) {
   const Problem& problem = tiling.problem;
   const Kernels& kernels = tiling.kernels;

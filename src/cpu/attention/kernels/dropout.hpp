@@ -1,4 +1,5 @@
-// The factors that dropout gives a tile's weights. core/dropout.hpp defines them, and a target's file may not call it.
+// The factors that dropout gives a tile's weights. attention/dropout.hpp defines them, and a target's file may not call
+// it.
 #pragma once
 
 #include <cstring>

@@ -135,7 +135,7 @@ void quantise_queries(const Block& from, int lanes, const float* centre, Matrix 
     if (centre_dots != nullptr)
       dot_with(channels, from.columns, [&](int i) { return V::all(centre[i]); }).store(centre_dots + first);
     rotate(channels, from.columns);
-    round_to_bytes<Bytes>(channels, from.columns, Bytes::kQueryBias, {at(to, 0, first), to.stride});
+    round_to_bytes<Bytes>(channels, from.columns, Bytes::kRightBias, {at(to, 0, first), to.stride});
   });
 }
 
@@ -149,7 +149,7 @@ void quantise_keys(const Block& from, const float* centre, Matrix to) {
     round_to_bytes<Bytes>(channels, count, 0, {at(to, 0, first), to.stride});
     V total = Bytes::all(0);
     for (int word = 0; word < words; ++word) {
-      total = Bytes::dot(V::load(at(to, word, first)), Bytes::all(int32_t(0x01010101U * Bytes::kQueryBias)), total);
+      total = Bytes::dot(V::load(at(to, word, first)), Bytes::all(int32_t(0x01010101U * Bytes::kRightBias)), total);
     }
     Bytes::negated(total).store(at(to, words + 1, first));
   });
@@ -164,7 +164,7 @@ void dots_with_queries(float* result, const Block& from, const float* centre, Ma
     const V scale = V::load(at(queries, words, first));
     const auto query = [&](int i) {
       const V word = V::load(at(queries, i / kBytesPerWord, first));
-      return Bytes::query_byte(word, i % kBytesPerWord) * scale;
+      return Bytes::right_byte(word, i % kBytesPerWord) * scale;
     };
     dot_with(channels, from.columns, query).store(result + first);
   });

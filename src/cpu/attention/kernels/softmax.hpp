@@ -33,13 +33,13 @@ ANYATTN_INLINE void clear_padding(Matrix operand, int keys, int lanes) {
 }
 
 //   maximum' = max(maximum, scores)        weights = exp(scores - maximum')
-//   sum' = sum * decay + sum(weights)      output' = output * decay, where decay = exp(maximum - maximum')
+//   sum' = sum * rescale + sum(weights)      output' = output * rescale, where rescale = exp(maximum - maximum')
 template <class Format, bool Dropped>
-void softmax_step_as(const Scores& scores, const SoftmaxState& state) {
+void online_softmax_as(const Scores& scores, const SoftmaxState& state) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
   constexpr int kGroup = 4;  // keys whose exponentials overlap in the pipeline
-  const auto [values, keys, lanes, factor, dropout, weighed] = scores;
+  const auto [values, keys, lanes, factor, dropout, normalised] = scores;
   const auto [maxima, sums, output, channels] = state;
   const V scale = V::all(factor);
   for (int lane = 0; lane < lanes; lane += V::kLanes) {
@@ -48,7 +48,7 @@ void softmax_step_as(const Scores& scores, const SoftmaxState& state) {
     maximum.store(maxima + lane);
 
     V sum = V::all(0);
-    const auto weigh = [&, values = values, dropout = dropout](int first, int count) {
+    const auto exponentiate = [&, values = values, dropout = dropout](int first, int count) {
       V weights[kGroup / kPerWord][kPerWord];
       V subtotal = V::all(0);
       ANYATTN_UNROLL
@@ -65,22 +65,22 @@ void softmax_step_as(const Scores& scores, const SoftmaxState& state) {
       }
     };
     int key = 0;
-    for (; key + kGroup <= keys; key += kGroup) weigh(key, kGroup);
-    if (key < keys) weigh(key, keys - key);
+    for (; key + kGroup <= keys; key += kGroup) exponentiate(key, kGroup);
+    if (key < keys) exponentiate(key, keys - key);
 
-    const V decay = exponential(previous - maximum);
-    fma(V::load(sums + lane), decay, sum).store(sums + lane);
+    const V rescale = exponential(previous - maximum);
+    fma(V::load(sums + lane), rescale, sum).store(sums + lane);
     for (int channel = 0; channel < channels; ++channel) {
-      (V::load(at(output, channel, lane)) * decay).store(at(output, channel, lane));
+      (V::load(at(output, channel, lane)) * rescale).store(at(output, channel, lane));
     }
   }
   clear_padding<Format>(values, keys, lanes);
 }
 
 template <class Format>
-void softmax_step(const Scores& scores, const SoftmaxState& state) {
-  if (scores.dropout.data != nullptr) return softmax_step_as<Format, true>(scores, state);
-  softmax_step_as<Format, false>(scores, state);
+void online_softmax(const Scores& scores, const SoftmaxState& state) {
+  if (scores.dropout.data != nullptr) return online_softmax_as<Format, true>(scores, state);
+  online_softmax_as<Format, false>(scores, state);
 }
 
 template <class V>
@@ -144,12 +144,12 @@ template <class V>
 void average_gradients(Scores& scores, Matrix gradients, const RowTerms& terms, float* totals) {
   const bool dropped = scores.dropout.data != nullptr;
   (dropped ? average_gradients_as<V, true> : average_gradients_as<V, false>)(scores, gradients, terms, totals);
-  scores.weighed = true;
+  scores.normalised = true;
 }
 
 //   gradients' = probabilities * (gradients * dropout - delta) * slopes      scores' = probabilities * dropout
 // Words of pairs overwrite the first half of each row, which earlier steps have already read.
-template <class Format, bool Weighed, bool Plain>
+template <class Format, bool Normalised, bool Plain>
 void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms terms, const float* slopes, Matrix right) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
@@ -171,10 +171,10 @@ void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms ter
         for (int i = 0; i < kPerWord; ++i) {
           const int lane = word * kPerWord + i * V::kLanes;
           probabilities[i] =
-              Weighed ? V::load(at(tile.values, key, lane)) : probabilities_at<V>(tile, terms, key, lane);
+              Normalised ? V::load(at(tile.values, key, lane)) : probabilities_at<V>(tile, terms, key, lane);
           V gradient = V::load(at(gradients, key, lane));
           if (dropped) gradient = gradient * V::load(at(tile.dropout, key, lane));
-          if (Weighed) gradient = gradient - V::load(terms.mean + lane);
+          if (Normalised) gradient = gradient - V::load(terms.mean + lane);
           by_key[i] = probabilities[i] * (gradient - V::load(terms.delta + lane));
           if (dropped) probabilities[i] = probabilities[i] * V::load(at(tile.dropout, key, lane));
           if (capped) by_key[i] = by_key[i] * V::load(slopes + key * tile.values.stride + lane);
@@ -202,8 +202,8 @@ Matrix softmax_gradient(const Scores& scores, Matrix gradients, const RowTerms& 
   constexpr decltype(&softmax_gradient_as<Format, true, true>) kVariants[2][2] = {
       {softmax_gradient_as<Format, false, false>, softmax_gradient_as<Format, false, true>},
       {softmax_gradient_as<Format, true, false>, softmax_gradient_as<Format, true, true>}};
-  kVariants[scores.weighed][slopes == nullptr && scores.dropout.data == nullptr](scores, gradients, terms, slopes,
-                                                                                 right);
+  kVariants[scores.normalised][slopes == nullptr && scores.dropout.data == nullptr](scores, gradients, terms, slopes,
+                                                                                    right);
   return right;
 }
 

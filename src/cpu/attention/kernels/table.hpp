@@ -33,7 +33,7 @@ constexpr Kernels make_kernels(const char* arithmetic) {
       .apply_softcap = apply_softcap<V>,
       .apply_mask = apply_mask<Format>,
       .draw_dropout = draw_dropout<V>,
-      .softmax_step = softmax_step<Format>,
+      .online_softmax = online_softmax<Format>,
       .average_gradients = average_gradients<V>,
       .softmax_gradient = softmax_gradient<Format>,
       .mask_gradient = mask_gradient<V>,

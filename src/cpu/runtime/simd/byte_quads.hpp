@@ -6,12 +6,12 @@
 namespace anyattn::cpu {
 
 /// `Integers` is the compiler's vector of int32_t that is as wide as `Vector`. An instruction set derives from this,
-/// and adds dot(keys, queries, sum): the sum plus the products of each lane's bytes.
-template <class Vector, class Integers, int QueryBias>
+/// and adds dot(left, right, sum): the sum plus the products of each lane's bytes.
+template <class Vector, class Integers, int RightBias>
 struct ByteQuads {
   using V = Vector;
-  /// What the queries' bytes are raised by: 128 if `dot` takes them as unsigned, else 0.
-  static constexpr int kQueryBias = QueryBias;
+  /// What the right operand's bytes are raised by: 128 if `dot` takes them as unsigned, else 0.
+  static constexpr int kRightBias = RightBias;
 
   /// Words from the lowest bytes of four vectors.
   static ANYATTN_INLINE V join(const V (&values)[4]) {
@@ -20,8 +20,8 @@ struct ByteQuads {
   }
 
   /// The value of each lane's byte `i`, as a float and without the bias.
-  static ANYATTN_INLINE V query_byte(V words, int i) {
-    const Integers raised = (Integers(words.raw) >> 8 * i & 0xff) ^ (128 - QueryBias);
+  static ANYATTN_INLINE V right_byte(V words, int i) {
+    const Integers raised = (Integers(words.raw) >> 8 * i & 0xff) ^ (128 - RightBias);
     return to_floats(from_bits(raised - 128));
   }
 

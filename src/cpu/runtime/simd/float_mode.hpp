@@ -11,7 +11,7 @@
 
 namespace anyattn::cpu {
 
-/// While it lives, the thread rounds to nearest, traps nothing, and treats subnormal floats as zero. Peaked attention
+/// While it lives, the thread rounds to nearest, traps nothing, and treats subnormal floats as zero. A peaked softmax
 /// has many probabilities near 1e-38, and some processors take a hundred cycles over each subnormal product.
 class FloatMode {
  public:

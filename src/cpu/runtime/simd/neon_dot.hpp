@@ -10,14 +10,14 @@ template <class Target>
 struct NeonQuads : ByteQuads<Neon<Target>, int32x4_t, 0> {
   using V = Neon<Target>;
 
-  static ANYATTN_INLINE V dot(V keys, V queries, V sum) {
+  static ANYATTN_INLINE V dot(V left, V right, V sum) {
     return {vreinterpretq_f32_s32(
-        vdotq_s32(vreinterpretq_s32_f32(sum.raw), vreinterpretq_s8_f32(queries.raw), vreinterpretq_s8_f32(keys.raw)))};
+        vdotq_s32(vreinterpretq_s32_f32(sum.raw), vreinterpretq_s8_f32(right.raw), vreinterpretq_s8_f32(left.raw)))};
   }
   /// With the intrinsic, GCC copies every sum at every step.
-  static ANYATTN_INLINE V dot(float key, V queries, V sum) {
+  static ANYATTN_INLINE V dot(float word, V right, V sum) {
     auto raw = sum.raw;
-    asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(raw) : "w"(queries.raw), "w"(key));
+    asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(raw) : "w"(right.raw), "w"(word));
     return {raw};
   }
 };

@@ -8,12 +8,12 @@ namespace anyattn::cpu {
 template <class V, class Integers>
 struct VnniQuads : ByteQuads<V, Integers, 128> {
   /// With the intrinsic, GCC copies every sum at every step.
-  static ANYATTN_INLINE V dot(V keys, V queries, V sum) {
+  static ANYATTN_INLINE V dot(V left, V right, V sum) {
     auto raw = sum.raw;
     if constexpr (V::kLanes == 16) {
-      asm("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(queries.raw), "v"(keys.raw));
+      asm("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(right.raw), "v"(left.raw));
     } else {
-      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(queries.raw), "x"(keys.raw));
+      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(right.raw), "x"(left.raw));
     }
     return {raw};
   }

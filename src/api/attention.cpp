@@ -1,93 +1,45 @@
-// The C ABI: reads size-tagged structs, and turns exceptions into status codes.
-#include "anyattn/anyattn.h"
-
-#include <algorithm>
-#include <cstring>
+// Attention's part of the C ABI.
 #include <type_traits>
 
-#include "api/plan.hpp"
+#include "api/abi.hpp"
+#include "attention/planner.hpp"
 #include "attention/validate.hpp"
-#include "core/error.hpp"
 #include "cpu/attention/backend.hpp"
-#include "cuda/runtime/nvrtc.hpp"
-#include "cuda/runtime/status.hpp"
+#include "cuda/attention/hopper/backend.hpp"
+#include "cuda/attention/mma/backend.hpp"
 
 namespace anyattn {
-namespace {
 
-thread_local std::string last_error;
-thread_local std::string last_text;
-
-template <class Body>
-anyattn_status guarded(const Body& body) noexcept {
-  try {
-    body();
-    return ANYATTN_OK;
-  } catch (const InvalidArgument& error) {
-    last_error = error.what();
-    return ANYATTN_INVALID_ARGUMENT;
-  } catch (const Unsupported& error) {
-    last_error = error.what();
-    return ANYATTN_UNSUPPORTED;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return ANYATTN_RUNTIME_ERROR;
-  }
-}
-
-template <class T>
-T& required(const char* name, T* pointer) {
-  if (pointer == nullptr) fail(name, " is null");
-  return *pointer;
-}
-
-/// The size of each struct in the first header, which no caller's can be below.
-template <class T>
-constexpr size_t kFirstSize = sizeof(T);
-template <>
-constexpr size_t kFirstSize<anyattn_context> = offsetof(anyattn_context, allocate);
 template <>
 constexpr size_t kFirstSize<anyattn_forward_tensors> = offsetof(anyattn_forward_tensors, output_residual);
 template <>
 constexpr size_t kFirstSize<anyattn_backward_tensors> = offsetof(anyattn_backward_tensors, output_residual);
 
-template <class T>
-size_t checked_size(const char* name, const T* pointer) {
-  const size_t size = required(name, pointer).size;
-  if (size < kFirstSize<T>) fail(name, ".size is ", size, "; set it to the struct's size, ", sizeof(T));
-  return size;
-}
+namespace {
 
-/// Copies a caller's struct. Fields that an older one lacks are zero; those of a newer one that are unknown must be.
-template <class T>
-T read_struct(const char* name, const T* pointer) {
-  const size_t size = checked_size(name, pointer);
-  const size_t known = std::min(size, sizeof(T));
-  const auto* bytes = reinterpret_cast<const char*>(pointer);
-  if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
-    fail<Unsupported>(name, " sets fields that anyattn " ANYATTN_VERSION " does not know; upgrade the library");
-  }
-  T value{};
-  std::memcpy(&value, bytes, known);
-  return value;
-}
+// Every fused back end, in order of preference.
+constexpr Candidate kCandidates[] = {
+    {ANYATTN_BACKEND_HOPPER, "hopper", DeviceType::cuda, hopper::backend},
+    {ANYATTN_BACKEND_MMA, "mma", DeviceType::cuda, mma::backend},
+    {ANYATTN_BACKEND_CPU, "cpu", DeviceType::cpu, cpu::backend},
+};
 
-void write_plan(anyattn_plan* out, const Plan& plan, const Problem& problem) {
+void write_plan(anyattn_plan* out, const BackendChoice& plan, const Problem& problem) {
   const anyattn_plan value{checked_size("plan", out), plan.id, int32_t(problem.precision)};
   std::memcpy(out, &value, std::min(value.size, sizeof value));
 }
 
 void plan_into(const anyattn_problem* raw, int architecture, anyattn_plan* result, std::string* reasons) {
   Problem problem = validate(read_struct("problem", raw));
-  write_plan(result, make_plan(problem, raw->backend, architecture, reasons), problem);
+  write_plan(result, choose_backend(kCandidates, problem, raw->backend, architecture, reasons), problem);
 }
 
 const Backend& fused_backend(Problem& problem, int requested, int architecture, anyattn_plan* result = nullptr) {
-  const Plan plan = make_plan(problem, requested, architecture);
+  const BackendChoice plan = choose_backend(kCandidates, problem, requested, architecture);
   if (result != nullptr) write_plan(result, plan, problem);
   if (plan.backend != nullptr) return *plan.backend;
   std::string reasons;
-  make_plan(problem, requested, architecture, &reasons);
+  choose_backend(kCandidates, problem, requested, architecture, &reasons);
   fail<Unsupported>("this call has no fused kernel, and only the Python package runs the sliced back end:\n", reasons);
 }
 
@@ -107,10 +59,6 @@ void measure_or_run(const anyattn_problem* raw, const RawTensors* raw_tensors, c
 }  // namespace anyattn
 
 using namespace anyattn;
-
-const char* anyattn_version() { return ANYATTN_VERSION; }
-
-const char* anyattn_last_error() { return last_error.c_str(); }
 
 anyattn_status anyattn_make_plan(const anyattn_problem* problem, anyattn_plan* plan) {
   return guarded([&] { plan_into(problem, 0, plan, nullptr); });
@@ -152,20 +100,4 @@ anyattn_status anyattn_forward(const anyattn_problem* problem, const anyattn_for
 anyattn_status anyattn_backward(const anyattn_problem* problem, const anyattn_backward_tensors* tensors,
                                 const anyattn_context* context) {
   return guarded([&] { measure_or_run(problem, tensors, context, nullptr); });
-}
-
-anyattn_status anyattn_set_nvrtc_path(const char* path) {
-  return guarded([&] { cuda::set_nvrtc_path(&required("path", path)); });
-}
-
-anyattn_status anyattn_cuda_status(const char** text) {
-  return guarded([&] {
-    last_text = cuda::status();
-    required("text", text) = last_text.c_str();
-  });
-}
-
-const char* anyattn_cpu_targets() {
-  static const std::string names = cpu::target_names();
-  return names.c_str();
 }

@@ -25,8 +25,8 @@ auto with_levels(DType dtype, const Body& body) {
   return body(MaskLevels<uint32_t>{0xc4800000, 0xc6000000, 0xff800000});
 }
 
-/// Gives Tiling::low_entries_hide, which lives in the workspace.
-const bool* find_where_low_entries_hide(const Tiling& tiling, const Executor& executor, Workspace& workspace,
+/// Gives CpuTiling::low_entries_hide, which lives in the workspace.
+const bool* find_where_low_entries_hide(const CpuTiling& tiling, const Executor& executor, Workspace& workspace,
                                         bool measure_only);
 
 }  // namespace anyattn::cpu

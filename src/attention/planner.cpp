@@ -1,26 +1,11 @@
-#include "api/plan.hpp"
+#include "attention/planner.hpp"
+
+#include <algorithm>
 
 #include "core/error.hpp"
-#include "cpu/attention/backend.hpp"
-#include "cuda/attention/hopper/backend.hpp"
-#include "cuda/attention/mma/backend.hpp"
 
 namespace anyattn {
 namespace {
-
-struct Candidate {
-  anyattn_backend id;
-  const char* name;
-  DeviceType device;
-  const Backend& (*backend)();
-};
-
-// In order of preference.
-constexpr Candidate kCandidates[] = {
-    {ANYATTN_BACKEND_HOPPER, "hopper", DeviceType::cuda, hopper::backend},
-    {ANYATTN_BACKEND_MMA, "mma", DeviceType::cuda, mma::backend},
-    {ANYATTN_BACKEND_CPU, "cpu", DeviceType::cpu, cpu::backend},
-};
 
 const char* name_of(Precision precision) {
   return precision == Precision::exact ? "exact" : precision == Precision::int8 ? "int8" : "int8_fp8";
@@ -36,8 +21,8 @@ class Planner {
         architecture_(architecture),
         reasons_(reasons) {}
 
-  Plan run() {
-    for (const Candidate& candidate : kCandidates) {
+  BackendChoice run(std::span<const Candidate> candidates) {
+    for (const Candidate& candidate : candidates) {
       const bool on_device = candidate.device == problem_.device().type;
       if (forced() ? candidate.id != requested_ : !on_device) continue;
       if (!on_device) refuse(candidate.name, concat("the tensors are on ", problem_.device()));
@@ -92,9 +77,13 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(Problem& problem, int requested, int architecture, std::string* reasons) {
-  if (requested < 0 || requested > ANYATTN_BACKEND_MMA) fail("backend ", requested, " is unknown");
-  return Planner(problem, requested, architecture, reasons).run();
+BackendChoice choose_backend(std::span<const Candidate> candidates, Problem& problem, int requested, int architecture,
+                             std::string* reasons) {
+  if (requested != ANYATTN_BACKEND_AUTO && requested != ANYATTN_BACKEND_SLICED &&
+      std::none_of(candidates.begin(), candidates.end(), [&](const Candidate& each) { return each.id == requested; })) {
+    fail("backend ", requested, " is unknown");
+  }
+  return Planner(problem, requested, architecture, reasons).run(candidates);
 }
 
 }  // namespace anyattn

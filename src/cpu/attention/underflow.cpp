@@ -1,4 +1,4 @@
-#include "cpu/attention/low_entries.hpp"
+#include "cpu/attention/underflow.hpp"
 
 #include <cmath>
 #include <cstring>
@@ -13,7 +13,7 @@ constexpr double kUnbounded = std::numeric_limits<double>::infinity();
 /// Whether the tile's first query has a finite low entry, without which there is little to gain, and each of its
 /// queries sees a key with an ordinary entry.
 template <class Bits>
-bool mask_qualifies(const Tiling& tiling, const Tile& queries, MaskLevels<Bits> levels) {
+bool mask_qualifies(const CpuTiling& tiling, const Tile& queries, MaskLevels<Bits> levels) {
   const Tensor& mask = tiling.problem.visibility.mask;
   const int64_t keys = tiling.problem.keys;
   const auto entry = [&](int64_t query, int64_t key) {
@@ -42,14 +42,14 @@ bool mask_qualifies(const Tiling& tiling, const Tile& queries, MaskLevels<Bits> 
 }
 
 struct Scratch {
-  Scratch(const Tiling& tiling, int /*slots*/, Workspace& workspace) {
+  Scratch(const CpuTiling& tiling, int /*slots*/, Workspace& workspace) {
     const int tokens = std::max(tiling.tile_queries, tiling.tile_keys);
     packed = tiling.operand(kRightOverChannels, tokens, std::max(tiling.head_size, tiling.value_size)).take(workspace);
     squares = workspace.take<float>(tokens);
   }
 
   /// The largest Euclidean norm among the tile's tokens, or kUnbounded if one is not finite.
-  double largest_norm(const Tiling& tiling, const Tensor& tensor, const Tile& tile) const {
+  double largest_norm(const CpuTiling& tiling, const Tensor& tensor, const Tile& tile) const {
     const FloatMode mode;
     const Block block = block_of(tensor, tile);
     tiling.kernels.pack(block, kRightOverChannels, packed);
@@ -69,14 +69,14 @@ struct Scratch {
 
 }  // namespace
 
-const bool* find_where_low_entries_hide(const Tiling& tiling, const Executor& executor, Workspace& workspace,
+const bool* find_where_low_entries_hide(const CpuTiling& tiling, const Executor& executor, Workspace& workspace,
                                         bool measure_only) {
   const Problem& problem = tiling.problem;
   if (!problem.visibility.mask.present() || problem.visibility.mask.dtype == DType::boolean ||
       problem.visibility.mask.empty())
     return nullptr;
-  const int64_t query_tiles = tiling.units * tiling.query_tiles;
-  const int64_t key_tiles = tiling.units * tiling.key_tiles;
+  const int64_t query_tiles = tiling.kv_groups * tiling.query_tiles;
+  const int64_t key_tiles = tiling.kv_groups * tiling.key_tiles;
   bool* const hide = workspace.take<bool>(query_tiles);
   auto* const query_norms = workspace.take<double>(query_tiles);
   auto* const key_norms = workspace.take<double>(key_tiles);
@@ -100,10 +100,10 @@ const bool* find_where_low_entries_hide(const Tiling& tiling, const Executor& ex
     key_norms[index] = finite ? own.largest_norm(tiling, problem.key, keys) : kUnbounded;
   });
   const FloatMode mode;
-  for (int64_t unit = 0; unit < tiling.units; ++unit) {
-    const double* norms = key_norms + unit * tiling.key_tiles;
+  for (int64_t kv_group = 0; kv_group < tiling.kv_groups; ++kv_group) {
+    const double* norms = key_norms + kv_group * tiling.key_tiles;
     const double factor = std::abs(problem.scale) * *std::max_element(norms, norms + tiling.key_tiles);
-    for (int64_t index = unit * tiling.query_tiles; index < (unit + 1) * tiling.query_tiles; ++index) {
+    for (int64_t index = kv_group * tiling.query_tiles; index < (kv_group + 1) * tiling.query_tiles; ++index) {
       hide[index] = hide[index] && factor * query_norms[index] <= kLargestScore;
     }
   }
