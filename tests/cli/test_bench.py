@@ -1,17 +1,21 @@
 """`anyattn bench`: its checker, its timers, and the command from end to end."""
 
+import errno
+import functools
+import itertools
 import json
 import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
 import anyattn
-from anyattn._attention.explain import compile_for
+from anyattn import benchmark
 from anyattn._measure import check, timing
 from anyattn._measure.cases import CPU_CASES, GPU_CASES, Case, make_call, make_inputs
 from anyattn._measure.check import Checker
@@ -122,7 +126,8 @@ def test_compiling_ahead_covers_the_calls_and_skips_the_refused(tmp_path, monkey
     jobs = [Job(MASKED, dtype, False, "hopper", "int8") for dtype in ("float32", "float16")]
     compile_all(jobs, torch.device("cpu"), 90)
     compiled, inputs = set(tmp_path.iterdir()), make_inputs(MASKED, torch.float16, "cpu")
-    assert "quantise" in compile_for(90, inputs.query, inputs.key, inputs.value, inputs.mask, **jobs[1].options)
+    tensors = inputs.query, inputs.key, inputs.value, inputs.mask
+    assert "quantise" in benchmark.precompile(*tensors, architecture=90, **jobs[1].options)
     assert set(tmp_path.iterdir()) == compiled
 
 
@@ -197,15 +202,66 @@ def test_command_names_the_back_end_that_served(tmp_path):
     assert {row["backend"] for row in json.loads((tmp_path / "b.json").read_text())["rows"]} == {"sliced"}
 
 
-@pytest.mark.parametrize(("option", "mode"), [("--deterministic", "deterministic"), ("--centre-keys", "centre_keys")])
-def test_a_mode_reaches_anyattn_and_the_results(option, mode, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("option", "mode", "value"),
+    [
+        ("--deterministic", "deterministic", True),
+        ("--centre-keys", "centre_keys", True),
+        ("--no-centre-keys", "centre_keys", False),
+    ],
+)
+def test_a_mode_reaches_anyattn_and_the_results(option, mode, value, tmp_path, monkeypatch):
     def attention(*tensors, **options):
-        assert options.pop(mode)
+        assert options.pop(mode) is value
         return exact(*tensors, **options)
 
     monkeypatch.setattr(anyattn, "attention", attention)
     assert main([*TINY, "--dtypes", "fp32", "--peers", option, "--json", str(tmp_path / "b.json")]) == 0
-    assert json.loads((tmp_path / "b.json").read_text())["method"][mode]
+    assert json.loads((tmp_path / "b.json").read_text())["method"][mode] is value
+
+
+def test_an_earlier_runs_files_are_kept(tmp_path):
+    outputs = ["--json", str(tmp_path / "b.json"), "--plot", str(tmp_path / "b.svg")]
+    earlier = {"b.json": "json", "b.svg": "plot", "b.earlier-1.json": "older"}
+    for name, text in earlier.items():
+        (tmp_path / name).write_text(text)
+    assert main([*TINY, "--dtypes", "fp32", "--peers", "--passes", "forward", *outputs]) == 0
+    files = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert json.loads(files.pop("b.json"))["rows"] and "<svg" in files.pop("b.svg")
+    assert files == {"b.earlier-1.json": "older", "b.earlier-2.json": "json", "b.earlier-1.svg": "plot"}
+
+
+@pytest.mark.parametrize("writes_that_fit", [0, 1], ids=["from the start", "during the run"])
+def test_a_full_disk_costs_no_result(writes_that_fit, tmp_path, monkeypatch, capsys):
+    writes, write_bytes = itertools.count(), Path.write_bytes
+
+    def fill_up(path, data):
+        if next(writes) < writes_that_fit:
+            return write_bytes(path, data)
+        write_bytes(path, data[:5])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "b.json").write_text("earlier")
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    assert main([*TINY, "--dtypes", "fp32", "--peers", "--json", str(tmp_path / "b.json")]) == 2
+    out, error = capsys.readouterr()
+    assert "b.json: No space left" in error
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert len(json.loads(out[out.index("{") :])["rows"]) == 2 if writes_that_fit else not anyattn.stats()
+
+
+def test_a_plot_without_matplotlib_is_refused_at_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main([*TINY, "--plot", str(tmp_path / "b.png")]) == 2
+    assert "pip install matplotlib" in capsys.readouterr().err
+    assert not anyattn.stats()
+
+
+def test_compare_checks_and_times_functions_and_peers():
+    candidates = {"ours": anyattn.attention, "math": "math", "off": functools.partial(exact, scale=0.2), "no": "cudnn"}
+    found = benchmark.compare(MASKED, candidates, torch.float32, "cpu", rounds=1)
+    assert [it.status for it in found.values()] == ["ok", "ok", "wrong", "refuses"]
+    assert (found["ours"].backend, len(found["ours"].errors), found["math"].seconds > 0) == ("cpu", 4, True)
 
 
 def test_one_peer_gives_its_own_speed_ups(tmp_path, capsys):
@@ -223,7 +279,8 @@ def test_host_mode_times_checked_calls_beside_torch(device, tmp_path, monkeypatc
     options = ["--host", "--device", device, "--dtypes", "bf16", "--json", str(tmp_path / "b.json")]
     assert main(["bench", *options]) == 0
     rows = json.loads((tmp_path / "b.json").read_text())["rows"]
-    assert [len(row["candidates"]["anyattn"]["errors"]) for row in rows] == [1, 4]
+    assert [len(row["candidates"]["anyattn"]["errors"]) for row in rows] == [1, 4, 1, 4]
+    assert [(row["case"]["name"], row["backend"]) for row in rows[2:]] == [("enable", rows[0]["backend"])] * 2
     assert all(row["speedups"]["torch"] > 0 for row in rows)
     assert "microseconds" in capsys.readouterr().out
 
@@ -270,6 +327,10 @@ def test_an_error_in_anyattn_fails_the_command(capsys):
         (["--device", "cuda:99"], "CUDA device"),
         (["--plot", "bench.doc"], ".png"),
         (["--json", "."], "is a folder"),
+        (["--json", f"{__file__}/b.json"], "cannot write"),
+        (["--json", "b" * 300], "too long"),
+        (["--shape", "99999,99999,99999,99999,64"], "GiB"),
+        (["--shape", "1,1,5000000,5000000,1"], "scores"),
         (["--causal"], "--shape"),
         (["--host", "--cases", "flux"], "--cases"),
         (["--host", "--peers", "flash"], "--peers"),
@@ -280,11 +341,18 @@ def test_bad_options_name_the_cause(options, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("shape", ["1,2,3", "1,2,0,4,5", "1,2,a,4,5"])
-def test_bad_shapes_are_refused(shape, capsys):
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(["bench", "--shape", shape] for shape in ("1,2,3", "1,2,0,4,5", "1,2,a,4,5", f"1,2,{10**30},4,5")),
+        *(["bench", option, "9" * 23] for option in ("--seed", "--rounds", "--threads", "--time-limit")),
+        ["doctor", "--seed", "9" * 23],
+    ],
+)
+def test_bad_numbers_are_refused(words, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["bench", "--shape", shape])
-    assert "--shape" in capsys.readouterr().err
+        main(words)
+    assert f"argument {words[1]}" in capsys.readouterr().err
 
 
 def test_module_runs_as_a_program():

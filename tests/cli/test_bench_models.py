@@ -184,6 +184,8 @@ def test_a_gpu_gives_device_time_and_memory():
     [
         (["--models", "sd9"], "no model matches 'sd9'"),
         (["--models", "--pixels", "100"], "multiples of 32"),
+        (["--models", "--pixels", "65536"], "up to 4096"),
+        (["--models", "--no-centre-keys"], "cannot be used with --models"),
         (["--models", "--skip", "wan"], "matches no cell"),
         (["--models", "--host"], "--host cannot be used with --models"),
         ([], "--steps needs --models"),

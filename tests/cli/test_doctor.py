@@ -10,9 +10,10 @@ import torch
 import anyattn
 from anyattn import _native
 from anyattn._attention.explain import compile_for
+from anyattn._measure.doctor import checks, survey, warm
+from anyattn._measure.doctor.families import LAYERS, checked_case
 from anyattn.cli import main
-from anyattn.cli.doctor import checks, command, survey, warm
-from anyattn.cli.doctor.families import LAYERS, checked_case
+from anyattn.cli.doctor import command
 from rigs import needs_vnni
 
 QUICK = ["doctor", "--dtypes", "bf16", "--seed", "0"]
@@ -85,6 +86,17 @@ def test_a_wrong_result_is_reported(spoil, where, count, monkeypatch, capsys):
     assert where in report
     assert "do not train" in report
     assert "Every result is right" not in report
+
+
+def test_gradients_that_only_shared_offsets_spoil_are_reported(monkeypatch, capsys):
+    """Torch's fused kernel is exact on normal inputs."""
+    monkeypatch.setattr(checks, "EIGHT_BITS", ())
+    monkeypatch.setattr(anyattn, "attention", torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(command, "LAYERS", [it for it in LAYERS if it.case.name in ("sdxl-self-1k", "offsets")])
+    assert main([*QUICK, "--device", "cpu"]) == 1
+    report = capsys.readouterr().out
+    assert "Any shared offsets 64 bfloat16, in -: grad_query" in report
+    assert "SDXL self" not in report
 
 
 @needs_vnni

@@ -26,10 +26,17 @@ class Case:
     hidden: tuple[int, int] | None = None
     """The keys from the first index up to the second are padding, hidden by a boolean (B, 1, 1, S) mask."""
     causal: bool = False
+    offsets: bool = False
+    """A head's keys share a large vector, and so do its values. That magnifies rounding errors in the gradients."""
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
         return self.batch, self.heads, self.queries, self.keys, self.head_size
+
+    def least_bytes(self, dtype: torch.dtype, candidates: int) -> int:
+        """What measuring takes: the inputs, every candidate's results, and up to two heads' in float64."""
+        head, heads = 2 * (self.queries + self.keys) * self.head_size, self.batch * self.heads
+        return head * (heads * dtype.itemsize * (2 + candidates) + min(heads, 2) * 32)
 
     def flops(self, backward: bool) -> int:
         """Counts the visible scores only: two matrix products in the forward, and five more in the backward."""
@@ -98,15 +105,16 @@ def make_inputs(case: Case, dtype: torch.dtype, device: torch.device | str, seed
     """Random normal inputs, laid out (B, L, H, D) and passed as transposed views, as diffusers does."""
     generator = torch.Generator(device).manual_seed(seed)
 
-    def draw(tokens: int) -> Tensor:
+    def draw(tokens: int, offset: float = 0) -> Tensor:
         shape = (case.batch, tokens, case.heads, case.head_size)
-        return torch.randn(shape, generator=generator, dtype=dtype, device=device).transpose(1, 2)
+        tensor = torch.randn(shape, generator=generator, dtype=dtype, device=device).transpose(1, 2)
+        return tensor.add_(draw(1), alpha=offset) if offset and case.offsets else tensor
 
     mask = None
     if case.hidden is not None:
         mask = torch.ones(case.batch, 1, 1, case.keys, dtype=torch.bool, device=device)
         mask[..., slice(*case.hidden)] = False
-    return Inputs(draw(case.queries), draw(case.keys), draw(case.keys), draw(case.queries), mask, case.causal)
+    return Inputs(draw(case.queries), draw(case.keys, 10), draw(case.keys, 3), draw(case.queries), mask, case.causal)
 
 
 def make_call(attention: Attention, inputs: Inputs, backward: bool) -> Call:

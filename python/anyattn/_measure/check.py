@@ -44,7 +44,7 @@ class Checker:
     """
 
     def __init__(self, inputs: Inputs, seed: int = 0, most_heads: int = 32) -> None:
-        self._inputs = inputs
+        self.inputs = inputs
         self._heads = _sample_heads(inputs, seed, most_heads)
         self._exact = self._plain(torch.float64)
         self._rounded = self._plain(inputs.query.dtype)
@@ -60,7 +60,7 @@ class Checker:
         return Verdict({RESULTS[i]: self._share(i, x, limits[i] if limits else None) for i, x in enumerate(results)})
 
     def _share(self, index: int, result: Tensor, percent: float | None) -> float:
-        like = (self._inputs.grad_output, self._inputs.query, self._inputs.key, self._inputs.value)[index]
+        like = (self.inputs.grad_output, self.inputs.query, self.inputs.key, self.inputs.value)[index]
         if result.shape != like.shape or result.dtype != like.dtype or not result.isfinite().all():
             return math.inf
         exact = self._exact[index]
@@ -78,7 +78,7 @@ class Checker:
         )
 
     def _plain(self, dtype: torch.dtype) -> list[Tensor]:
-        by_head = [_plain_head(self._inputs, head, dtype) for head in self._heads]
+        by_head = [_plain_head(self.inputs, head, dtype) for head in self._heads]
         return [torch.stack(tensors).double() for tensors in zip(*by_head, strict=True)]
 
 

@@ -9,7 +9,24 @@ import torch
 import anyattn
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def memory_bytes(device: torch.device) -> int | None:
+    """None on Windows, where an allocation that is too large fails cleanly."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
+
+
 def describe(device: torch.device) -> dict[str, object]:
+    """The device, the system and the versions, in a form that JSON takes."""
     facts: dict[str, object] = {
         "device": str(device),
         "name": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name(),

@@ -1,18 +1,20 @@
 """Runs one case: checks each candidate, then times them in turns."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 
 import anyattn
-from anyattn._measure.cases import Attention, Case, Inputs, make_bare_call, make_call, make_inputs
+from anyattn._measure.cases import Attention, Case, make_bare_call, make_call, make_inputs
 from anyattn._measure.check import Checker
+from anyattn._measure.machine import is_out_of_memory
 from anyattn._measure.memory import peak_bytes
-from anyattn._measure.peers import RefusedError, fits, peer_attention
+from anyattn._measure.peers import TORCH_DEFAULT, RefusedError, fits, peer_attention
 from anyattn._measure.precompile import Job
 from anyattn._measure.timing import ROUNDS, HostTimer, Timer, make_timer, median_seconds
 
@@ -30,7 +32,7 @@ class Settings:
     """Time the host instead of the device."""
     deterministic: bool = False
     precisions: Sequence[str] = ("exact",)
-    centre_keys: bool = False
+    centre_keys: bool | None = None
 
     def job(self, case: Case, dtype: str, backward: bool, precision: str) -> Job:
         lowest = None if precision == "exact" else precision
@@ -47,6 +49,9 @@ class Measurement:
     peak_bytes: int | None = None
     errors: dict[str, float] = field(default_factory=dict)
     """Each tensor's error as a share of the error allowed."""
+    backend: str = "-"
+    precision: str = "-"
+    """The back end and the precision that served the calls, if anyattn did."""
 
 
 @dataclass
@@ -58,9 +63,6 @@ class Row:
     backward: bool
     allowed: str = "exact"
     """The precision that anyattn was asked for."""
-    backend: str = "-"
-    precision: str = "-"
-    """The back end and the precision that served the calls."""
     speedup_over_exact: float | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
@@ -73,8 +75,12 @@ class Row:
         return self.dtype if self.allowed == "exact" else f"{self.dtype} with {self.allowed}"
 
     @property
+    def ours(self) -> Measurement:
+        return self.measurements[OURS]
+
+    @property
     def failed(self) -> bool:
-        return self.measurements[OURS].status in ("wrong", "fails")
+        return self.ours.status in ("wrong", "fails")
 
     @property
     def best_peer(self) -> str | None:
@@ -91,61 +97,85 @@ class Row:
         return [name for name in self.measurements if name != OURS]
 
     def speedup_over(self, peer: str) -> float | None:
-        ours, theirs = self.measurements[OURS].seconds, self.measurements[peer].seconds
+        ours, theirs = self.ours.seconds, self.measurements[peer].seconds
         return theirs / ours if ours and theirs else None
 
 
 def measure(case: Case, dtype: str, passes: Sequence[bool], settings: Settings) -> Iterator[Row]:
-    """Gives a row for each precision and each of `passes`, where True stands for forward + backward."""
+    """Gives a row for each precision and each of `passes`, where True stands for forward + backward.
+
+    The rows of one pass take turns with each other, and share the peers' measurements.
+    """
     try:
-        inputs = make_inputs(case, getattr(torch, dtype), settings.device, settings.seed)
-        checker = Checker(inputs, settings.seed)
-    except torch.OutOfMemoryError:
+        checker = Checker(make_inputs(case, getattr(torch, dtype), settings.device, settings.seed), settings.seed)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         for backward, precision in itertools.product(passes, settings.precisions):
             outcomes = {name: Measurement("no memory") for name in (OURS, *settings.peers)}
             yield Row(case, dtype, backward, precision, measurements=outcomes)
         return
     for backward in passes:
-        rows = [Row(case, dtype, backward, precision) for precision in settings.precisions]
-        _fill(rows, inputs, checker, settings)
-        yield from rows
+        candidates: dict[str, Attention] = {
+            precision: functools.partial(anyattn.attention, **settings.job(case, dtype, backward, precision).options)
+            for precision in settings.precisions
+        }
+        candidates |= {name: peer_attention(name) for name in settings.peers if fits(name, case, settings.device)}
+        found = _take_turns(candidates, checker, backward, settings)
+        peers = {name: found.get(name, Measurement("no memory")) for name in settings.peers}
+        exact = _claim(found["exact"]).seconds if "exact" in found else None
+        for precision in settings.precisions:
+            ours = _claim(found[precision])
+            over_exact = exact / ours.seconds if exact and ours.seconds and precision != "exact" else None
+            yield Row(case, dtype, backward, precision, over_exact, {OURS: ours} | peers)
 
 
-def _fill(rows: Sequence[Row], inputs: Inputs, checker: Checker, settings: Settings) -> None:
-    """The rows differ in precision alone. They take turns with each other, and share the peers' measurements."""
-    case, dtype, backward = rows[0].case, rows[0].dtype, rows[0].backward
-    measurements: dict[str, Measurement] = {}
+def measure_enabled(row: Row, settings: Settings) -> Row:
+    """The row's call again, as torch's SDPA under `enable`. The peers keep their times from before the hook was in."""
+    checker = Checker(make_inputs(row.case, getattr(torch, row.dtype), settings.device, settings.seed), settings.seed)
+    with anyattn.enable(**settings.job(row.case, row.dtype, row.backward, row.allowed).options):
+        ours = _take_turns({OURS: peer_attention(TORCH_DEFAULT)}, checker, row.backward, settings)[OURS]
+    measurements = row.measurements | {OURS: _claim(ours)}
+    return Row(replace(row.case, name="enable"), row.dtype, row.backward, row.allowed, measurements=measurements)
+
+
+def compare(
+    case: Case, candidates: Mapping[str, Attention | str], dtype: torch.dtype, device: torch.device | str, *,
+    backward: bool = True, rounds: int = ROUNDS,
+) -> dict[str, Measurement]:  # fmt: skip
+    """Checks each candidate against float64, then times them in turns. A string names one of `bench`'s peers."""
+    settings = Settings(torch.device(device), (), rounds=rounds)
+    functions = {name: peer_attention(it) if isinstance(it, str) else it for name, it in candidates.items()}
+    with torch.cuda.device(settings.device) if settings.device.type == "cuda" else contextlib.nullcontext():
+        return _take_turns(functions, Checker(make_inputs(case, dtype, device)), backward, settings)
+
+
+def _claim(ours: Measurement) -> Measurement:
+    """We claim no speed for a wrong result."""
+    return ours if ours.status == "ok" else replace(ours, seconds=None)
+
+
+def _take_turns(
+    candidates: Mapping[str, Attention], checker: Checker, backward: bool, settings: Settings
+) -> dict[str, Measurement]:
+    found: dict[str, Measurement] = {}
     timers: dict[str, Timer] = {}
-
-    def prepare(name: str, attention: Attention, row: Row | None = None) -> Measurement:
-        call = (make_bare_call if settings.host else make_call)(attention, inputs, backward)
+    for name, attention in candidates.items():
+        call = (make_bare_call if settings.host else make_call)(attention, checker.inputs, backward)
         before = anyattn.stats()
         try:
             timer = HostTimer(call, settings.device) if settings.host else make_timer(call, settings.device)
-            if row is not None:
-                row.backend, row.precision = next(iter(anyattn.stats() - before), ("-", "exact"))
-            verdict = checker(timer.results, None if row is None else row.precision)
-            peak = peak_bytes(call, settings.device)
+            served = next(iter(anyattn.stats() - before), ("-", "exact"))
+            verdict, peak = checker(timer.results, served[1]), peak_bytes(call, settings.device)
         except RefusedError:
-            return Measurement("refuses")
-        except torch.OutOfMemoryError:
-            return Measurement("no memory")
+            found[name] = Measurement("refuses")
         except Exception as error:  # other packages have exceptions of their own
-            return Measurement("fails", str(error))
-        if verdict.ok or row is None:  # we claim no speed for a wrong result
+            found[name] = Measurement("no memory") if is_out_of_memory(error) else Measurement("fails", str(error))
+        else:
             timers[name] = timer
-        return Measurement("ok" if verdict.ok else "wrong", str(verdict), peak_bytes=peak, errors=verdict.shares)
-
-    for row in rows:
-        ours = functools.partial(anyattn.attention, **settings.job(case, dtype, backward, row.allowed).options)
-        measurements[row.allowed] = prepare(row.allowed, ours, row)
-    for name in settings.peers:
-        fitting = fits(name, case, settings.device)
-        measurements[name] = prepare(name, peer_attention(name)) if fitting else Measurement("no memory")
+            found[name] = Measurement(
+                "ok" if verdict.ok else "wrong", str(verdict), None, peak, verdict.shares, *served
+            )
     for name, seconds in median_seconds(timers, settings.rounds).items():
-        measurements[name].seconds = seconds
-    for row in rows:
-        row.measurements = {OURS: measurements[row.allowed]} | {name: measurements[name] for name in settings.peers}
-        if row.allowed != "exact" and "exact" in measurements:
-            exact, own = measurements["exact"].seconds, row.measurements[OURS].seconds
-            row.speedup_over_exact = exact / own if exact and own else None
+        found[name].seconds = seconds
+    return found

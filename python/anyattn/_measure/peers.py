@@ -34,6 +34,8 @@ def peer_attention(name: str) -> Attention:
         return _package_attention(name)
     if name == TORCH_DEFAULT:
         return torch.nn.functional.scaled_dot_product_attention
+    if name not in PEERS:
+        raise ValueError(f"no peer is named {name!r}; there are {', '.join([TORCH_DEFAULT, *PEERS, *PACKAGES])}")
 
     def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         with sdpa_kernel(PEERS[name]), warnings.catch_warnings():

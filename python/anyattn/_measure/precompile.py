@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from anyattn import _native
 from anyattn._attention.explain import Plan, compile_for, explain_for
 from anyattn._measure.cases import Case
 
+BACKENDS, PRECISIONS = tuple(_native.BACKENDS), tuple(_native.PRECISIONS)
 # Each compiler takes a few hundred megabytes.
 _MOST_THREADS = 16
 
@@ -24,14 +26,15 @@ class Job:
     backward: bool = True
     backend: str | None = None
     precision: str | None = None
-    centre_keys: bool = False
+    centre_keys: bool | None = None
     deterministic: bool = False
     additive_mask: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
-        names = ("backend", "precision", "centre_keys", "deterministic")
-        return {name: getattr(self, name) for name in names if getattr(self, name)}
+        options = {"backend": self.backend, "precision": self.precision, "centre_keys": self.centre_keys}
+        options["deterministic"] = self.deterministic or None
+        return {name: value for name, value in options.items() if value is not None}
 
     def plan(self, device: torch.device, architecture: int = 0) -> Plan:
         return explain_for(architecture, *self._stand_ins(device), **self.options)
@@ -53,6 +56,14 @@ class Job:
         mask_dtype = dtype if self.additive_mask else torch.bool
         mask = case.hidden and torch.empty(case.batch, 1, 1, case.keys, dtype=mask_dtype, device=device)
         return (*tensors, mask, 0.0, case.causal)
+
+
+def precompile(*arguments: Any, architecture: int = 0, **options: Any) -> str:
+    """Compiles the GPU kernels of a call of `attention` into the cache, and gives the compiler's report.
+
+    With an `architecture` (90 for sm_90) it needs no GPU, and the tensors may be on the CPU or meta.
+    """
+    return compile_for(architecture, *arguments, **options)
 
 
 def compile_all(jobs: Iterable[Job], device: torch.device, architecture: int = 0) -> None:

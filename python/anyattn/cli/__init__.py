@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         print(f"anyattn {arguments.command}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from anyattn._measure.machine import gpu_count
 from anyattn.cli.errors import UsageError
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -15,9 +16,15 @@ def read_dtype(text: str) -> str:
     return _SHORT_DTYPES.get(text, text)
 
 
-def read_positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+def read_positive(text: str, most: int = 1_000_000) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}", text) or not 0 < int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number up to {most:,}")
+    return int(text)
+
+
+def read_seed(text: str) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,20}", text) or abs(int(text)) >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at most 63 bits")
     return int(text)
 
 
@@ -30,10 +37,6 @@ def read_device(name: str) -> torch.device:
     if (device.index or 0) >= gpu_count():
         raise UsageError(f"--device is {name}, but torch sees {gpu_count()} CUDA device(s)")
     return torch.device("cuda", device.index or 0)
-
-
-def gpu_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def training_dtype(gpu: torch.device) -> str:

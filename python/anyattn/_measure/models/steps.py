@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 import anyattn
+from anyattn._measure.machine import is_out_of_memory
 from anyattn._measure.memory import peak_bytes
 from anyattn._measure.models import cells
 from anyattn._measure.models.cells import Candidate, Cell, Settings, Workload
@@ -63,8 +64,9 @@ class Bench:
                 return Cell(cells.SKIPPED, "diffusers has no attention slicing for this model")
             with _attention(candidate, self._model, self._settings.backend):
                 return self._time(self._make_step(workload), candidate)
-        except torch.OutOfMemoryError:
-            pass  # the traceback holds the step's tensors until this block ends
+        except RuntimeError as error:  # the traceback holds the step's tensors until this block ends
+            if not is_out_of_memory(error):
+                raise
         finally:
             if self._model is not None:
                 self._model.zero_grad()

@@ -4,7 +4,10 @@ import argparse
 import contextlib
 import dataclasses
 import fnmatch
+import functools
+import importlib.util
 import itertools
+import math
 import re
 import secrets
 from collections.abc import Sequence
@@ -16,16 +19,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from anyattn._measure import machine
 from anyattn._measure.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
-from anyattn._measure.measure import Row, Settings, measure
+from anyattn._measure.measure import Row, Settings, measure, measure_enabled
 from anyattn._measure.packages import PACKAGES
 from anyattn._measure.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
-from anyattn._measure.precompile import compile_all
+from anyattn._measure.precompile import BACKENDS, PRECISIONS, compile_all
 from anyattn._measure.timing import ROUNDS
-from anyattn._native import BACKENDS, PRECISIONS
 from anyattn.cli.bench import report
 from anyattn.cli.bench.models import command as models
+from anyattn.cli.destination import Destination, JsonDestination
 from anyattn.cli.errors import UsageError
-from anyattn.cli.options import DTYPES, gpu_count, read_device, read_dtype, read_positive, training_dtype
+from anyattn.cli.options import DTYPES, read_device, read_dtype, read_positive, read_seed, training_dtype
 
 _PASSES = {"forward": (False,), "training": (True,), "both": (False, True)}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -33,6 +36,9 @@ _HOST_NOTES = {
     "cuda": "The times are the host's alone: how long an eager call takes to return.",
     "cpu": "The times are those of an eager call, with its little arithmetic.",
 }
+_ENABLE_NOTE = "Case host is anyattn.attention. Case enable is torch's SDPA under anyattn.enable(), timed afterwards."
+# Past these, one call takes many minutes.
+_MOST_SCORES = {"cuda": 2**44, "cpu": 2**40}
 
 
 def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -52,13 +58,14 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     )
     add("--backend", choices=BACKENDS, help="force one of anyattn's back ends")
     add("--precision", nargs="+", choices=PRECISIONS, default=["exact"], help="the lowest allowed; --backend forces it")
-    add("--centre-keys", action="store_true", help="run anyattn with centre_keys=True")
+    add("--centre-keys", action=argparse.BooleanOptionalAction, help="default: in 16 bits, as the library does")
     add("--deterministic", action="store_true", help="run anyattn, but not its peers, in deterministic mode")
     add("--host", action="store_true", help="time the host's work in an eager call, beside torch's default attention")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add("--threads", type=read_positive, help="CPU threads, for all candidates alike (default: torch's)")
+    read_threads = functools.partial(read_positive, most=1024)
+    add("--threads", type=read_threads, help="CPU threads, for all candidates alike (default: torch's)")
     add("--rounds", type=read_positive, default=ROUNDS, help="samples of each candidate (default: %(default)s)")
-    add("--seed", type=int, help="of the inputs and the heads that are checked (default: a fresh one)")
+    add("--seed", type=read_seed, help="of the inputs and the heads that are checked (default: a fresh one)")
     add("--json", type=Path, metavar="FILE", help="write the results, the machine and the versions")
     add("--plot", type=Path, metavar="FILE", help=f"draw the results ({', '.join(_PLOT_SUFFIXES)})")
     models.add_options(parser)
@@ -66,9 +73,8 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 
 def run(arguments: argparse.Namespace) -> int:
     """Gives 1 if anyattn failed or gave a wrong result."""
-    device = read_device(arguments.device or ("cuda" if gpu_count() else "cpu"))
+    device = read_device(arguments.device or ("cuda" if machine.gpu_count() else "cpu"))
     if models.is_wanted(arguments):
-        _prepare_outputs(arguments.json, None)
         return models.run(arguments, device)
     on_gpu = device.type == "cuda"
     cases = _host_cases(arguments, device) if arguments.host else _cases(arguments, on_gpu)
@@ -76,7 +82,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.list:
         report.print_cases(console, cases)
         return 0
-    _prepare_outputs(arguments.json, arguments.plot)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     default_peers = (TORCH_DEFAULT,) if arguments.host else DEFAULT_PEERS[device.type]
@@ -87,6 +92,12 @@ def run(arguments: argparse.Namespace) -> int:
         tuple(dict.fromkeys(arguments.precision)), arguments.centre_keys,
     )  # fmt: skip
     dtypes = list(dict.fromkeys(arguments.dtypes or ([training_dtype(device)] if on_gpu else DTYPES)))
+    for case in arguments.shape:
+        _check_size(case, dtypes, settings)
+    plot, json = (
+        arguments.plot and _plot_destination(arguments.plot),
+        arguments.json and JsonDestination(arguments.json),
+    )
     facts = machine.describe(device)
     console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
 
@@ -94,20 +105,25 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
             _measure_all(rows, cases, dtypes, _PASSES[arguments.passes], settings)
+            if arguments.host and not settings.deterministic:  # `enable` has no such option
+                rows += [measure_enabled(row, settings) for row in rows]
     finally:  # an interrupt or a crash keeps the rows that were finished
+        if rows and json:
+            timer = "host clock" if arguments.host else "CUDA graph replay" if on_gpu else "wall clock"
+            modes = {"deterministic": settings.deterministic, "centre_keys": settings.centre_keys}
+            json.save(report.to_json(rows, facts, {"timer": timer, "rounds": settings.rounds, "seed": seed, **modes}))
+        if rows and plot:
+            from anyattn.cli.bench.plot import draw  # matplotlib is optional
+
+            plot.write(draw(rows, machine.caption(facts), on_gpu, arguments.plot.suffix))
         if rows:
             report.print_results(console, rows, microseconds=on_gpu or arguments.host)
         if rows and arguments.host:
-            console.print(_HOST_NOTES[device.type], style="dim")
-        if rows and arguments.json:
-            timer = "host clock" if arguments.host else "CUDA graph replay" if on_gpu else "wall clock"
-            modes = {"deterministic": settings.deterministic, "centre_keys": settings.centre_keys}
-            method = {"timer": timer, "rounds": settings.rounds, "seed": seed, **modes}
-            report.write_json(arguments.json, rows, facts, method)
-    if arguments.plot:
-        from anyattn.cli.bench.plot import write_plot  # matplotlib is slow to import
-
-        write_plot(arguments.plot, rows, machine.caption(facts), on_gpu)
+            console.print(_HOST_NOTES[device.type], _ENABLE_NOTE, style="dim")
+        if json:
+            json.finish()
+    if plot and plot.failure:
+        raise UsageError(plot.failure)
     return int(any(row.failed for row in rows))
 
 
@@ -136,7 +152,7 @@ def _shape(text: str) -> Case:
         raise argparse.ArgumentTypeError(
             f"{text!r} should be batch,heads,queries,keys,head size, such as 1,8,4096,77,40"
         )
-    batch, heads, queries, keys, head_size = map(read_positive, parts)
+    batch, heads, queries, keys, head_size = (read_positive(part, 2**31 - 1) for part in parts)
     return Case("x".join(parts), batch, heads, queries, keys, head_size)
 
 
@@ -165,14 +181,21 @@ def _cases(arguments: argparse.Namespace, on_gpu: bool) -> list[Case]:
     return list(dict.fromkeys(chosen))
 
 
-def _prepare_outputs(json: Path | None, plot: Path | None) -> None:
-    """A bad path should fail now, not after the run."""
-    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise UsageError(f"--plot {plot} should end in one of {', '.join(_PLOT_SUFFIXES)}")
-    for path in filter(None, (json, plot)):
-        if path.is_dir():
-            raise UsageError(f"{path} is a folder; give a file name")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+def _check_size(case: Case, dtypes: Sequence[str], settings: Settings) -> None:
+    scores, most = math.prod(case.shape[:4]), _MOST_SCORES[settings.device.type]
+    candidates, memory = len(settings.peers) + len(settings.precisions), machine.memory_bytes(settings.device)
+    needed = max(case.least_bytes(getattr(torch, dtype), candidates) for dtype in dtypes)
+    if memory and needed > memory:
+        raise UsageError(
+            f"--shape {case.name} needs {needed / 2**30:.3g} GiB; {settings.device} has {memory / 2**30:.3g}"
+        )
+    if scores > most:
+        raise UsageError(f"--shape {case.name} has {scores:.2g} scores; the limit on {settings.device} is {most:.2g}")
+
+
+def _plot_destination(path: Path) -> Destination:
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise UsageError(f"--plot {path} should end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("--plot needs matplotlib, which is in the extra `plot`: pip install matplotlib")
+    return Destination(path)

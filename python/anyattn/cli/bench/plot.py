@@ -1,7 +1,7 @@
 """The benchmark's picture: a panel for each dtype, precision and pass, a bar for each candidate."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -17,7 +17,7 @@ _COLOURS = {
 }  # fmt: skip
 
 
-def write_plot(path: Path, rows: Sequence[Row], caption: str, on_gpu: bool) -> None:
+def draw(rows: Sequence[Row], caption: str, on_gpu: bool, suffix: str) -> bytes:
     groups = group(rows)
     dtypes = list(dict.fromkeys(row.format_name for row in rows))
     passes = list(dict.fromkeys(row.pass_name for row in rows))
@@ -33,7 +33,9 @@ def write_plot(path: Path, rows: Sequence[Row], caption: str, on_gpu: bool) -> N
     handles = [Patch(color=_COLOURS[name], label=f"torch {name}" if name in PEERS else name) for name in names]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(names), frameon=False)
     figure.suptitle(caption, wrap=True)
-    figure.savefig(path, dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, dpi=120, format=suffix.removeprefix(".").lower())
+    return picture.getvalue()
 
 
 def _draw(axes: Axes, rows: Sequence[Row], names: Sequence[str], unit: float) -> None:

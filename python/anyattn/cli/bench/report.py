@@ -1,11 +1,9 @@
 """The benchmark's tables and JSON."""
 
 import dataclasses
-import json
 import math
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -65,9 +63,8 @@ def print_results(console: Console, rows: Sequence[Row], microseconds: bool) -> 
                 console.print(Text(line, style="bold red" if name == OURS else "yellow"), soft_wrap=True)
 
 
-def write_json(path: Path, rows: Sequence[Row], machine: dict[str, object], method: dict[str, object]) -> None:
-    document = {"machine": machine, "method": method, "rows": [_row_json(row) for row in rows]}
-    path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+def to_json(rows: Sequence[Row], machine: dict[str, object], method: dict[str, object]) -> dict[str, object]:
+    return {"machine": machine, "method": method, "rows": [_row_json(row) for row in rows]}
 
 
 def _row_json(row: Row) -> dict[str, object]:
@@ -84,8 +81,8 @@ def _row_json(row: Row) -> dict[str, object]:
         "dtype": row.dtype,
         "pass": row.pass_name,
         "allowed_precision": row.allowed,
-        "backend": row.backend,
-        "precision": row.precision,
+        "backend": row.ours.backend,
+        "precision": row.ours.precision,
         "speedup_over_exact": row.speedup_over_exact,
         "best_peer": row.best_peer,
         "speedup": row.speedup,
@@ -108,7 +105,7 @@ def _table(title: str, rows: Sequence[Row], microseconds: bool, shapes: bool) ->
     for header in (*names, lead_header, *["vs exact"] * beside_exact, "peak MiB"):
         table.add_column(header, justify="right")
     for row in rows:
-        label_cells = [row.case.name, *[_shape(row.case)] * shapes, row.backend, *[row.precision] * quantised]
+        label_cells = [row.case.name, *[_shape(row.case)] * shapes, row.ours.backend, *[row.ours.precision] * quantised]
         times = [_time(row.measurements[name], microseconds) for name in names]
         leads = [_lead(row.speedup), *[_lead(row.speedup_over_exact)] * beside_exact]
         peaks = [row.measurements[name].peak_bytes if name else None for name in (OURS, row.best_peer)]

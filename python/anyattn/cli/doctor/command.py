@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anyattn.cli.doctor.checks import Outcome, check_layer, judge
-from anyattn.cli.doctor.families import LAYERS
-from anyattn.cli.doctor.findings import Finding
-from anyattn.cli.doctor.survey import survey
-from anyattn.cli.doctor.warm import warm
-from anyattn.cli.options import DTYPES, gpu_count, read_device, read_dtype, training_dtype
+from anyattn._measure.doctor.checks import Outcome, check_layer, judge
+from anyattn._measure.doctor.families import LAYERS
+from anyattn._measure.doctor.findings import Finding
+from anyattn._measure.doctor.survey import survey
+from anyattn._measure.doctor.warm import warm
+from anyattn._measure.machine import gpu_count
+from anyattn.cli.options import DTYPES, read_device, read_dtype, read_seed, training_dtype
 
 
 def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -26,7 +27,7 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: the CPU and every GPU)")
     add("--dtypes", nargs="+", type=read_dtype, choices=DTYPES, help="default: all, but no bfloat16 below sm_80")
-    add("--seed", type=int, help="of the inputs (default: a fresh one)")
+    add("--seed", type=read_seed, help="of the inputs (default: a fresh one)")
 
 
 def run(arguments: argparse.Namespace) -> int:

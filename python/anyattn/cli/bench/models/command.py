@@ -8,28 +8,27 @@ import importlib.metadata
 import itertools
 import secrets
 import time
-from collections.abc import Iterable
 
 import torch
 from rich.console import Console
 
 from anyattn._measure import machine
-from anyattn._measure.cases import GPU_CASES
 from anyattn._measure.models import cells
 from anyattn._measure.models.architectures import ARCHITECTURES
 from anyattn._measure.models.cells import Candidate, Cell, Settings, Workload
+from anyattn._measure.models.rows import fill_row, jobs
 from anyattn._measure.models.worker import Worker
-from anyattn._measure.precompile import Job, compile_all
+from anyattn._measure.precompile import compile_all
 from anyattn.cli.bench.models import report
+from anyattn.cli.destination import JsonDestination
 from anyattn.cli.errors import UsageError
 from anyattn.cli.options import read_positive, training_dtype
 
 _STEPS = 3
+_MOST_PIXELS = 4096
 _PASSES = {"forward": (cells.SAMPLING,), "training": (cells.TRAINING,), "both": (cells.SAMPLING, cells.TRAINING)}
 _OWN_OPTIONS = ("candidates", "steps", "pixels", "skip", "time_limit")
 _OTHER_OPTIONS = ("cases", "shape", "causal", "list", "peers", "centre_keys", "deterministic", "host", "plot")
-# Rounding in a deep model moves a result by a few per cent. A wrong one is off by about its own size.
-_GAP_LIMITS = {"float32": 0.01, "float16": 0.3, "bfloat16": 0.3}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +44,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def is_wanted(arguments: argparse.Namespace) -> bool:
     wanted = arguments.models is not None
     for option in _OTHER_OPTIONS if wanted else _OWN_OPTIONS:
-        if getattr(arguments, option):
+        if getattr(arguments, option) or (option == "centre_keys" and arguments.centre_keys is False):
             raise UsageError(f"--{option.replace('_', '-')} {'cannot be used with' if wanted else 'needs'} --models")
     return wanted
 
@@ -59,55 +58,35 @@ def run(arguments: argparse.Namespace, device: torch.device) -> int:
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
     settings = Settings(str(device), arguments.steps or _STEPS, seed, arguments.backend, arguments.threads)
     versions = _versions()
+    json = arguments.json and JsonDestination(arguments.json)
     console, log = (Console(highlight=False, markup=False, stderr=stderr) for stderr in (False, True))
     rows: dict[Workload, dict[Candidate, Cell]] = {}
     worker = Worker(settings)
 
-    def time_left() -> float | None:
-        return deadline - time.monotonic() if deadline else None
-
     def save() -> None:
-        if arguments.json:
-            report.write_json(arguments.json, rows, facts, dataclasses.asdict(settings))
+        if json:
+            json.save(report.to_json(rows, facts, dataclasses.asdict(settings)))
 
     try:
         facts = machine.describe(device) | versions
         console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
-        if device.type == "cuda":
+        if device.type == "cuda":  # while the worker imports diffusers
             with torch.cuda.device(device), contextlib.suppress(RuntimeError, ValueError):  # the cell will say why
-                compile_all(_jobs(plan, arguments.backend), device)  # while the worker imports diffusers
+                compile_all((job for item in plan.items() for job in jobs(*item, arguments.backend)), device)
         for workload, candidates in plan.items():
             row = rows[workload] = {}
-            for candidate in candidates:
-                cell = row[candidate] = worker.measure(workload, candidate, time_left())
-                log.print(f"{_name(workload, candidate)}: {cell.status}", style="dim")
-                # cuDNN's attention has faulted in whole steps that run well without it.
-                stand_in = candidate.kind == cells.TORCH and cell.status == cells.FAILS and device.type == "cuda"
-                if stand_in and Candidate(cells.NO_CUDNN) not in candidates:
-                    candidates.append(Candidate(cells.NO_CUDNN))
-                _compare(row, _GAP_LIMITS[workload.dtype])
+            for candidate in fill_row(row, workload, candidates, worker, settings, deadline):
                 save()
-            finished = [candidate for candidate, cell in row.items() if cell.status == cells.OK]
-            if finished and settings.steps > 1:
-                _record_turns(row, finished, worker.take_turns(workload, finished, time_left()), settings.steps)
-                save()
+                log.print(f"{_name(workload, candidate)}: {row[candidate].status}", style="dim")
+            save()
     finally:
         worker.close()
         if rows:
             report.print_results(console, rows, device.type == "cuda")
+        if json:
+            json.finish()
     ours = [cell for row in rows.values() for candidate, cell in row.items() if candidate.kind == cells.OURS]
     return int(any(cell.status in (cells.FAILS, cells.WRONG) for cell in ours))
-
-
-def _record_turns(
-    row: dict[Candidate, Cell], finished: list[Candidate], times: dict[str, float] | Cell, steps: int
-) -> None:
-    for candidate in finished:
-        cell = row[candidate]
-        if isinstance(times, Cell):
-            cell.detail = f"the wall time is of one step; taking turns ended with: {times.detail or times.status}"
-        else:
-            cell.wall_seconds, cell.wall_steps = times[str(candidate)], steps
 
 
 def _versions() -> dict[str, object]:
@@ -123,8 +102,8 @@ def _plan(arguments: argparse.Namespace, device: torch.device) -> dict[Workload,
         if not (names := fnmatch.filter(ARCHITECTURES, pattern)):
             raise UsageError(f"no model matches {pattern!r}; there are {', '.join(ARCHITECTURES)}")
         models += names
-    if any(pixels % 32 for pixels in arguments.pixels or ()):
-        raise UsageError("--pixels takes multiples of 32")
+    if any(pixels % 32 or pixels > _MOST_PIXELS for pixels in arguments.pixels or ()):
+        raise UsageError(f"--pixels takes multiples of 32, up to {_MOST_PIXELS}")
     on_gpu = device.type == "cuda"
     small = arguments.size == "small" if arguments.size else not on_gpu
     dtypes = arguments.dtypes or [training_dtype(device) if on_gpu else "float32"]
@@ -135,7 +114,7 @@ def _plan(arguments: argparse.Namespace, device: torch.device) -> dict[Workload,
         for precision in (dict.fromkeys(arguments.precision) if kind == cells.OURS else ["exact"])
     ]
     axes = itertools.product(models, arguments.pixels or [None], dtypes, _PASSES[arguments.passes])
-    plan = {Workload(model, small, pixels, dtype, step): candidates[:] for model, pixels, dtype, step in axes}
+    plan = {Workload(model, small, pixels, dtype, step): candidates for model, pixels, dtype, step in axes}
     every_cell = [_name(workload, candidate) for workload in plan for candidate in candidates]
     for pattern in arguments.skip or ():
         if not (skipped := fnmatch.filter(every_cell, pattern)):
@@ -146,21 +125,3 @@ def _plan(arguments: argparse.Namespace, device: torch.device) -> dict[Workload,
 
 def _name(workload: Workload, candidate: Candidate) -> str:
     return f"{workload.model}/{workload.pass_name}/{candidate}"
-
-
-def _jobs(plan: dict[Workload, list[Candidate]], backend: str | None) -> Iterable[Job]:
-    """The calls that the single cases know of these models. Any other kernel is compiled in the first step."""
-    for workload, candidates in plan.items():
-        family = workload.model.partition("-")[0]
-        cases = [case for name, case in GPU_CASES.items() if name.startswith(family) and name != "flux-mask"]
-        for case, candidate in itertools.product(cases, candidates):
-            if candidate.kind == cells.OURS:
-                backward = workload.pass_name == cells.TRAINING
-                yield Job(case, workload.dtype, backward, backend, candidate.precision, additive_mask=True)
-
-
-def _compare(row: dict[Candidate, Cell], limit: float) -> None:
-    if reference := report.baseline(row):
-        for candidate, cell in row.items():
-            if candidate.kind == cells.OURS and cell.values:
-                cell.compare(row[reference], limit)

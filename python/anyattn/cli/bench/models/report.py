@@ -1,9 +1,7 @@
 """The table and the JSON of `anyattn bench --models`."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -11,14 +9,9 @@ from rich.table import Table
 
 from anyattn._measure.models import cells
 from anyattn._measure.models.cells import Candidate, Cell, Workload
+from anyattn._measure.models.rows import baseline
 
 Rows = Mapping[Workload, Mapping[Candidate, Cell]]
-
-
-def baseline(row: Mapping[Candidate, Cell]) -> Candidate | None:
-    """PyTorch's default, or failing that the nearest thing to it that ran."""
-    candidates = (Candidate(kind) for kind in (cells.TORCH, cells.NO_CUDNN, cells.UNFUSED, cells.SLICING))
-    return next((candidate for candidate in candidates if candidate in row and row[candidate].status == cells.OK), None)
 
 
 def print_results(console: Console, rows: Rows, on_gpu: bool) -> None:
@@ -51,9 +44,8 @@ def print_results(console: Console, rows: Rows, on_gpu: bool) -> None:
         console.print(note, style="yellow", soft_wrap=True)
 
 
-def write_json(path: Path, rows: Rows, machine: Mapping[str, object], method: Mapping[str, object]) -> None:
-    document = {"machine": machine, "method": method, "rows": [_row_json(*item) for item in rows.items()]}
-    path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+def to_json(rows: Rows, machine: Mapping[str, object], method: Mapping[str, object]) -> dict[str, object]:
+    return {"machine": machine, "method": method, "rows": [_row_json(*item) for item in rows.items()]}
 
 
 def _row_json(workload: Workload, row: Mapping[Candidate, Cell]) -> dict[str, object]:

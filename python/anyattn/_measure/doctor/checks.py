@@ -10,11 +10,12 @@ import torch
 import anyattn
 from anyattn._measure.cases import make_call, make_inputs
 from anyattn._measure.check import Checker
+from anyattn._measure.criterion import EIGHT_BIT_LIMITS, OFFSET_LIMITS
+from anyattn._measure.doctor.families import Layer, checked_case
+from anyattn._measure.doctor.findings import Finding
 from anyattn._measure.precompile import Job
-from anyattn.cli.doctor.families import Layer, checked_case
-from anyattn.cli.doctor.findings import Finding
 
-EIGHT_BITS = ("int8", "int8_fp8")
+EIGHT_BITS = tuple(EIGHT_BIT_LIMITS)
 _ALWAYS_IN_8_BITS = "flux"
 
 
@@ -43,6 +44,8 @@ def quantised_jobs(
     dtype = next((dtype for dtype in dtypes if dtype != "float32"), dtypes[0])
 
     def forced(precision: str) -> Job | None:
+        if layer.case.offsets:  # the 8-bit limits are for normal inputs
+            return None
         try:
             plan = Job(layer.case, dtype, precision=precision).plan(device, architecture)
             job = Job(layer.case, dtype, True, plan.backend, precision)
@@ -68,7 +71,8 @@ def _check(layer: Layer, job: Job, device: torch.device, seed: int) -> Outcome:
         before = anyattn.stats()
         results = make_call(functools.partial(anyattn.attention, **job.options), inputs, backward=True)()
         backend = "+".join(name for name, _ in anyattn.stats() - before) or "-"
-        verdict = Checker(inputs, seed, most_heads=2)(results, job.precision)  # gaming cards are slow in float64
+        checker = Checker(inputs, seed, most_heads=2)  # gaming cards are slow in float64
+        verdict = checker.within(results, OFFSET_LIMITS) if layer.case.offsets else checker(results, job.precision)
     except torch.OutOfMemoryError:
         return Outcome(layer, column, "no memory")
     except (RuntimeError, ValueError) as error:

@@ -11,10 +11,9 @@ import torch
 import anyattn
 from anyattn import _native
 from anyattn._attention.explain import cpu_targets
-from anyattn._measure.machine import cpu_name, environment
+from anyattn._measure.doctor.findings import Finding
+from anyattn._measure.machine import cpu_name, environment, gpu_count
 from anyattn._torch.libraries import locate_nvrtc
-from anyattn.cli.doctor.findings import Finding
-from anyattn.cli.options import gpu_count
 
 _ERROR = "error: "
 # No library, only the toolkit's stub (34), or no device (100): what a machine without a GPU answers.

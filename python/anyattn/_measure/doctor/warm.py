@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from anyattn._measure.cases import Case
+from anyattn._measure.doctor.checks import quantised_jobs
+from anyattn._measure.doctor.families import LAYERS, OTHER_LEVELS, checked_case
 from anyattn._measure.precompile import Job, compile_all
-from anyattn.cli.doctor.checks import quantised_jobs
-from anyattn.cli.doctor.families import LAYERS, OTHER_LEVELS, checked_case
 
 # The tiles depend on how many of them a batch has.
 _BATCH_SIZES = (1, 2, 4, 8)

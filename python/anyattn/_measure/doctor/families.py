@@ -30,6 +30,7 @@ LAYERS = (
     *_layers("Wan", "self", "wan-480p"),
     *_layers("Wan", "cross", (1, 12, 32760, 512, 128)),
     *_layers("VAE", "self", "vae-512"),
+    Layer("Any", "shared offsets", replace(GPU_CASES["sdxl-self-1k"], name="offsets", offsets=True)),
 )
 
 # Levels of a UNet whose head size is checked above, but whose length may call for other tiles.

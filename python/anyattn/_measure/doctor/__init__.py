@@ -1,0 +1,1 @@
+"""What `anyattn doctor` looks at, checks and compiles."""
