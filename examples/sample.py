@@ -8,6 +8,7 @@ The exit status is 2 for bad input.
 """
 
 import inspect
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -19,7 +20,8 @@ import torch
 from lora_demo import InputError
 from lora_demo.comparison import describe_calls
 from lora_demo.models import load_pipeline
-from lora_demo.options import complete, launch, make_folder, make_parser
+from lora_demo.options import complete, launch, make_parser
+from lora_demo.outputs import results_in
 from lora_demo.report import console
 from PIL import Image
 
@@ -49,27 +51,34 @@ def run(options: Namespace) -> int:
     for path in filter(None, (options.lora, options.embedding)):
         if not path.exists():
             raise InputError(f"{path} does not exist")
-    make_folder(options.output)
+    with results_in(options.output) as folder:
+        ours, theirs = draw_both(options)
+        Image.fromarray(np.concatenate([ours, theirs]).round().astype(np.uint8)).save(folder / "samples.png")
+    gaps = abs(ours - theirs)
+    console.print(f"Attention calls: {describe_calls(anyattn.stats())}.")
+    console.print(f"Pixels differ from PyTorch's by {gaps.mean():.2g} of 255 on average, and {gaps.max():.2g} at most.")
+    console.print(f"See {options.output / 'samples.png'}: anyattn's pictures are above PyTorch's.")
+    return 0
+
+
+def draw_both(options: Namespace) -> tuple[Any, Any]:
     pipeline = load_pipeline(options.model, options.dtype).to(options.device)
     request = make_request(pipeline, options)
     load_additions(pipeline, options)
 
     def draw() -> Any:
-        pictures = pipeline(**request, generator=torch.Generator().manual_seed(options.seed), output_type="np").images
+        try:
+            generator = torch.Generator().manual_seed(options.seed)
+            pictures = pipeline(**request, generator=generator, output_type="np").images
+        except ValueError as error:  # diffusers checks the size and the steps here
+            raise InputError(f"{options.model} refuses these options: {error}") from None
         return np.concatenate(pictures, axis=1) * 255
 
     denoiser = "unet" if "unet" in pipeline.components else "transformer"
     anyattn.stats(reset=True)
     with switch(pipeline, {denoiser: options.precision}):  # the VAE and the text encoders stay exact
         ours = draw()
-    theirs = draw()
-
-    path, gaps = options.output / "samples.png", abs(ours - theirs)
-    Image.fromarray(np.concatenate([ours, theirs]).round().astype(np.uint8)).save(path)
-    console.print(f"Attention calls: {describe_calls(anyattn.stats())}.")
-    console.print(f"Pixels differ from PyTorch's by {gaps.mean():.2g} of 255 on average, and {gaps.max():.2g} at most.")
-    console.print(f"See {path}: anyattn's pictures are above PyTorch's.")
-    return 0
+    return ours, draw()
 
 
 def make_request(pipeline: Any, options: Namespace) -> dict[str, Any]:
@@ -80,6 +89,8 @@ def make_request(pipeline: Any, options: Namespace) -> dict[str, Any]:
         raise InputError(f"{options.model} takes no --size")
     if "num_frames" in takes:
         raise InputError(f"{options.model} makes videos; this example draws pictures")
+    if options.steps > (limit := pipeline.scheduler.config.get("num_train_timesteps", math.inf)):
+        raise InputError(f"--steps is {options.steps}, but {options.model} has only {limit}")
     request = {"num_inference_steps": options.steps} | (
         {"height": options.size, "width": options.size} if options.size else {}
     )

@@ -16,14 +16,14 @@ import torch
 from lora_demo import InputError, pictures
 from lora_demo.comparison import describe_calls
 from lora_demo.models import PipelineModel
-from lora_demo.options import complete, launch, make_folder, make_parser
+from lora_demo.options import DTYPES, complete, launch, make_parser
+from lora_demo.outputs import results_in
 from lora_demo.report import console, progress
 from lora_demo.training import Recipe, make_dataset, narrow_frozen_weights, train
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import anyattn
-from anyattn.cli.options import DTYPES
 from anyattn.integrations.diffusers import switch
 
 
@@ -61,7 +61,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run(options: Namespace) -> int:
     files, _ = pictures.find(options.images, options.output)
-    make_folder(options.output)
+    with results_in(options.output, "learned_embeds_2.safetensors") as folder:
+        names = []
+        for suffix, word in learn(files, options).items():
+            names.append(f"learned_embeds{suffix}.safetensors")
+            save_file({options.token: word.vectors.detach().to("cpu", word.dtype)}, folder / names[-1])
+    console.print(f"Wrote {' and '.join(str(options.output / name) for name in names)}.")
+    return 0
+
+
+def learn(files: list[Path], options: Namespace) -> dict[str, NewWord]:
+    """The word in each text encoder, by the suffix of that one's name."""
     model = PipelineModel(options.model, options.device)
     model.trains_text = True
     photos = pictures.read(files, options.size or model.native_size, options.prompt)
@@ -82,11 +92,7 @@ def run(options: Namespace) -> int:
     console.print(
         f"A step took {result.step_seconds * 1e3:.0f} ms. Attention calls: {describe_calls(anyattn.stats())}."
     )
-    for suffix, word in words.items():
-        path = options.output / f"learned_embeds{suffix}.safetensors"
-        save_file({options.token: word.vectors.detach().to("cpu", word.dtype)}, path)
-        console.print(f"Wrote {path}.")
-    return 0
+    return words
 
 
 def add_word(pipeline: Any, name: str, options: Namespace) -> NewWord:

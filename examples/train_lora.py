@@ -20,7 +20,8 @@ from diffusers.utils import convert_state_dict_to_diffusers
 from lora_demo import pictures, report
 from lora_demo.comparison import Comparison, LayerCalls, Routing
 from lora_demo.models import Model, PipelineModel, SmallModel
-from lora_demo.options import TORCH_BACKENDS, launch, make_folder, parse
+from lora_demo.options import TORCH_BACKENDS, launch, parse
+from lora_demo.outputs import check_room, results_in
 from lora_demo.report import console, progress
 from lora_demo.training import Recipe, Run, make_dataset, narrow_frozen_weights, preview, train
 from peft import LoraConfig, get_peft_model_state_dict
@@ -36,10 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_and_report(options: Namespace) -> int:
-    results = run(options)
-    report.print_results(results)
-    report.write_json(options.output / "training.json", results)
-    report.write_picture(options.output / "training.png", results)
+    with results_in(options.output, "unet") as options.folder:
+        results = run(options)
+        report.print_results(results)
+        report.write_json(options.folder / "training.json", results)
+        report.write_picture(options.folder / "training.png", results)
     console.print(f"See {options.output / 'training.png'}. The LoRA is in {options.output / 'lora'}.")
     return 0 if results.comparison.agree and results.routing.all_fused else 1
 
@@ -58,6 +60,7 @@ def run(options: Namespace) -> report.Results:
     with anyattn.enable(), LayerCalls(*model.networks.values()) as layer_calls:  # `enable` is all that a trainer needs
         pretraining = None if options.model else pretrain(model, options)
         start = add_lora(model, options)
+        check_room(options.folder, sum(weight.nbytes for weight, _ in start))
         clean, noisy, before = preview(model, data, recipe)
         ours = train(model, data, recipe, progress("LoRA through anyattn"))
         after_ours = preview(model, data, recipe)[2]
@@ -91,7 +94,6 @@ def load(options: Namespace) -> tuple[Model, pictures.Pictures, pictures.Picture
     class_files = options.class_images and pictures.find(options.class_images, options.output, "--class-images")[0]
     if skipped:
         console.print(f"Skipping {len(skipped)} file(s) of other types, such as {skipped[0]}", style="yellow")
-    make_folder(options.output / "lora")
     torch.manual_seed(options.seed)
     model: Model
     class_photos = None
@@ -112,12 +114,12 @@ def load(options: Namespace) -> tuple[Model, pictures.Pictures, pictures.Picture
 
 def draw_class(model: PipelineModel, options: Namespace) -> pictures.Pictures:
     """What the model makes of the class before the LoRA. The pictures are saved, for `--class-images` next time."""
-    make_folder(options.output / "class")
+    (options.folder / "class").mkdir()
     drawn = []
     with anyattn.enable():
         for index in progress("Drawing the class")(range(options.class_count)):
             drawn.append(model.draw(options.class_prompt, options.size, options.seed + index, options.dtype))
-            Image.fromarray(drawn[-1].permute(1, 2, 0).numpy()).save(options.output / "class" / f"{index}.png")
+            Image.fromarray(drawn[-1].permute(1, 2, 0).numpy()).save(options.folder / "class" / f"{index}.png")
     return pictures.Pictures(torch.stack(drawn), [options.class_prompt] * len(drawn))
 
 
@@ -127,8 +129,9 @@ def pretrain(model: Model, options: Namespace) -> Run:
     learning_rate = 0.04 / model.unet.config.block_out_channels[0]  # wider layers need smaller updates
     crop = max(4, data.latents.shape[-1] // 12 * 4)  # the UNet halves it twice
     recipe = Recipe(options.pretrain_steps, 8, learning_rate, options.dtype, options.seed, crop)
+    check_room(options.folder, sum(weight.nbytes for weight in model.unet.parameters()))
     result = train(model, data, recipe, progress("UNet through anyattn"))
-    model.unet.save_pretrained(options.output / "unet")
+    model.unet.save_pretrained(options.folder / "unet")
     return result
 
 
@@ -149,7 +152,7 @@ def save_lora(model: Model, options: Namespace) -> None:
     for name, network in model.networks.items():
         weights = get_peft_model_state_dict(network)
         layers[f"{name}_lora_layers"] = weights if name == "unet" else convert_state_dict_to_diffusers(weights)
-    model.save_lora(options.output / "lora", layers)
+    model.save_lora(options.folder / "lora", layers)
 
 
 @torch.no_grad()

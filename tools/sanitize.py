@@ -194,6 +194,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--timeout", type=int, default=90, help="seconds for each process (default: %(default)s)")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv)
+    if not (0 < arguments.jobs <= 4096 and 0 < arguments.timeout <= 86400):
+        parser.error("--jobs must be from 1 to 4096, and --timeout from 1 to 86400")
     if arguments.child:
         run_child(arguments.tools[0], GROUPS[arguments.groups[0]])
         return 0

@@ -16,42 +16,53 @@ from pathlib import Path
 
 import torch
 
-from anyattn.cli.options import read_positive
-
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
+from lora_demo import InputError
+from lora_demo.options import check_ranges, launch
+from lora_demo.outputs import results_in
 from training_study import report
 from training_study.data import Photographs
-from training_study.training import MODES, Run, Settings, prepare_kernels, train
+from training_study.training import MODES, Run, Settings, choose_backend, train
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
+    return launch(lambda: parse(argv), run_study)
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("study"), help="a folder (default: %(default)s)")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    devices = ("cuda", "cpu") if torch.cuda.is_available() else ("cpu",)
+    parser.add_argument("--device", choices=devices, default=devices[0])
     for field in fields(Settings):
         text = f"{field.metadata['help']} (default: %(default)s)"
-        parser.add_argument(f"--{field.name.replace('_', '-')}", type=read_positive, default=field.default, help=text)
+        parser.add_argument(f"--{field.name.replace('_', '-')}", type=int, default=field.default, help=text)
     arguments = parser.parse_args(argv)
-    settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
-    device = torch.device(arguments.device)
-    try:
-        arguments.output.mkdir(parents=True, exist_ok=True)
-        backend = prepare_kernels(settings, device)
-    except (OSError, NotImplementedError) as error:
-        parser.error(str(error))
+    check_ranges(arguments, {field.name: (1, field.metadata["most"]) for field in fields(Settings)})
+    arguments.device = torch.device(arguments.device)
+    return arguments
 
-    photographs = Photographs(settings.side, device)
-    runs: list[Run] = []
-    for seed, mode in itertools.product(range(settings.seeds), MODES):
-        run = train(mode, seed, backend, photographs, settings)
-        print(f"seed {seed}, {mode}: loss {run.final_loss:.5f} in {run.seconds:.1f} s, {run.calls}", flush=True)
-        runs.append(run)
-        report.write_json(arguments.output / "study.json", runs, settings, device)
-    report.print_summary(runs)
-    report.write_curves(arguments.output / "curves.png", runs)
-    report.write_samples(arguments.output / "samples.png", runs, photographs.held_out(settings.held_out).pictures)
+
+def run_study(arguments: argparse.Namespace) -> int:
+    settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
+    try:
+        backend = choose_backend(settings, arguments.device)
+    except NotImplementedError as error:
+        raise InputError(error) from None
+    with results_in(arguments.output) as folder:
+        photographs = Photographs(settings.side, arguments.device)
+        runs: list[Run] = []
+        for seed, mode in itertools.product(range(settings.seeds), MODES):
+            run = train(mode, seed, backend, photographs, settings)
+            print(f"seed {seed}, {mode}: loss {run.final_loss:.5f} in {run.seconds:.1f} s, {run.calls}", flush=True)
+            runs.append(run)
+            report.write_json(folder / "study.json", runs, settings, arguments.device)
+        report.print_summary(runs)
+        report.write_curves(folder / "curves.png", runs)
+        report.write_samples(folder / "samples.png", runs, photographs.held_out(settings.held_out).pictures)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -11,6 +11,7 @@ a GPU it only compiles, and reports spills and serialised products.
 
 import argparse
 import itertools
+import math
 import multiprocessing
 import os
 import re
@@ -24,11 +25,7 @@ from typing import Any
 import torch
 
 import anyattn
-from anyattn._attention.explain import compile_for
-from anyattn._measure.cases import GPU_CASES, Case, make_call, make_inputs
-from anyattn._measure.check import Checker
-from anyattn._measure.peers import peer_attention
-from anyattn._measure.timing import GraphTimer, median_seconds
+from anyattn.benchmark import CASES, Case, compare, precompile
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,10 @@ class Task:
     mode: str
 
     @property
+    def variable(self) -> str:
+        return "ANYATTN_TUNE_BACKWARD" if self.backward else "ANYATTN_TUNE_FORWARD"
+
+    @property
     def options(self) -> dict[str, Any]:
         if self.mode == "deterministic":
             return {"backend": self.backend, "deterministic": True}
@@ -48,20 +49,35 @@ class Task:
 
 @contextmanager
 def tuned(task: Task, tuning: str) -> Iterator[None]:
-    variable = "ANYATTN_TUNE_BACKWARD" if task.backward else "ANYATTN_TUNE_FORWARD"
-    os.environ[variable] = tuning
+    os.environ[task.variable] = tuning
     try:
         yield
     finally:
-        del os.environ[variable]
+        del os.environ[task.variable]
+
+
+def read_shape(name: str) -> Case:
+    sizes = [int(size) for size in name.split("x")] if re.fullmatch(r"([1-9]\d*x){4}[1-9]\d*", name) else None
+    if sizes is None:
+        raise ValueError(f"{name} is neither a case nor a shape BxHxLxSxD")
+    batch, heads, queries, keys, width = sizes
+    if batch * heads * max(queries, keys) * width > 2**32:
+        raise ValueError(f"{name} has a tensor of more than 2**32 elements")
+    return Case(name, batch, heads, queries, keys, width)
 
 
 def read_sweep(words: list[str]) -> Iterator[tuple[Task, str]]:
+    if not re.fullmatch(
+        r"\w+ (forward|backward) (bfloat16|float16|float32)(/\w+)? \S+( \w+=[^\s=]+)*", " ".join(words)
+    ):
+        raise ValueError(
+            f"{' '.join(words)!r} is not of the form: BACKEND forward|backward DTYPE CASES FIELD=VALUES ..."
+        )
     backend, direction, dtype, names, *fields = words
     dtype, _, mode = dtype.partition("/")
     choices = [[f"{name}={value}" for value in values.split(",")] for name, values in (f.split("=") for f in fields)]
     for name in names.split(","):
-        case = GPU_CASES.get(name) or Case(name, *map(int, name.split("x")))  # type: ignore[arg-type]
+        case = CASES.get(name) or read_shape(name)
         for choice in itertools.product(*choices):
             yield (
                 Task(backend, direction == "backward", getattr(torch, dtype), case, mode),
@@ -79,8 +95,8 @@ def compile_tuning(task: Task, tuning: str) -> str | None:
     mask = torch.empty(batch, 1, 1, keys, dtype=torch.bool, device="meta") if task.case.hidden else None
     try:
         with tuned(task, tuning):
-            report = compile_for(90, *tensors, mask, **task.options)
-    except RuntimeError as error:
+            report = precompile(*tensors, mask, architecture=90, **task.options)
+    except (RuntimeError, ValueError) as error:
         print(task.case.name, tuning, *re.findall(r"error.*", str(error))[:3] or [error], sep="\n  ", flush=True)
         return None
     return " ".join(re.findall(r"\b[1-9]\d* bytes spill stores|C75\d\d", report))
@@ -94,26 +110,21 @@ def peer_of(task: Task) -> str:
 
 def time_tunings(task: Task, complaints: dict[str, str]) -> None:
     """A backward's time includes the planner's forward."""
-    inputs = make_inputs(task.case, task.dtype, "cuda")
-    check = Checker(inputs)
+
+    def attend(tuning: str, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+        os.environ[task.variable] = tuning  # it stays, for the backward that follows
+        output: torch.Tensor = anyattn.attention(*tensors, **options, **task.options)
+        return output
+
     peer = peer_of(task)
-    timers = {peer: GraphTimer(make_call(peer_attention(peer), inputs, task.backward))}
-    notes = {peer: ""}
-    attention = partial(anyattn.attention, **task.options)
-    for tuning, complaint in complaints.items():
-        try:
-            with tuned(task, tuning):
-                timer = GraphTimer(make_call(attention, inputs, task.backward))
-        except RuntimeError as error:
-            print(tuning, error)
-            continue
-        verdict = check(timer.results, task.options.get("precision"))
-        timers[tuning] = timer
-        notes[tuning] = complaint + ("" if verdict.ok else f" WRONG: {verdict}")
-    seconds = median_seconds(timers, rounds=3)
+    with tuned(task, ""):
+        candidates = {tuning: partial(attend, tuning) for tuning in complaints}
+        found = compare(task.case, {peer: peer, **candidates}, task.dtype, "cuda", backward=task.backward, rounds=3)
     print(task.backend, task.case.name, task.dtype, task.mode, "forward + backward" if task.backward else "forward")
-    for name in sorted(seconds, key=seconds.__getitem__):
-        print(f"{seconds[name] * 1e6:9.1f} us {seconds[peer] / seconds[name]:.2f}x {name} {notes[name]}", flush=True)
+    for name, result in sorted(found.items(), key=lambda item: item[1].seconds or math.inf):
+        seconds, theirs = result.seconds or math.nan, found[peer].seconds or math.nan
+        fault = "" if result.status == "ok" else f" {result.status.upper()}: {result.detail}"
+        print(f"{seconds * 1e6:9.1f} us {theirs / seconds:.2f}x {name} {complaints.get(name, '')}{fault}", flush=True)
 
 
 def main() -> None:
@@ -121,8 +132,11 @@ def main() -> None:
     parser.add_argument("sweep", nargs="*")
     parser.add_argument("--file", type=Path)
     arguments = parser.parse_args()
-    sweeps = [arguments.sweep] if arguments.file is None else map(str.split, arguments.file.read_text().splitlines())
-    trials = list(dict.fromkeys(trial for words in sweeps if words for trial in read_sweep(words)))
+    try:
+        lines = arguments.file.read_text().splitlines() if arguments.file else [" ".join(arguments.sweep)]
+        trials = list(dict.fromkeys(trial for words in map(str.split, lines) if words for trial in read_sweep(words)))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
     # Processes, as the tuning is read from the environment. They fork before anything touches CUDA.
     with multiprocessing.get_context("fork").Pool() as pool:

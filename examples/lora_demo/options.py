@@ -2,18 +2,18 @@
 
 import argparse
 import contextlib
-import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch.nn.attention import SDPBackend
 
 import anyattn
-from anyattn.cli.options import DTYPES, training_dtype
 from lora_demo import InputError
 
+DTYPES = ("float32", "bfloat16", "float16")
 UNFUSED = ("sliced", "torch")
 TORCH_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -29,6 +29,10 @@ _SMALL_MODEL_DEFAULTS = {
     "cuda": {"size": 384, "batch_size": 2, "steps": 40, "pretrain_steps": 150, "learning_rate": 5e-4},
 }
 _PIPELINE_DEFAULTS = {"batch_size": 1, "steps": 200, "learning_rate": 1e-4}
+_RANGES = {
+    "pretrain_steps": (1, 10**7), "size": (16, 4096), "seed": (0, 2**63 - 1), "batch_size": (1, 4096),
+    "rank": (1, 4096), "class_count": (1, 100_000), "vectors": (1, 75),
+}  # fmt: skip
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -80,18 +84,21 @@ def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Names
 
 def complete(options: argparse.Namespace, fewest_steps: int = 3) -> argparse.Namespace:
     """Checks the numbers, and turns the names of the device and the dtype into torch's objects."""
-    counts = dict.fromkeys(("pretrain_steps", "batch_size", "rank", "class_count", "vectors"), 1)
-    for name, least in {"steps": fewest_steps, "size": 16, "seed": 0, **counts}.items():
-        if (value := getattr(options, name, None)) is not None and value < least:
-            raise InputError(f"--{name.replace('_', '-')} is {value}, and must be at least {least}")
+    check_ranges(options, {"steps": (fewest_steps, 10**7), **_RANGES})
     if options.size is not None and options.size % 8:
         raise InputError(f"--size is {options.size}, and must be a multiple of 8")
     for name in ("learning_rate", "prior_weight"):
-        if (value := getattr(options, name, None)) is not None and not 0 < value < math.inf:
-            raise InputError(f"--{name.replace('_', '-')} is {value}, and must be positive")
+        if (value := getattr(options, name, None)) is not None and not 0 < value <= 1000:
+            raise InputError(f"--{name.replace('_', '-')} is {value}, and must be positive, up to 1000")
     options.device = _device(options.device, options.dtype)
     options.dtype = getattr(torch, options.dtype or _default_dtype(options.device))
     return options
+
+
+def check_ranges(options: argparse.Namespace, ranges: dict[str, tuple[int, int]]) -> None:
+    for name, (least, most) in ranges.items():
+        if (value := getattr(options, name, None)) is not None and not least <= value <= most:
+            raise InputError(f"--{name.replace('_', '-')} is {value}, but must be at least {least}, at most {most:,}")
 
 
 def launch(read: Callable[[], argparse.Namespace], run: Callable[[argparse.Namespace], int]) -> int:
@@ -100,22 +107,21 @@ def launch(read: Callable[[], argparse.Namespace], run: Callable[[argparse.Names
         options = read()
         with torch.cuda.device(options.device) if options.device.type == "cuda" else contextlib.nullcontext():
             return run(options)
-    except InputError as error:
+    except (InputError, OSError, SafetensorError) as error:
         print(f"error: {error}", file=sys.stderr)
-    except torch.OutOfMemoryError:
-        print("error: out of memory; lower --batch-size or --size", file=sys.stderr)
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, (torch.OutOfMemoryError, MemoryError)) and "DefaultCPUAllocator" not in str(error):
+            raise
+        print("error: out of memory; use a smaller batch or smaller pictures", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
     return 2
 
 
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--output: cannot write to {folder}: {error.strerror}") from None
-
-
 def _default_dtype(device: torch.device) -> str:
-    return training_dtype(device) if device.type == "cuda" else "float32"
+    if device.type == "cpu":
+        return "float32"
+    return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
 
 
 def _device(name: str | None, dtype: str | None) -> torch.device:

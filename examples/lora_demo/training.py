@@ -10,7 +10,7 @@ import torch
 from diffusers.optimization import get_cosine_schedule_with_warmup
 from torch import Tensor
 
-from anyattn._measure.memory import peak_bytes
+from anyattn.benchmark import peak_bytes
 from lora_demo.models import Model
 from lora_demo.pictures import Pictures
 

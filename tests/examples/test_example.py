@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import shutil
 import sys
+import types
 from collections import Counter
 from pathlib import Path
 
@@ -92,6 +94,46 @@ def test_a_pipeline_folder_and_own_pictures_give_a_lora_that_loads(xl, dtype, tm
     for encoder in (pipeline.text_encoder, *([pipeline.text_encoder_2] if xl else [])):
         weights = [weight for name, weight in encoder.named_parameters() if "layers.0." in name and "lora_B" in name]
         assert [bool(weight.any()) for weight in weights] == [True] * 4
+
+
+def test_a_second_run_keeps_the_first_ones_results(tmp_path):
+    def files(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    tiny_pipeline(tmp_path / "model", xl=False)
+    out, names = tmp_path / "out", ("learned_embeds.safetensors", "learned_embeds_2.safetensors")
+    for name in ("lora/pytorch_lora_weights.safetensors", "unet/config.json", "training.json"):
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text("{}")
+    before = files(out)
+    assert run(out, "--model", tmp_path / "model")[0] == 0
+    assert files(out / "earlier-1") == before
+    assert load_file(out / "lora" / "pytorch_lora_weights.safetensors")
+    for name in names:
+        (out / name).write_text(name)
+    assert invert(tmp_path, "out") == 0
+    assert files(out / "earlier-2") == {Path(name): name.encode() for name in names}
+    assert {path.name for path in out.iterdir()} == {"earlier-1", "earlier-2", "lora", "training.json", names[0]}
+
+
+def test_a_run_that_fails_late_keeps_its_weights_apart(tmp_path, monkeypatch, capsys):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    tiny_pipeline(tmp_path / "model", xl=False)
+    (tmp_path / "lora").write_text("earlier")
+    monkeypatch.setattr(train_lora.report, "write_json", full)
+    assert run(tmp_path, "--model", tmp_path / "model") == (2, None)
+    assert (tmp_path / "lora").read_text() == "earlier"
+    assert load_file(tmp_path / "unfinished-1" / "lora" / "pytorch_lora_weights.safetensors")
+    assert "unfinished-1.\nerror: No space left" in capsys.readouterr().err
+
+
+def test_a_full_disk_is_refused_before_training(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=5 << 20))
+    assert run(tmp_path, *SMALL) == (2, None)
+    assert "has 5 MiB free" in capsys.readouterr().err
+    assert not anyattn.stats() and not list(tmp_path.iterdir())
 
 
 def test_the_prior_loss_is_weighted(tmp_path):
@@ -292,6 +334,10 @@ def test_a_damaged_picture_is_named(tmp_path):
         (["--model", "flux/model_index.json"], "one file"),
         (["--size", "20"], "multiple of 8"),
         (["--steps", "1"], "at least 3"),
+        (["--seed", "9" * 23], "--seed is"),
+        (["--size", "800000"], "at most 4,096"),
+        (["--learning-rate", "1e300"], "--learning-rate is"),
+        (["--output", "flux/model_index.json/out"], "cannot write"),
         (["--train-text-encoder"], "needs --model"),
         (["--class-images", "flux"], "needs --class-prompt"),
         (["--class-prompt", "a dog"], "needs --class-images"),

@@ -26,7 +26,9 @@ def study(monkeypatch):
     [pytest.param("cpu", "cpu", marks=needs_vnni), pytest.param("cuda", "hopper", marks=pytest.mark.gpu)],
 )
 def test_int8_learns_as_exact_does_and_no_gradient_does_not(study, device, backend, tmp_path):
+    (tmp_path / "study.json").write_text("an earlier study")
     study["main"]([*TINY, "--steps", "120", "--seeds", "1", "--device", device, "--output", str(tmp_path)])
+    assert (tmp_path / "earlier-1" / "study.json").read_text() == "an earlier study"
     document = json.loads((tmp_path / "study.json").read_text())
     assert [list(run["calls"]) for run in document["runs"]] == [[f"{backend} {p}"] for p in ("exact", "int8", "exact")]
     (exact,), (int8,), (cut_off,) = document["final_losses"].values()
@@ -46,9 +48,10 @@ def test_training_never_sees_the_held_out_part(study):
     assert photographs.held_out(50).pictures.isnan().all()
 
 
-@pytest.mark.parametrize(("options", "message"), [(["--steps", "0"], "positive"), ([], "VNNI")])
+@pytest.mark.parametrize(
+    ("options", "message"), [(["--steps", "0"], "at least 1"), (["--side", "99999"], "at most 256"), ([], "VNNI")]
+)
 def test_what_cannot_run_names_the_cause(study, options, message, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("ANYATTN_CPU_TARGET", "scalar")
-    with pytest.raises(SystemExit, match="2"):
-        study["main"]([*TINY, *options, "--device", "cpu", "--output", str(tmp_path)])
+    assert study["main"]([*TINY, *options, "--device", "cpu", "--output", str(tmp_path)]) == 2
     assert message in capsys.readouterr().err

@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from anyattn._measure import machine
+from anyattn.benchmark import describe
 from training_study.training import MODES, Run, Settings
 
 _COLOURS = dict(zip(MODES, ("#0072b2", "#d55e00", "#808080"), strict=True))
@@ -23,12 +23,14 @@ def final_losses(runs: Sequence[Run]) -> dict[str, list[float]]:
 
 def write_json(path: Path, runs: Sequence[Run], settings: Settings, device: torch.device) -> None:
     document = {
-        "machine": machine.describe(device),
+        "machine": describe(device),
         "settings": dataclasses.asdict(settings),
         "final_losses": final_losses(runs),
         "runs": [{name: value for name, value in vars(run).items() if name != "samples"} for run in runs],
     }
-    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    draft = path.with_suffix(".draft")  # a write that fails must not cost the runs that the file holds
+    draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    draft.replace(path)
 
 
 def print_summary(runs: Sequence[Run]) -> None:

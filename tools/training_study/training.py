@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 import anyattn
-from anyattn._measure.cases import Case
-from anyattn._measure.precompile import Job, compile_all
 from training_study.data import Batch, Photographs
 from training_study.model import HEAD_SIZE, Attention, Transformer
 
@@ -24,13 +22,13 @@ _EAGER_STEPS = 3
 
 @dataclass(frozen=True)
 class Settings:
-    steps: int = field(default=500, metadata={"help": "of each run"})
-    seeds: int = field(default=3, metadata={"help": "runs of each kind"})
-    side: int = field(default=32, metadata={"help": "of a crop, which has a token for each pixel"})
-    batch: int = field(default=16, metadata={"help": "crops in a step, and samples of a run"})
-    heads: int = field(default=2, metadata={"help": f"of size {HEAD_SIZE}"})
-    depth: int = field(default=3, metadata={"help": "transformer blocks"})
-    held_out: int = field(default=128, metadata={"help": "crops that the loss is measured on"})
+    steps: int = field(default=500, metadata={"help": "of each run", "most": 10**7})
+    seeds: int = field(default=3, metadata={"help": "runs of each kind", "most": 1000})
+    side: int = field(default=32, metadata={"help": "of a crop, which has a token for each pixel", "most": 256})
+    batch: int = field(default=16, metadata={"help": "crops in a step, and samples of a run", "most": 4096})
+    heads: int = field(default=2, metadata={"help": f"of size {HEAD_SIZE}", "most": 64})
+    depth: int = field(default=3, metadata={"help": "transformer blocks", "most": 64})
+    held_out: int = field(default=128, metadata={"help": "crops that the loss is measured on", "most": 65536})
 
 
 @dataclass(frozen=True)
@@ -49,15 +47,11 @@ class Run:
         return self.losses[max(self.losses)]
 
 
-def prepare_kernels(settings: Settings, device: torch.device) -> str:
-    """Gives the back end for all runs. Raises NotImplementedError if it has no int8."""
-    case = Case("study", settings.batch, settings.heads, settings.side**2, settings.side**2, HEAD_SIZE)
-    backend = Job(case, "bfloat16").plan(device).backend
-    jobs = [Job(case, "bfloat16", True, backend, precision) for precision in ("exact", "int8")]
-    jobs[1].plan(device)
-    if device.type == "cuda":
-        compile_all(jobs, device)
-    return backend
+def choose_backend(settings: Settings, device: torch.device) -> str:
+    """The back end for all runs. Raises NotImplementedError if it has no int8."""
+    row = torch.empty(HEAD_SIZE, dtype=torch.bfloat16, device=device, requires_grad=True)
+    tensors = [row.expand(settings.batch, settings.heads, settings.side**2, -1)] * 3
+    return anyattn.explain(*tensors, backend=anyattn.explain(*tensors).backend, precision="int8").backend
 
 
 def train(mode: str, seed: int, backend: str, photographs: Photographs, settings: Settings) -> Run:
