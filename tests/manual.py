@@ -44,12 +44,12 @@ def run_samples(page, names):
     return names
 
 
-def check_reference(module):
-    """The Python reference must have each public name of the module, and each function's signature."""
-    reference = re.sub(r"\s+", " ", read("docs/python.md")).replace("( ", "(").replace(", )", ")").replace('"', "'")
+def check_reference(module, page="docs/python.md"):
+    """The page must have each public name of the module, and each function's signature."""
+    reference = re.sub(r"\s+", " ", read(page)).replace("( ", "(").replace(", )", ")").replace('"', "'")
     for member in module.__all__:
         entry, value = f"{module.__name__}.{member}", getattr(module, member)
         if inspect.isfunction(value):
             parameters = [it.replace(annotation=it.empty) for it in inspect.signature(value).parameters.values()]
             entry += str(inspect.Signature(parameters))
-        assert entry in reference, f"docs/python.md lacks {entry}"
+        assert entry in reference, f"{page} lacks {entry}"

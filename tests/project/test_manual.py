@@ -25,7 +25,11 @@ from anyattn.cli.bench.models import command as bench_models
 from manual import FENCE, PAGES, PYTHON, ROOT, blocks, check_reference, read, run_samples
 
 # These pages need several ranks or another environment. Every other page with a Python block is run here.
-OTHER_RUNNERS = {"docs/distributed.md": "ranks_diffusers.py", "docs/mindspore.md": "test_mindspore.py"}
+OTHER_RUNNERS = {
+    "docs/distributed.md": "distributed/ranks_diffusers.py",
+    "docs/mindspore.md": "mindspore/test_mindspore.py",
+}
+SELF_CONTAINED = ("README.md", "docs/measuring.md")
 SUBMODULES = ("compat", "distributed", "integrations.comfyui", "integrations.diffusers", "integrations.transformers")
 FOREIGN_MESSAGES = ("Cannot re-initialize CUDA in forked subprocess", "invalid value for --gpu-architecture")
 
@@ -97,6 +101,8 @@ def test_python_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = dict(zip(("query", "key", "value"), torch.randn(3, 2, 2, 48, 40), strict=True))
     names |= {"anyattn": anyattn, "torch": torch, "attn_mask": torch.rand(48) < 0.9, **GIVEN.get(page, dict)()}
+    if page in SELF_CONTAINED:
+        names = {}
     with switches_undone(monkeypatch):
         run_samples(page, names)
     assert {backend for backend, _ in anyattn.stats()} == {"cpu"}
@@ -122,7 +128,7 @@ int main() {
 @pytest.mark.skipif(sys.platform != "linux", reason="links as Linux does")
 @pytest.mark.parametrize("sample", [it.code for page in PAGES for it in blocks(page, "cpp")], ids=lambda _: "cpp")
 def test_cpp_samples_run(sample, tmp_path):
-    program, library = tmp_path / "sample", next(Path(anyattn.__file__).parent.glob("libanyattn*.so"))
+    program, library = tmp_path / "sample", Path(anyattn.__file__).with_name("libanyattn.so")
     build = [os.environ.get("CXX", "c++"), "-std=c++17", f"-I{ROOT / 'include'}", "-xc++", "-", "-xnone", library]
     build += [f"-Wl,-rpath,{library.parent}", "-o", program]
     subprocess.run(build, input=CPP_PROGRAM.replace("SAMPLE", sample), text=True, check=True)
@@ -193,6 +199,15 @@ def test_links_resolve(page):
     assert page == "README.md" or f"]({page})" in read("README.md"), "the README does not list this page"
 
 
+def test_the_readme_quotes_the_figures_of_the_performance_page():
+    speed, source = read("README.md").split("## Speed")[1].split("## ")[0], read("docs/performance.md")
+    assert set(re.findall(r"\d\.\d\d\b", speed)) <= set(re.findall(r"\d\.\d\d\b", source))
+
+
+def test_the_changelog_starts_with_this_version():
+    assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)[1] == anyattn.__version__
+
+
 def test_quoted_messages_are_in_the_source():
     files = [path for pattern in ("src/**/*.?pp", "python/anyattn/**/*.py") for path in ROOT.glob(pattern)]
     source = "".join(path.read_text(encoding="utf-8") for path in files).replace('\\"', '"')
@@ -208,3 +223,7 @@ def test_quoted_messages_are_in_the_source():
 @pytest.mark.parametrize("module", ["anyattn", *(f"anyattn.{name}" for name in SUBMODULES)])
 def test_the_reference_is_complete(module):
     check_reference(pytest.importorskip(module))
+
+
+def test_the_reference_of_benchmark_is_complete():
+    check_reference(importlib.import_module("anyattn.benchmark"), "docs/measuring.md")

@@ -84,6 +84,7 @@ def test_the_wheel_holds_just_the_package(distributions):
     assert "anyattn/py.typed" in names
     libraries = sorted(Path(name).name.partition(".")[0] for name in names if ".so" in name)
     assert libraries == ["_native", "libanyattn", "libanyattn_mindspore"]
+    assert "anyattn/libanyattn.so" in names
 
 
 def test_the_wheel_runs_the_main_job(with_wheel):
