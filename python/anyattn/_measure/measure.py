@@ -131,11 +131,19 @@ def measure(case: Case, dtype: str, passes: Sequence[bool], settings: Settings) 
 
 
 def measure_enabled(row: Row, settings: Settings) -> Row:
-    """The row's call again, as torch's SDPA under `enable`. The peers keep their times from before the hook was in."""
+    """The row's call again, as torch's SDPA under `enable`.
+
+    Once the hook is in, torch's own time cannot be taken fairly. So the call takes turns with `attention` instead, and
+    their ratio is applied to the row's time, which stands beside torch's.
+    """
     checker = Checker(make_inputs(row.case, getattr(torch, row.dtype), settings.device, settings.seed), settings.seed)
-    with anyattn.enable(**settings.job(row.case, row.dtype, row.backward, row.allowed).options):
-        ours = _take_turns({OURS: peer_attention(TORCH_DEFAULT)}, checker, row.backward, settings)[OURS]
-    measurements = row.measurements | {OURS: _claim(ours)}
+    options = settings.job(row.case, row.dtype, row.backward, row.allowed).options
+    with anyattn.enable(**options):
+        candidates = {"hook": peer_attention(TORCH_DEFAULT), "direct": functools.partial(anyattn.attention, **options)}
+        hooked, direct = map(_claim, _take_turns(candidates, checker, row.backward, settings).values())
+    if hooked.seconds and direct.seconds and row.ours.seconds:
+        hooked.seconds *= row.ours.seconds / direct.seconds
+    measurements = row.measurements | {OURS: hooked}
     return Row(replace(row.case, name="enable"), row.dtype, row.backward, row.allowed, measurements=measurements)
 
 

@@ -36,7 +36,7 @@ _HOST_NOTES = {
     "cuda": "The times are the host's alone: how long an eager call takes to return.",
     "cpu": "The times are those of an eager call, with its little arithmetic.",
 }
-_ENABLE_NOTE = "Case host is anyattn.attention. Case enable is torch's SDPA under anyattn.enable(), timed afterwards."
+_ENABLE_NOTE = "Case host is anyattn.attention. Case enable is torch's SDPA under anyattn.enable()."
 # Past these, one call takes many minutes.
 _MOST_SCORES = {"cuda": 2**44, "cpu": 2**40}
 
