@@ -42,6 +42,7 @@ endif()
 add_library(anyattn_objects OBJECT
   src/api/attention.cpp
   src/api/library.cpp
+  src/attention/backward.cpp
   src/attention/planner.cpp
   src/core/executor.cpp
   src/core/process.cpp

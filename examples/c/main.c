@@ -15,6 +15,9 @@ static void check(anyattn_status status) {
   exit(1);
 }
 
+/* The library calls this for its workspace. */
+static void* allocate(void* workspace, size_t bytes) { return *(void**)workspace = malloc(bytes); }
+
 static anyattn_tensor view(float* data) {
   return (anyattn_tensor){.data = data,
                           .dtype = ANYATTN_FLOAT32,
@@ -22,15 +25,14 @@ static anyattn_tensor view(float* data) {
                           .strides = {kCount, kHeadSize, (int64_t)kHeads * kHeadSize, 1}};
 }
 
-/* Gives the loss, sum(output * grad_output). */
+/* Gives the loss, sum(output * grad_output). In a 16-bit dtype, both passes would take an output_residual too. */
 static double forward(const anyattn_problem* problem) {
   const anyattn_forward_tensors tensors = {
       .size = sizeof tensors, .output = view(output), .lse = lse, .lse_residual = lse_residual};
-  anyattn_context context = {.size = sizeof context};
-  check(anyattn_forward_workspace(problem, &tensors, &context, &context.workspace_bytes));
-  context.workspace = malloc(context.workspace_bytes);
+  void* workspace = NULL;
+  const anyattn_context context = {.size = sizeof context, .allocate = allocate, .allocator = &workspace};
   check(anyattn_forward(problem, &tensors, &context));
-  free(context.workspace);
+  free(workspace);
 
   double loss = 0;
   for (int i = 0; i < kCount; ++i) loss += (double)output[i] * grad_output[i];
@@ -46,11 +48,10 @@ static void backward(const anyattn_problem* problem) {
                                             .grad_query = view(grad_query),
                                             .grad_key = view(grad_key),
                                             .grad_value = view(grad_value)};
-  anyattn_context context = {.size = sizeof context};
-  check(anyattn_backward_workspace(problem, &tensors, &context, &context.workspace_bytes));
-  context.workspace = malloc(context.workspace_bytes);
+  void* workspace = NULL;
+  const anyattn_context context = {.size = sizeof context, .allocate = allocate, .allocator = &workspace};
   check(anyattn_backward(problem, &tensors, &context));
-  free(context.workspace);
+  free(workspace);
 }
 
 int main(void) {

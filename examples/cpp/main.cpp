@@ -22,7 +22,8 @@ int main() try {
 
   anyattn::Problem problem(query.view(), key.view(), value.view(), ANYATTN_NEEDS_BACKWARD);
   problem.set_window(16, 16);
-  const anyattn::ForwardTensors forward(output.view(), lse.data(), lse_residual.data());
+  std::vector<std::byte> output_residual(anyattn::output_residual_bytes(output.view()));  // none in float32
+  const anyattn::ForwardTensors forward(output.view(), lse.data(), lse_residual.data(), output_residual.data());
   const anyattn::BackwardTensors backward(forward, grad_output.view(), grad_query.view(), grad_key.view(),
                                           grad_value.view());
   anyattn::Context context;

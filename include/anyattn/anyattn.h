@@ -1,8 +1,13 @@
 /* anyattn: fused attention, forward and backward, behind a C ABI.
  *
- * Zero-initialise each struct and set its `size` to sizeof the struct: zero means "default" in every field, and later
- * versions only append fields. The caller owns all memory. A CUDA call enqueues its work on the given stream, and
- * neither allocates device memory nor synchronises. All functions may be called from several threads at once. */
+ * Zero-initialise each struct and set its `size` to sizeof the struct: zero means "default" in every field. The caller
+ * owns all memory. A CUDA call enqueues its work on the given stream, and neither allocates device memory nor
+ * synchronises. All functions may be called from several threads at once.
+ *
+ * The ABI only grows: functions, enumerators and flags are added, and fields are appended to the structs that have a
+ * `size`. Nothing is read or written past `size`, and the fields that a smaller struct lacks count as zero. So a
+ * program built against an earlier header runs with a later library. A larger struct passes while its unknown fields
+ * are zero. */
 #ifndef ANYATTN_ANYATTN_H_
 #define ANYATTN_ANYATTN_H_
 
@@ -68,10 +73,11 @@ typedef enum anyattn_flag {
   ANYATTN_MASK_GRADIENT = 1 << 4,  /* that backward must give the mask's gradient too */
   ANYATTN_DETERMINISTIC = 1 << 5,  /* the same bits in every run */
   ANYATTN_PACKED = 1 << 6,         /* use `sequences`, `query_starts` and `key_starts` */
-  /* Centring keeps an offset that the keys share from magnifying rounding errors in grad_query. Like an 8-bit
-   * precision, it needs the output and lse of a forward over just these keys. It is the default for 16-bit dtypes. */
+  /* By default, a backward in a 16-bit dtype centres the keys, which keeps an offset that they share from magnifying
+   * rounding errors in grad_query. That, like an 8-bit precision, needs the results of a forward over just these keys.
+   */
   ANYATTN_CENTRE_KEYS = 1 << 7, /* centre float32 keys too */
-  ANYATTN_NO_CENTRING = 1 << 8  /* centre none */
+  ANYATTN_NO_CENTRING = 1 << 8  /* centre none, and take the output and lse as given, so that they may be merged ones */
 } anyattn_flag;
 
 /* A strided view with axes (batch, heads, tokens, channels). Strides count elements. Inputs may have any strides,
@@ -104,7 +110,7 @@ typedef struct anyattn_problem {
   /* Packed sequences: B is 1, and there is no mask. Sequence n has the queries from query_starts[n] up to
    * query_starts[n + 1], and its keys likewise; causal and window count from its start. Tokens of no sequence get
    * zeros. Both arrays have sequences + 1 entries in the memory of the tensors' device. Entries that fall or lie out of
-   * range give unspecified values, but never an access out of bounds. */
+   * range are refused on the CPU. On a GPU, where a check would wait, they give NaN. */
   int64_t sequences;
   const int32_t* query_starts;
   const int32_t* key_starts;
@@ -142,11 +148,11 @@ typedef struct anyattn_forward_tensors {
   size_t size;
   anyattn_tensor output; /* (B, H, L, Dv) */
   float* lse;            /* optional; contiguous (B, H, L): log(sum(exp(scores))), -inf where no key is visible */
-  /* Optional, like `lse`: what rounding to float32 took from it. The backward needs it where scores are huge, as in a
-   * row masked wholly with the most negative finite number. */
+  /* The residuals are optional, and serve only a backward. One that lacks them first runs the forward again.
+   * This one is shaped like `lse`, and holds what rounding to float32 took from it. */
   float* lse_residual;
-  /* Optional, for a backward in a 16-bit dtype: one more byte of each element of the output, in the back end's own
-   * layout. It has B * H * L * round_up(Dv, 8) bytes, and is aligned to 8. */
+  /* For 16-bit dtypes: one more byte of each element of the output, in the back end's own layout. It has
+   * B * H * L * round_up(Dv, 8) bytes, and is aligned to 8. */
   void* output_residual;
 } anyattn_forward_tensors;
 
@@ -183,8 +189,8 @@ ANYATTN_API anyattn_status anyattn_explain(const anyattn_problem* problem, int32
  * compiler's report on each. With a nonzero `architecture` it needs NVRTC but no driver. */
 ANYATTN_API anyattn_status anyattn_compile(const anyattn_problem* problem, int32_t architecture, const char** report);
 
-/* The workspace that the matching call needs. It depends on the tensors' layouts and on the executor's threads,
- * and on the CPU also on where packed sequences start. */
+/* The workspace that the matching call needs. It depends on the tensors' layouts, on which optional ones are given and
+ * on the executor's threads, and on the CPU also on where packed sequences start. */
 ANYATTN_API anyattn_status anyattn_forward_workspace(const anyattn_problem* problem,
                                                      const anyattn_forward_tensors* tensors,
                                                      const anyattn_context* context, size_t* bytes);

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <stdexcept>
@@ -88,13 +89,22 @@ struct Problem : anyattn_problem {
   }
 };
 
+/// The size of `output_residual` for this output: 0 unless its dtype has 16 bits.
+inline size_t output_residual_bytes(const anyattn_tensor& output) {
+  if (output.dtype != ANYATTN_FLOAT16 && output.dtype != ANYATTN_BFLOAT16) return 0;
+  return size_t(output.shape[0] * output.shape[1] * output.shape[2] * ((output.shape[3] + 7) / 8 * 8));
+}
+
+/// A backward needs `log_sums`. Without the residuals it is as accurate, but first runs the forward again.
 struct ForwardTensors : anyattn_forward_tensors {
-  explicit ForwardTensors(const anyattn_tensor& result, float* log_sums = nullptr, float* residuals = nullptr)
+  explicit ForwardTensors(const anyattn_tensor& result, float* log_sums = nullptr, float* residuals = nullptr,
+                          void* result_residual = nullptr)
       : anyattn_forward_tensors{} {
     size = sizeof(anyattn_forward_tensors);
     output = result;
     lse = log_sums;
     lse_residual = residuals;
+    output_residual = result_residual;
   }
 };
 
@@ -106,6 +116,7 @@ struct BackwardTensors : anyattn_backward_tensors {
     output = forward.output;
     lse = forward.lse;
     lse_residual = forward.lse_residual;
+    output_residual = forward.output_residual;
     grad_output = d_output;
     grad_query = d_query;
     grad_key = d_key;
@@ -141,15 +152,15 @@ class Context {
   Context& operator=(Context&&) noexcept = default;
 
   void forward(const anyattn_problem& problem, const anyattn_forward_tensors& tensors) {
-    run(problem, tensors, anyattn_forward_workspace, anyattn_forward);
+    run(problem, tensors, anyattn_forward);
   }
   void backward(const anyattn_problem& problem, const anyattn_backward_tensors& tensors) {
-    run(problem, tensors, anyattn_backward_workspace, anyattn_backward);
+    run(problem, tensors, anyattn_backward);
   }
 
  private:
-  template <class Tensors, class Measure, class Pass>
-  void run(const anyattn_problem& problem, const Tensors& tensors, Measure measure, Pass pass) {
+  template <class Tensors, class Pass>
+  void run(const anyattn_problem& problem, const Tensors& tensors, Pass pass) {
     if ((problem.query.device_type == ANYATTN_DEVICE_CUDA) != bool(allocate_)) {
       throw Error(ANYATTN_INVALID_ARGUMENT, allocate_ ? "this Context is for CUDA, but the tensors are not on CUDA"
                                                       : "CUDA tensors need a Context with a stream and an allocator");
@@ -158,14 +169,26 @@ class Context {
     context.size = sizeof context;
     context.stream = stream_;
     context.executor = executor_;
-    check(measure(&problem, &tensors, &context, &context.workspace_bytes));
-    if (context.workspace_bytes > (workspace_ ? capacity_ : 0)) {
-      workspace_.reset();
-      workspace_ = allocate_ ? allocate_(context.workspace_bytes) : allocate_on_cpu(context.workspace_bytes);
-      capacity_ = context.workspace_bytes;
-    }
     context.workspace = workspace_.get();
-    check(pass(&problem, &tensors, &context));
+    context.workspace_bytes = capacity_;
+    context.allocate = grow;
+    context.allocator = this;
+    const anyattn_status status = pass(&problem, &tensors, &context);
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+    check(status);
+  }
+
+  /// An exception must not cross the C ABI, so it waits in `failure_`.
+  static void* grow(void* context, size_t bytes) noexcept {
+    Context& self = *static_cast<Context*>(context);
+    self.workspace_.reset();
+    try {
+      self.workspace_ = self.allocate_ ? self.allocate_(bytes) : allocate_on_cpu(bytes);
+    } catch (...) {
+      self.failure_ = std::current_exception();
+    }
+    self.capacity_ = bytes;
+    return self.workspace_.get();
   }
 
   static std::shared_ptr<void> allocate_on_cpu(size_t bytes) {
@@ -177,6 +200,7 @@ class Context {
   Allocate allocate_;
   std::shared_ptr<void> workspace_;
   size_t capacity_ = 0;
+  std::exception_ptr failure_;
 };
 
 }  // namespace api

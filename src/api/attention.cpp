@@ -1,7 +1,6 @@
 // Attention's part of the C ABI.
-#include <type_traits>
-
 #include "api/abi.hpp"
+#include "attention/backward.hpp"
 #include "attention/planner.hpp"
 #include "attention/validate.hpp"
 #include "cpu/attention/backend.hpp"
@@ -43,15 +42,32 @@ const Backend& fused_backend(Problem& problem, int requested, int architecture, 
   fail<Unsupported>("this call has no fused kernel, and only the Python package runs the sliced back end:\n", reasons);
 }
 
+size_t run(Problem& problem, int requested, const anyattn_forward_tensors& tensors, const Context& context) {
+  const Backend& backend = fused_backend(problem, requested, 0, context.given.plan);
+  return backend.run(problem, validate(problem, tensors), context);
+}
+
+size_t run(Problem& problem, int requested, const anyattn_backward_tensors& tensors, const Context& context) {
+  Problem forward = problem;
+  problem.needs_backward = true;
+  const Backend& backend = fused_backend(problem, requested, 0, context.given.plan);
+  // A forward that was not told of this backward may have taken FP8.
+  if (forward.needs_backward || forward.precision != Precision::int8_fp8) {
+    forward.precision = problem.precision;
+  } else {
+    choose_backend(kCandidates, forward, requested, 0);
+  }
+  return run_backward(backend, problem, validate(problem, tensors), context, forward.precision != problem.precision);
+}
+
 /// Validates a forward or backward call. Writes its workspace size to `bytes` if that is given, else runs it.
 template <class RawTensors>
-void measure_or_run(const anyattn_problem* raw, const RawTensors* raw_tensors, const anyattn_context* raw_context,
+void measure_or_run(const anyattn_problem* raw, const RawTensors* tensors, const anyattn_context* raw_context,
                     size_t* bytes) {
   Problem problem = validate(read_struct("problem", raw));
-  problem.needs_backward |= std::is_same_v<RawTensors, anyattn_backward_tensors>;
+  check_offsets(problem);
   const Context context{read_struct("context", raw_context), bytes != nullptr};
-  const Backend& backend = fused_backend(problem, raw->backend, 0, context.given.plan);
-  const size_t needed = backend.run(problem, validate(problem, read_struct("tensors", raw_tensors)), context);
+  const size_t needed = run(problem, raw->backend, read_struct("tensors", tensors), context);
   if (bytes != nullptr) *bytes = needed;
 }
 

@@ -44,6 +44,9 @@ class Planner {
     if (allowed_ == Precision::int8_fp8 && !backend.has_fp8(problem_, architecture_)) {
       note(candidate.name, " has no FP8 here, so int8_fp8 means int8");
       problem_.precision = Precision::int8;
+    } else if (allowed_ == Precision::int8_fp8 && problem_.needs_backward && !forced()) {
+      note("a backward will follow, which FP8 would make rough, so int8_fp8 means int8");
+      problem_.precision = Precision::int8;
     }
     for (;; problem_.precision = Precision(int(problem_.precision) - 1)) {
       const bool exact = problem_.precision == Precision::exact;

@@ -1,4 +1,4 @@
-// How every fused back end reads an additive mask. NVRTC reads this too, so it includes nothing.
+// The thresholds that all fused back ends share. NVRTC reads this too, so it includes nothing.
 #pragma once
 
 namespace anyattn {
@@ -24,5 +24,12 @@ constexpr float kBiasRounding = 1e-3F;
 
 /// The search for a row's largest bias ends at one of this or more: a higher one would hardly let more be skipped.
 constexpr float kHighEnoughBias = -64;
+
+/// Whether a row's lse, as the caller gave it, also counts other keys than those of the forward that gave `lse`.
+constexpr bool is_merged(float given, const float* given_residual, float lse, float lse_residual) {
+  const float excess = given - lse + (given_residual != nullptr ? *given_residual - lse_residual : 0.F);
+  const float rounding = given_residual != nullptr ? 0.F : (given < 0 ? -given : given) * 0x1p-23F;
+  return (excess < 0 ? -excess : excess) > 0x1p-16F + rounding;
+}
 
 }  // namespace anyattn

@@ -143,9 +143,10 @@ void read_options(const anyattn_problem& raw, Problem& problem) {
   problem.needs_backward = (raw.flags & ANYATTN_NEEDS_BACKWARD) != 0 || problem.mask_gradient;
   problem.deterministic = (raw.flags & ANYATTN_DETERMINISTIC) != 0;
   const bool asked = (raw.flags & ANYATTN_CENTRE_KEYS) != 0;
-  if (asked && (raw.flags & ANYATTN_NO_CENTRING) != 0)
-    fail("flags has both ANYATTN_CENTRE_KEYS and ANYATTN_NO_CENTRING");
-  problem.centre_keys = asked && raw.softcap == 0;  // under a softcap, the keys' mean changes the result
+  problem.results_as_given = (raw.flags & ANYATTN_NO_CENTRING) != 0;
+  if (asked && problem.results_as_given) fail("flags has both ANYATTN_CENTRE_KEYS and ANYATTN_NO_CENTRING");
+  const bool centres = asked || (size_of(problem.dtype()) == 2 && !problem.results_as_given);
+  (raw.softcap == 0 ? problem.centre_keys : problem.centre_capped_keys) = centres;
 }
 
 void check_data(const char* name, const Tensor& tensor) {
@@ -243,6 +244,23 @@ Problem validate(const anyattn_problem& raw) {
   return problem;
 }
 
+void check_offsets(const Problem& problem) {
+  const auto& packing = problem.visibility.packing;
+  if (!packing || problem.device().type != DeviceType::cpu) return;
+  const auto check = [&](const char* name, const int32_t* starts, int64_t tokens) {
+    for (int64_t i = 0; starts != nullptr && i <= packing->count; ++i) {
+      if (starts[i] < 0 || starts[i] > tokens) {
+        fail(name, " has ", starts[i], " at entry ", i, "; offsets must lie between 0 and the ", tokens, " tokens");
+      }
+      if (i > 0 && starts[i] < starts[i - 1]) {
+        fail(name, " has ", starts[i], " at entry ", i, ", after ", starts[i - 1], "; offsets must not fall");
+      }
+    }
+  };
+  check("cu_seqlens_q (query_starts)", packing->query_starts, problem.queries);
+  check("cu_seqlens_k (key_starts)", packing->key_starts, problem.keys);
+}
+
 ForwardTensors validate(const Problem& problem, const anyattn_forward_tensors& raw) {
   check_input_data(problem);
   return {read_destination("output", raw.output, problem, output_shape(problem)), raw.lse, raw.lse_residual,
@@ -251,7 +269,7 @@ ForwardTensors validate(const Problem& problem, const anyattn_forward_tensors& r
 
 BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors& raw) {
   check_input_data(problem);
-  if (raw.lse == nullptr && problem.batch > 0 && problem.heads > 0 && problem.queries > 0) {
+  if (raw.lse == nullptr && problem.rows() > 0) {
     fail("lse is null; the backward needs the one that the forward wrote");
   }
   return {

@@ -9,6 +9,9 @@ namespace anyattn {
 /// Checks all but the data pointers, which planning does not need.
 Problem validate(const anyattn_problem& raw);
 
+/// Reads the offsets of packed sequences, if they are on the CPU. On a GPU that would wait for the device.
+void check_offsets(const Problem& problem);
+
 /// These also check the data pointers, the problem's included.
 ForwardTensors validate(const Problem& problem, const anyattn_forward_tensors& raw);
 BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors& raw);

@@ -7,7 +7,7 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
-set(suites abi_test.cpp centre_test.cpp cpu_test.cpp dropout_test.cpp executor_test.cpp files_test.cpp int8_test.cpp
+set(suites abi_test.cpp backward_test.cpp cpu_test.cpp dropout_test.cpp executor_test.cpp files_test.cpp int8_test.cpp
            mask_test.cpp packed_test.cpp)
 add_executable(anyattn_tests ${suites} call.cpp cpu_fixture.cpp header_test.c reference.cpp system.cpp)
 set_target_properties(anyattn_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
@@ -18,8 +18,11 @@ if(NOT MSVC)
   set_source_files_properties(${suites} PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 add_test(NAME anyattn_tests COMMAND anyattn_tests)
+add_executable(first_abi_test first_abi_test.c)
+target_link_libraries(first_abi_test PRIVATE anyattn_objects)
+add_test(NAME first_abi_test COMMAND first_abi_test)
 # Wine may give a program that crashed the exit code 0.
-set_tests_properties(anyattn_tests PROPERTIES FAIL_REGULAR_EXPRESSION "wine: Unhandled")
+set_tests_properties(anyattn_tests first_abi_test PROPERTIES FAIL_REGULAR_EXPRESSION "wine: Unhandled")
 
 # The mocks lie in a folder of their own, where no loader looks.
 add_library(mock_nvrtc SHARED mock_nvrtc.c)

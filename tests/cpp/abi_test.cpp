@@ -72,6 +72,7 @@ TEST_F(Abi, ErrorsNameTheArgumentAndItsValue) {
       {"scale is inf", [](auto& p) { p.flags = ANYATTN_HAS_SCALE, p.scale = INFINITY; }},
       {"window is (-2, 0)", [](auto& p) { p.flags = ANYATTN_HAS_WINDOW, p.window_left = -2; }},
       {"unknown bits", [](auto& p) { p.flags = 1U << 30; }},
+      {"flags has both", [](auto& p) { p.flags = ANYATTN_CENTRE_KEYS | ANYATTN_NO_CENTRING; }},
       {"backend 77", [](auto& p) { p.backend = 77; }},
       {"dropout_p is 0.5 but dropout_seed is null", [](auto& p) { p.dropout = 0.5; }},
       {"needs an additive attn_mask", [](auto& p) { p.flags = ANYATTN_MASK_GRADIENT; }},
@@ -83,12 +84,16 @@ TEST_F(Abi, ErrorsNameTheArgumentAndItsValue) {
 }
 
 TEST_F(Abi, PackedSequencesAreChecked) {
+  static constexpr int32_t kFalling[] = {0, 4, 2}, kNegative[] = {-3, 2, 5}, kTooFar[] = {0, 2, 6};
   const Fault faults[] = {
       {"sequences is -1", [](auto& p) { p.sequences = -1; }},
       {"sequences is 2147483647", [](auto& p) { p.sequences = INT32_MAX; }},
       {"take no attn_mask", [](auto& p) { p.mask = p.query; }},
       {"one is null", [](auto& p) { p.query_starts = nullptr; }},
       {"one is null", [](auto& p) { p.key_starts = nullptr; }},
+      {"cu_seqlens_q (query_starts) has 2 at entry 2, after 4", [](auto& p) { p.query_starts = kFalling; }},
+      {"cu_seqlens_k (key_starts) has -3 at entry 0", [](auto& p) { p.key_starts = kNegative; }},
+      {"has 6 at entry 2; offsets must lie between 0 and the 5 tokens", [](auto& p) { p.query_starts = kTooFar; }},
   };
   call = TestCall(ANYATTN_FLOAT32, {.queries = 5, .keys = 8, .head_size = 8});
   call.query_starts = call.key_starts = {0, 2, 5};
@@ -168,6 +173,29 @@ TEST_F(Abi, ATooSmallWorkspaceIsRefusedBeforeAnythingIsWritten) {
   expect_error(run_backward(), ANYATTN_INVALID_ARGUMENT, "the workspace has 0 bytes");
 }
 
+TEST_F(Abi, OneCallPlansAllocatesAndRuns) {
+  std::vector<std::vector<std::byte>> allocations;
+  context.allocator = &allocations;
+  context.allocate = [](void* list, size_t bytes) -> void* {
+    return static_cast<decltype(allocations)*>(list)->emplace_back(bytes).data();
+  };
+  context.plan = &plan;
+  ASSERT_EQ(run_forward(), ANYATTN_OK);
+  EXPECT_EQ(plan.backend, ANYATTN_BACKEND_CPU);
+  EXPECT_TRUE(allocations.empty());
+  context.workspace_bytes = 1;
+  backward.lse_residual = nullptr;  // so that two passes run
+  ASSERT_EQ(run_backward(), ANYATTN_OK);
+  EXPECT_EQ(allocations.size(), 1);
+  expect_close("grad_key", call.grad_key, exact_results(call).grad_key, plain_results(call).grad_key, call.dtype);
+
+  context.allocate = [](void*, size_t) -> void* { return nullptr; };
+  expect_error(run_forward(), ANYATTN_RUNTIME_ERROR, "allocate returned null");
+  problem.backend = ANYATTN_BACKEND_SLICED;
+  EXPECT_EQ(run_forward(), ANYATTN_UNSUPPORTED);
+  EXPECT_EQ(plan.backend, ANYATTN_BACKEND_SLICED);
+}
+
 TEST_F(Abi, WhatTheCpuRefusesIsLeftToSliced) {
   const Fault refusals[] = {
       {"float64", [](auto& p) { p.query.dtype = p.key.dtype = p.value.dtype = ANYATTN_FLOAT64; }},
@@ -244,6 +272,24 @@ TEST(Wrapper, IsExactWithEachSetterAsItsWorkspaceGrowsAndShrinks) {
     expect_close("grad_query", call.grad_query, exact.grad_query, plain.grad_query, call.dtype);
     expect_close("grad_key", call.grad_key, exact.grad_key, plain.grad_key, call.dtype);
     expect_close("grad_value", call.grad_value, exact.grad_value, plain.grad_value, call.dtype);
+  }
+}
+
+TEST(Wrapper, GivesAccurateGradientsWithAndWithoutResiduals) {
+  for (const bool kept : {false, true}) {
+    TestCall call(ANYATTN_BFLOAT16, {1, 1, 30, 300, 36});
+    make_offset_inputs(call);
+    call.set_mask(ANYATTN_FLOAT32, {1, 1, 30, 1}, [](const Index& at) { return at[2] == 3 ? -1e30 : 0; });
+    ASSERT_EQ(output_residual_bytes(call.output.raw), call.output_residual.size());
+    const ForwardTensors forward =
+        kept ? ForwardTensors(call.output.raw, call.lse.data(), call.lse_residual.data(), call.output_residual.data())
+             : ForwardTensors(call.output.raw, call.lse.data());
+    Context context;
+    context.forward(call.problem(), forward);
+    context.backward(call.problem(), BackwardTensors(forward, call.grad_output.raw, call.grad_query.raw,
+                                                     call.grad_key.raw, call.grad_value.raw));
+    const Values exact = exact_results(call).grad_query;
+    EXPECT_LT(errors(call.grad_query.values(), exact).typical, 0.01 * typical_size(exact)) << kept;
   }
 }
 

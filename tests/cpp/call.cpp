@@ -75,6 +75,11 @@ void run_with_workspace(const TestCall& call, const Tensors& tensors, Measure me
   }
 }
 
+template <class Vector>
+auto data_or_null(Vector& vector) {
+  return vector.empty() ? nullptr : vector.data();
+}
+
 void poison(const Array& array) {
   array.fill([](const Index&) { return NAN; });
 }
@@ -157,6 +162,7 @@ TestCall::TestCall(anyattn_dtype dtype, const Sizes& sizes, Layout layout, unsig
   make(sizes.heads, sizes.queries, sizes.value_size, grad_output, output);
   lse.resize(sizes.batch * sizes.heads * sizes.queries);
   lse_residual.resize(lse.size());
+  output_residual.resize(lse.size() * ((sizes.value_size + 7) / 8 * 8));
 }
 
 void TestCall::set_mask(anyattn_dtype type, Index shape, const std::function<double(const Index&)>& entry,
@@ -204,20 +210,22 @@ anyattn_problem TestCall::problem() const {
 }
 
 anyattn_forward_tensors TestCall::forward_tensors() {
-  return {sizeof(anyattn_forward_tensors), output.raw, lse.data(), lse_residual.data()};
+  return {sizeof(anyattn_forward_tensors), output.raw, lse.data(), data_or_null(lse_residual),
+          data_or_null(output_residual)};
 }
 
 anyattn_backward_tensors TestCall::backward_tensors() const {
   return {.size = sizeof(anyattn_backward_tensors),
           .output = output.raw,
           .lse = lse.data(),
-          .lse_residual = lse_residual.empty() ? nullptr : lse_residual.data(),
+          .lse_residual = data_or_null(lse_residual),
           .grad_output = grad_output.raw,
-          .grad_lse = grad_lse.empty() ? nullptr : grad_lse.data(),
+          .grad_lse = data_or_null(grad_lse),
           .grad_query = grad_query.raw,
           .grad_key = grad_key.raw,
           .grad_value = grad_value.raw,
-          .grad_mask = grad_mask.raw};
+          .grad_mask = grad_mask.raw,
+          .output_residual = data_or_null(output_residual)};
 }
 
 anyattn_context TestCall::context() const { return {.size = sizeof(anyattn_context), .executor = executor}; }
@@ -226,6 +234,7 @@ void TestCall::forward() {
   poison(output);
   std::fill(lse.begin(), lse.end(), NAN);
   std::fill(lse_residual.begin(), lse_residual.end(), NAN);
+  std::fill(output_residual.begin(), output_residual.end(), 0xff);
   run_with_workspace(*this, forward_tensors(), anyattn_forward_workspace, anyattn_forward);
 }
 

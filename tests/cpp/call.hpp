@@ -89,6 +89,7 @@ struct TestCall {
   uint64_t dropout_seed = 0;
   std::vector<int32_t> query_starts, key_starts;   // empty unless the sequences are packed
   std::vector<float> lse, lse_residual, grad_lse;  // grad_lse starts empty, which leaves it out
+  std::vector<uint8_t> output_residual;            // clearing a residual leaves it out too
 };
 
 }  // namespace anyattn::test

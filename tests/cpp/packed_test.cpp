@@ -44,25 +44,5 @@ TEST_P(Cpu, ASequenceCannotSpoilAnother) {
   }
 }
 
-TEST_P(Cpu, BadStartsStayInBounds) {
-  // The gaps between rows hold NaN, so a stray read shows as well as a stray write.
-  TestCall call(dtype(), {.heads = 2, .queries = 150, .keys = 170, .head_size = 8}, Layout::padded);
-  call.set_window(40, 40);
-  call.set_dropout(0.1);
-  const auto start = [&] {
-    return int32_t(
-        std::array<int64_t, 5>{INT32_MIN, INT32_MAX, call.pick(200) - 20, call.pick(200), call.pick(99)}[call.pick(5)]);
-  };
-  for (int repeat = 0; repeat < 30; ++repeat) {
-    call.executor.threads = int(1 + call.pick(4));
-    call.query_starts = {start(), start(), start(), start()};
-    call.key_starts = {start(), start(), start(), start()};
-    for (const Values& values : run(call)) ASSERT_TRUE(std::isfinite(errors(values, Values(values.size())).typical));
-    for (const Array* array : {&call.output, &call.grad_query, &call.grad_key, &call.grad_value}) {
-      ASSERT_TRUE(array->gaps_untouched());
-    }
-  }
-}
-
 }  // namespace
 }  // namespace anyattn::test

@@ -15,18 +15,6 @@ struct BreakEven {
 constexpr BreakEven kAgainstFloats{16, 256};
 constexpr BreakEven kAgainstPairs{40, 768};
 
-/// How many scores a quantised query serves on average, or a key if those are fewer.
-int64_t uses_of_a_token(const Problem& problem) {
-  const int64_t sequences = problem.visibility.packing ? std::max<int64_t>(problem.visibility.packing->count, 1) : 1;
-  const int64_t queries = problem.queries / sequences;
-  const int64_t keys = problem.keys / sequences;
-  // The middle query stands for all.
-  const int64_t middle = queries / 2;
-  const int64_t seen = std::min(keys, middle + problem.visibility.band.right + 1) -
-                       std::max<int64_t>(0, middle - problem.visibility.band.left);
-  return std::clamp<int64_t>(seen, 0, queries * problem.group());
-}
-
 std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
   const InstructionSet& set = instruction_set();
   if (!set.has_byte_products)
@@ -43,7 +31,7 @@ size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Cont
                       bool measure_only) {
   CpuTiling tiling{problem, kernels_of(instruction_set()), context.executor.threads()};
   if (problem.visibility.packing) return run_packed(tiling, tensors, context.executor, workspace, measure_only);
-  tiling.low_entries_hide = find_where_low_entries_hide(tiling, context.executor, workspace, measure_only);
+  tiling.hiding_entries = find_hiding_entries(tiling, context.executor, workspace, measure_only);
   return run_pass(tiling, tensors, context.executor, workspace, measure_only);
 }
 
@@ -76,7 +64,7 @@ class CpuBackend final : public Backend {
       return concat("8-bit scores are faster only from head size ", least.head_size, ", and this one is ",
                     problem.head_size);
     }
-    if (const int64_t uses = uses_of_a_token(problem); uses < least.uses) {
+    if (const int64_t uses = problem.tokens_met(); uses < least.uses) {
       return concat("8-bit scores are faster only if each token meets ", least.uses,
                     " others or more, and here it meets ", uses);
     }

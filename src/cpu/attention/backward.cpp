@@ -4,7 +4,8 @@
 // The scale is applied to dK and dQ as they are stored. Dropout's factors multiply V dO^T, and the P of dV.
 //
 // A row of dS sums to its grad_lse. So where the keys have a centre, dQ = dS (K - centre) + grad_lse centre, and the
-// rounding errors of dS and delta meet only the centred keys.
+// rounding errors of dS and delta meet only the centred keys. Under a soft cap, and for merged results, the row's sum
+// is not known, and is taken before dS is rounded.
 #include <array>
 #include <cmath>
 
@@ -23,8 +24,11 @@ namespace {
 constexpr OperandForm kFiniteLeftOverTokens{.sum_over_tokens = true, .transposed = true, .finite = true};
 constexpr OperandForm kFiniteRightOverTokens{.sum_over_tokens = true, .transposed = false, .finite = true};
 
-/// The float32 sums of one tile's gradients: dQ^T for queries, and dK followed by dV for keys.
-Shape query_sums(const CpuTiling& tiling) { return CpuTiling::dense(tiling.head_size, tiling.tile_queries); }
+/// The float32 sums of one tile's gradients: dQ^T and any row sums for queries, and dK followed by dV for keys.
+Shape query_sums(const CpuTiling& tiling) {
+  const Shape shape = CpuTiling::dense(tiling.head_size, tiling.tile_queries);
+  return {shape.rows + (tiling.sums_rows ? kRowSums : 0), shape.stride};
+}
 Shape key_sums(const CpuTiling& tiling) { return CpuTiling::dense(tiling.tile_keys, tiling.head_size); }
 Shape value_sums(const CpuTiling& tiling) { return CpuTiling::dense(tiling.tile_keys, tiling.value_size); }
 
@@ -177,8 +181,8 @@ class Backward {
       of_gradients.multiply(scratch.gradients, scratch.value_over_channels, packed.rows.gradient, rows, lanes,
                             lookahead);
       packed.rows.finish_terms(tiling, pass.tensors_, queries, scores, scratch.gradients);
-      const Matrix as_right =
-          kernels.softmax_gradient(scores, scratch.gradients, packed.rows.terms, scratch.slopes, scratch.spare);
+      const Matrix as_right = kernels.softmax_gradient(scores, scratch.gradients, packed.rows.terms, scratch.slopes,
+                                                       pass.row_sums(query_sums_of(slot, queries)), scratch.spare);
       float* sums = key_sums_of(keys.index);
       multiply(pass.grad_value(sums), scratch.scores, packed.gradient_over_tokens, rows, value_size, queries.count,
                true);
@@ -222,13 +226,25 @@ class Backward {
   Matrix grad_key(float* sums) const { return {sums, key_sums(tiling_).stride}; }
   Matrix grad_value(float* sums) const { return {sums + key_sums(tiling_).words(), value_sums(tiling_).stride}; }
 
+  Matrix row_sums(float* sums) const {
+    const Shape shape = query_sums(tiling_);
+    return {tiling_.sums_rows ? sums + (shape.rows - kRowSums) * shape.stride : nullptr, shape.stride};
+  }
+
+  /// What a query's row of dS sums to. Where the sum before the slopes misses grad_lse, that is delta's error.
+  float sum_of_row(Matrix row_sums, int lane, int64_t row) const {
+    const float grad_lse = tensors_.grad_lse != nullptr && tensors_.lse[row] != -INFINITY ? tensors_.grad_lse[row] : 0;
+    const auto sum = [&](RowSum which) { return row_sums.data[which * row_sums.stride + lane]; };
+    if (was_merged(tensors_, row)) return sum(kGradientSum);
+    return problem_.softcap == 0 ? grad_lse : sum(kGradientSum) - (sum(kUncappedSum) - grad_lse) * sum(kSlopeSum);
+  }
+
   void add_centre(const Tile& queries, Matrix sums) const {
     const float* centre = centre_of(tiling_.key_means, queries);
-    if (centre == nullptr || tensors_.grad_lse == nullptr) return;
-    const int64_t first_row = tiling_.first_row(queries);
+    if (centre == nullptr || (tensors_.grad_lse == nullptr && !tiling_.sums_rows)) return;
     std::array<float, kMaxTile> weights{};
     for (int lane = 0; lane < queries.count; ++lane) {
-      if (tensors_.lse[first_row + lane] != -INFINITY) weights[lane] = tensors_.grad_lse[first_row + lane];
+      weights[lane] = sum_of_row(row_sums(sums.data), lane, tiling_.first_row(queries) + lane);
     }
     for (int channel = 0; channel < tiling_.head_size; ++channel) {
       float* row = sums.data + channel * sums.stride;
@@ -278,7 +294,10 @@ size_t run_pass(CpuTiling tiling, const BackwardTensors& tensors, const Executor
     return find_centres(tiling, tensor, averaged, executor, workspace, measure_only);
   };
   const bool in_8_bits = Product::of_scores(tiling).in_8_bits();
-  if (in_8_bits || problem.centre_keys) tiling.key_means = centres(problem.key, Averaged::all);
+  if (in_8_bits || problem.centre_keys || problem.centre_capped_keys) {
+    tiling.key_means = centres(problem.key, Averaged::all);
+    tiling.sums_rows = problem.centre_capped_keys || tensors.given.lse != nullptr;
+  }
   if (in_8_bits) tiling.key_centres = centres(problem.key, Averaged::sample);
   if (Product::of_gradients(tiling).in_8_bits()) tiling.value_centres = centres(problem.value, Averaged::sample);
   const BackwardSchedule schedule = schedule_backward(tiling);

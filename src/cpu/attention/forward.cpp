@@ -13,16 +13,9 @@
 namespace anyattn::cpu {
 namespace {
 
-/// A SoftmaxState is stored as its output's rows, then the shift, the maximum and the sum.
+/// A SoftmaxState is stored as its output's rows, then the rounded sum, the shift, the maximum and the sum.
 int64_t state_words(const CpuTiling& tiling) {
-  return (round_up(tiling.value_size, kPadding) + 3) * tiling.tile_queries;
-}
-
-SoftmaxState state_at(const CpuTiling& tiling, float* states, int64_t index) {
-  const int64_t lanes = tiling.tile_queries;
-  float* start = states + index * state_words(tiling);
-  float* end = start + state_words(tiling);
-  return {end - 2 * lanes, end - lanes, {start, lanes}, tiling.value_size};
+  return (round_up(tiling.value_size, kPadding) + 4) * tiling.tile_queries;
 }
 
 float* shifts_of(const CpuTiling& tiling, const SoftmaxState& state) { return state.maximum - tiling.tile_queries; }
@@ -76,7 +69,7 @@ class Forward {
     Product product = Product::of_scores(tiling);
 
     SoftmaxState state_of(int slot, const Tile& queries) const {
-      if (pass.partial_states_ == nullptr) return state_at(tiling, scratch.states, slot);
+      if (pass.partial_states_ == nullptr) return pass.state_at(scratch.states, slot);
       return pass.partial_state(kv_group * tiling.query_tiles + queries.index, split);
     }
 
@@ -124,8 +117,16 @@ class Forward {
           Steps{*this, scratch, kv_group, split});
   }
 
+  SoftmaxState state_at(float* states, int64_t index) const {
+    const int64_t lanes = tiling_.tile_queries;
+    float* start = states + index * state_words(tiling_);
+    float* end = start + state_words(tiling_);
+    return {
+        end - 2 * lanes, end - lanes, sums_rounded_ ? end - 4 * lanes : nullptr, {start, lanes}, tiling_.value_size};
+  }
+
   SoftmaxState partial_state(int64_t tile, int64_t split) const {
-    return state_at(tiling_, partial_states_, tile * schedule_.kv_splits + split);
+    return state_at(partial_states_, tile * schedule_.kv_splits + split);
   }
 
   void combine_splits(int64_t tile) const {
@@ -140,6 +141,7 @@ class Forward {
         const float added = std::exp(other.maximum[lane] - maximum);
         total.maximum[lane] = maximum;
         total.sum[lane] = total.sum[lane] * kept + other.sum[lane] * added;
+        if (sums_rounded_) total.rounded_sum[lane] = total.rounded_sum[lane] * kept + other.rounded_sum[lane] * added;
         for (int channel = 0; channel < total.channels; ++channel) {
           const int64_t place = channel * total.output.stride + lane;
           total.output.data[place] = total.output.data[place] * kept + other.output.data[place] * added;
@@ -149,9 +151,25 @@ class Forward {
     finish(queries, total);
   }
 
+  /// The output is divided by the sum of the exact weights. Its residual restores the mean under the rounded weights
+  /// that the product took, in which an offset that the values share keeps all its digits.
+  void store_residual(const Tile& queries, const SoftmaxState& state) const {
+    const Residual residual = tiling_.residual_of(tensors_.output_residual, queries);
+    if (tiling_.key_tiles <= 1) {  // the backward does without the output; see rows.hpp
+      std::fill_n(residual.data, queries.count * residual.pitch, kNoResidual);
+      return;
+    }
+    std::array<float, kMaxTile> factors;
+    for (int lane = 0; lane < tiling_.lanes(queries); ++lane) {
+      factors[lane] = sums_rounded_ && state.rounded_sum[lane] > 0 ? state.sum[lane] / state.rounded_sum[lane] : 1;
+    }
+    kernels_.store_residual(state.output, factors.data(), block_of(tensors_.output, queries), residual);
+  }
+
   void finish(const Tile& queries, const SoftmaxState& state) const {
     kernels_.divide_columns(state.output, state.channels, queries.count, state.sum);
     kernels_.store(state.output, true, 1, block_of(tensors_.output, queries));
+    if (tensors_.output_residual != nullptr) store_residual(queries, state);
     if (tensors_.lse == nullptr && tensors_.lse_residual == nullptr) return;
     const bool shifted = Product::of_scores(tiling_).in_8_bits();
     const int64_t first_row = tiling_.first_row(queries);
@@ -170,6 +188,8 @@ class Forward {
   const Problem& problem_;
   const Kernels& kernels_;
   const ForwardTensors& tensors_;
+  bool sums_rounded_ = tensors_.output_residual != nullptr && kernels_.values_per_word > 1 && tiling_.key_tiles > 1 &&
+                       problem_.dropout == 0;
   ForwardSchedule schedule_;
   int64_t items_;
   PerThread<Scratch> scratch_;

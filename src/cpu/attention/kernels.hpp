@@ -27,6 +27,13 @@ struct Matrix {
   int64_t stride;
 };
 
+/// A tile's rows of `output_residual`; see kernels/residual.hpp.
+struct Residual {
+  uint8_t* data;
+  int64_t pitch;
+};
+constexpr uint8_t kNoResidual = 128;
+
 /// Kernels may touch a Matrix up to the next multiple of this many rows and words.
 constexpr int kPadding = 16;
 constexpr int kMaxTile = 256;
@@ -69,9 +76,10 @@ struct Draws {
 
 /// The softmax of a tile of queries over the keys seen so far.
 struct SoftmaxState {
-  float* maximum;  // starts at the lowest finite float, so that subtracting it from -inf gives no NaN
-  float* sum;      // of exp(score - maximum)
-  Matrix output;   // channels by queries, not yet divided by the sum
+  float* maximum;      // starts at the lowest finite float, so that subtracting it from -inf gives no NaN
+  float* sum;          // of exp(score - maximum)
+  float* rounded_sum;  // if not null, that of the weights as a product of pairs rounds them; never with dropout
+  Matrix output;       // channels by queries, not yet divided by the sum
   int channels;
 };
 
@@ -82,6 +90,10 @@ struct RowTerms {
   float* delta;  // see rows.hpp; less the gradient of the lse
   float* mean;   // where scores are `normalised`, a further part of delta
 };
+
+/// The rows of a Matrix of sums over the keys, with a column for each query: of dS, of dS before the soft cap's slopes,
+/// and of the probabilities times those slopes.
+enum RowSum : int { kGradientSum, kUncappedSum, kSlopeSum, kRowSums };
 
 /// Rows of the caller's tensors that will be packed or stored next. A product fetches them into the cache as it runs,
 /// last span first. The processor does not foresee them, as the rows of one head lie far apart.
@@ -109,8 +121,13 @@ struct Kernels {
   void (*pack)(const Block& from, OperandForm form, Matrix to);
   /// to = factor * from, or its transpose.
   void (*store)(Matrix from, bool transposed, float factor, const Block& to);
-  /// For each finite channel of one token, adds weight * value to its sum and `weight` to its weight.
-  void (*add_finite)(const Block& token, float weight, float* sums, float* weights);
+  /// For each element below `limit` in magnitude, adds weight * value to its channel's sum and `weight` to its
+  /// channel's weight. Returns the largest such magnitude.
+  float (*add_tokens)(const Block& tokens, float weight, float limit, float* sums, float* weights);
+  /// Stores how far the transpose of `from`, with each column times its factor, lies from `output`.
+  void (*store_residual)(Matrix from, const float* factors, const Block& output, Residual to);
+  /// Adds the dot product of each token's residual with its gradient to `sums`.
+  void (*add_residual_dots)(float* sums, const Block& output, Residual residual, const Block& gradient);
 
   /// result (+)= left (rows x depth) * right (depth x columns).
   void (*multiply)(Matrix result, Matrix left, Matrix right, int rows, int columns, int depth, bool accumulate,
@@ -135,9 +152,10 @@ struct Kernels {
   /// under them, whose rounding error becomes its delta.
   void (*average_gradients)(Scores& scores, Matrix gradients, const RowTerms& terms, float* totals);
   /// Overwrites the scores with probabilities, and `gradients` (those of the probabilities) with those of the scores,
-  /// both as left operands. Returns the latter as a right operand too, for which it may use `spare`.
+  /// both as left operands. Returns the latter as a right operand too, for which it may use `spare`. Adds to `row_sums`
+  /// unless that is null.
   Matrix (*softmax_gradient)(const Scores& scores, Matrix gradients, const RowTerms& terms, const float* slopes,
-                             Matrix spare);
+                             Matrix row_sums, Matrix spare);
   /// Like softmax_gradient, but gives the gradients of the masked scores, and always as floats.
   void (*mask_gradient)(const Scores& scores, Matrix gradients, const RowTerms& terms);
 };

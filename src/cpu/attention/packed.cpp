@@ -6,15 +6,15 @@
 namespace anyattn::cpu {
 namespace {
 
-/// Every token lies in exactly one region, whatever the starts hold. Tokens of no sequence make regions without keys or
-/// without queries, which get zeros.
+/// Every token lies in exactly one region. Tokens of no sequence make regions without keys or without queries, which
+/// get zeros.
 std::vector<Region> find_regions(const Problem& problem, const Packing& packing) {
   std::vector<Region> regions;
   int64_t query = 0;
   int64_t key = 0;
   const auto advance = [&](int64_t query_end, int64_t key_end) {
-    const int64_t queries = std::clamp(query_end, query, problem.queries) - query;
-    const int64_t keys = std::clamp(key_end, key, problem.keys) - key;
+    const int64_t queries = query_end - query;
+    const int64_t keys = key_end - key;
     if (queries > 0 || keys > 0) regions.push_back({0, problem.kv_heads, query, queries, key, keys});
     query += queries;
     key += keys;

@@ -34,11 +34,14 @@ void Rows::begin(const CpuTiling& tiling, const BackwardTensors& tensors, const 
   const int lanes = tiling.lanes(queries);
   for (int lane = 0; lane < lanes; ++lane) {
     const int64_t row = first_row + lane;
-    if (lane >= queries.count || tensors.lse[row] == -kInfinity) {
+    const bool merged = lane < queries.count && was_merged(tensors, row);
+    const float* values = merged ? tensors.given.lse : tensors.lse;
+    const float* residuals = merged ? tensors.given.lse_residual : tensors.lse_residual;
+    if (lane >= queries.count || values[row] == -kInfinity) {
       terms.lse[lane] = kInfinity;  // makes every probability 0
       terms.correction[lane] = 0;
     } else {
-      SplitLse lse{tensors.lse[row], tensors.lse_residual != nullptr ? tensors.lse_residual[row] : 0};
+      SplitLse lse{values[row], residuals != nullptr ? residuals[row] : 0};
       if (scores.in_8_bits()) lse = lse.shifted(-tiling.problem.scale * shifts_[lane]);
       terms.lse[lane] = lse.value;
       terms.correction[lane] = correction_for(lse.residual);
@@ -64,7 +67,20 @@ void Rows::finish_terms(const CpuTiling& tiling, const BackwardTensors& tensors,
 }
 
 void Rows::delta_from_output(const CpuTiling& tiling, const BackwardTensors& tensors, const Tile& queries) const {
-  Product::of_gradients(tiling).dots(terms.delta, tensors.output, queries, gradient, spare_);
+  const Product product = Product::of_gradients(tiling);
+  product.dots(terms.delta, tensors.output, queries, gradient, spare_);
+  if (tensors.output_residual != nullptr) {
+    tiling.kernels.add_residual_dots(terms.delta, block_of(tensors.output, queries),
+                                     tiling.residual_of(tensors.output_residual, queries),
+                                     block_of(tensors.grad_output, queries));
+  }
+  if (tensors.given.lse != nullptr) {
+    float* const given = totals_;
+    product.dots(given, tensors.given.output, queries, gradient, spare_);
+    for (int lane = 0; lane < queries.count; ++lane) {
+      if (was_merged(tensors, tiling.first_row(queries) + lane)) terms.delta[lane] = given[lane];
+    }
+  }
   finish_delta(tiling, tensors, queries);
 }
 

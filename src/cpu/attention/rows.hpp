@@ -2,14 +2,23 @@
 //
 // delta = sum(P dP) = sum(dO O). The second form needs no pass over the keys, but its rounding differs from that of
 // dP, so a row of dS does not quite sum to 0, and an offset that all keys share multiplies the rest into dQ. That
-// shows in rows with few keys. So queries whose keys all lie in one tile take the first form, and never read O.
+// shows in rows with few keys. So queries whose keys all lie in one tile take the first form, and never read O. The
+// others read O with its residual.
 #pragma once
 
 #include <array>
 
+#include "attention/thresholds.hpp"
 #include "cpu/attention/tiling.hpp"
 
 namespace anyattn::cpu {
+
+/// Whether the caller's results for this row were merged with those of other keys. See BackwardTensors::given.
+inline bool was_merged(const BackwardTensors& tensors, int64_t row) {
+  const auto& [output, lse, residual] = tensors.given;
+  return lse != nullptr && is_merged(lse[row], residual != nullptr ? residual + row : nullptr, tensors.lse[row],
+                                     tensors.lse_residual[row]);
+}
 
 class Rows {
  public:

@@ -64,11 +64,13 @@ struct CpuTiling {
   TargetKernels target;
   int threads;
   Region region{0, problem.batch* problem.kv_heads, 0, problem.queries, 0, problem.keys};
-  /// If not null, for each KV group and query tile: whether its low mask entries hide their keys. See underflow.hpp.
-  const bool* low_entries_hide = nullptr;
+  /// If not null, for each KV group and query tile: the highest mask entry that hides its key. See underflow.hpp.
+  const uint32_t* hiding_entries = nullptr;
   /// If not null, a row for each KV group, which zeros pad. See centres.hpp.
   Matrix key_centres{}, value_centres{};  // for quantising
   Matrix key_means{};                     // for dQ
+
+  bool sums_rows = false;  // whether the backward keeps each RowSum
 
   const Kernels& kernels = target.kernels(problem.dtype());
   int head_size = int(problem.head_size);
@@ -113,6 +115,10 @@ struct CpuTiling {
   /// Where the tile starts in `lse` and the arrays like it.
   int64_t first_row(const Tile& queries) const {
     return (queries.batch * problem.heads + queries.head) * problem.queries + queries.first;
+  }
+  Residual residual_of(const void* all, const Tile& queries) const {
+    const int64_t pitch = problem.residual_pitch();
+    return {static_cast<uint8_t*>(const_cast<void*>(all)) + first_row(queries) * pitch, pitch};
   }
   int lanes(const Tile& queries) const { return int(round_up(queries.count, kernels.lane_step)); }
 

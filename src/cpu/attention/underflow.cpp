@@ -1,30 +1,36 @@
 #include "cpu/attention/underflow.hpp"
 
+#include <bit>
 #include <cmath>
-#include <cstring>
 #include <limits>
+
+#include "attention/thresholds.hpp"
 
 namespace anyattn::cpu {
 namespace {
 
-constexpr double kLargestScore = 2048;
 constexpr double kUnbounded = std::numeric_limits<double>::infinity();
 
-/// Whether the tile's first query has a finite low entry, without which there is little to gain, and each of its
-/// queries sees a key with an ordinary entry.
-template <class Bits>
-bool mask_qualifies(const CpuTiling& tiling, const Tile& queries, MaskLevels<Bits> levels) {
+/// The highest entry that hides its key from a query that sees one of kHighEnoughBias.
+uint32_t hiding_entry(DType dtype, double score_bound) {
+  const bool bounded = score_bound < std::numeric_limits<float>::max();
+  return entry_at_most(dtype,
+                       bounded ? kHighEnoughBias * (1 + kBiasRounding) - underflow_gap(float(score_bound)) : -INFINITY);
+}
+
+/// Whether the tile's first query has a finite entry that could hide its key, without which there is little to gain,
+/// and each of its queries sees a key whose entry is high enough.
+bool mask_qualifies(const CpuTiling& tiling, const Tile& queries) {
   const Tensor& mask = tiling.problem.visibility.mask;
   const int64_t keys = tiling.problem.keys;
+  const uint32_t high = entry_at_most(mask.dtype, kHighEnoughBias);
+  const uint32_t low = hiding_entry(mask.dtype, 0);
+  const uint32_t hidden = entry_at_most(mask.dtype, -INFINITY);
   const auto entry = [&](int64_t query, int64_t key) {
-    Bits bits = 0;
-    std::memcpy(&bits, mask.row(queries.batch, queries.head, query) + key * mask.strides[3] * int64_t{sizeof bits},
-                sizeof bits);
-    return bits;
+    return entry_at(mask, queries.batch, queries.head, query, key);
   };
-  const auto is_finite_low = [&](Bits bits) { return levels.is_hidden_or_low(bits) && bits != levels.hidden; };
   int64_t key = 0;
-  while (key < keys && !is_finite_low(entry(queries.first, key))) ++key;
+  while (key < keys && entry(queries.first, key) - low >= hidden - low) ++key;
   if (key == keys) return false;
 
   for (int64_t query = queries.first; query < queries.first + queries.count; ++query) {
@@ -34,7 +40,7 @@ bool mask_qualifies(const CpuTiling& tiling, const Tile& queries, MaskLevels<Bit
     int64_t untried = end - begin;
     for (; untried > 0; --untried, ++key) {
       if (key < begin || key >= end) key = begin;
-      if (entry(query, key) <= levels.ordinary) break;  // a positive NaN passes, and spoils its row either way
+      if (entry(query, key) < high) break;  // a positive NaN passes, and spoils its row either way
     }
     if (untried <= 0) return false;
   }
@@ -69,15 +75,22 @@ struct Scratch {
 
 }  // namespace
 
-const bool* find_where_low_entries_hide(const CpuTiling& tiling, const Executor& executor, Workspace& workspace,
-                                        bool measure_only) {
+uint32_t entry_at_most(DType dtype, float bias) {
+  const auto bits = std::bit_cast<uint32_t>(bias);
+  if (dtype == DType::float32) return bits;
+  if (dtype == DType::bfloat16) return (bits + 0xffff) >> 16;
+  constexpr uint32_t kSign = 1U << 31, kRebias = (127 - 15) << 23;
+  return 0x8000 | std::min((bits - kSign - kRebias + 0x1fff) >> 13, 0x7c00U);
+}
+
+const uint32_t* find_hiding_entries(const CpuTiling& tiling, const Executor& executor, Workspace& workspace,
+                                    bool measure_only) {
   const Problem& problem = tiling.problem;
-  if (!problem.visibility.mask.present() || problem.visibility.mask.dtype == DType::boolean ||
-      problem.visibility.mask.empty())
-    return nullptr;
+  const Tensor& mask = problem.visibility.mask;
+  if (!mask.present() || mask.dtype == DType::boolean || mask.empty()) return nullptr;
   const int64_t query_tiles = tiling.kv_groups * tiling.query_tiles;
   const int64_t key_tiles = tiling.kv_groups * tiling.key_tiles;
-  bool* const hide = workspace.take<bool>(query_tiles);
+  auto* const entries = workspace.take<uint32_t>(query_tiles);
   auto* const query_norms = workspace.take<double>(query_tiles);
   auto* const key_norms = workspace.take<double>(key_tiles);
   const PerThread<Scratch> scratch(tiling, 0, std::min<int64_t>(std::max(query_tiles, key_tiles), tiling.threads),
@@ -86,11 +99,10 @@ const bool* find_where_low_entries_hide(const CpuTiling& tiling, const Executor&
 
   executor.for_each(query_tiles, [&](int64_t index, int worker) {
     const Tile queries = tiling.query_tile(index / tiling.query_tiles, index % tiling.query_tiles);
-    hide[index] = with_levels(problem.visibility.mask.dtype,
-                              [&](auto levels) { return mask_qualifies(tiling, queries, levels); });
-    if (hide[index]) query_norms[index] = scratch.of(worker).largest_norm(tiling, problem.query, queries);
+    query_norms[index] =
+        mask_qualifies(tiling, queries) ? scratch.of(worker).largest_norm(tiling, problem.query, queries) : kUnbounded;
   });
-  if (std::find(hide, hide + query_tiles, true) == hide + query_tiles) return nullptr;
+  if (*std::min_element(query_norms, query_norms + query_tiles) == kUnbounded) return nullptr;
 
   executor.for_each(key_tiles, [&](int64_t index, int worker) {
     const Tile keys = tiling.key_tile(index / tiling.key_tiles, index % tiling.key_tiles);
@@ -104,10 +116,10 @@ const bool* find_where_low_entries_hide(const CpuTiling& tiling, const Executor&
     const double* norms = key_norms + kv_group * tiling.key_tiles;
     const double factor = std::abs(problem.scale) * *std::max_element(norms, norms + tiling.key_tiles);
     for (int64_t index = kv_group * tiling.query_tiles; index < (kv_group + 1) * tiling.query_tiles; ++index) {
-      hide[index] = hide[index] && factor * query_norms[index] <= kLargestScore;
+      entries[index] = hiding_entry(mask.dtype, factor * query_norms[index]);
     }
   }
-  return hide;
+  return entries;
 }
 
 }  // namespace anyattn::cpu

@@ -1,32 +1,33 @@
-// Finds where an additive mask's very low entries, such as -10000 and the lowest finite number, act just like -inf.
-//
-// Take a query that sees a key whose entry is at least -1024, and whose scores all lie within 2048 of 0. An entry of at
-// most -8192 then leaves its key 3072 or more below that one, and its weight is exactly 0.
+// Finds where an additive mask's very low entries, such as -10000 and the lowest finite number, act just like -inf:
+// where they lie an `underflow_gap` below an entry that the same query sees.
 #pragma once
+
+#include <cstring>
 
 #include "core/executor.hpp"
 #include "cpu/attention/tiling.hpp"
 
 namespace anyattn::cpu {
 
-/// The bits of some entries. As unsigned integers, negative numbers rise as they fall.
-template <class Bits>
-struct MaskLevels {
-  Bits ordinary, low, hidden;  // -1024, -8192, -inf
+/// The bits of the highest entry of this dtype that is at most `bias`, which must be -1 or less. Entries are compared
+/// as unsigned integers, where negative numbers rise as they fall: an entry lies above `bias` if its bits are below
+/// these.
+uint32_t entry_at_most(DType dtype, float bias);
 
-  bool is_hidden_or_low(Bits entry) const { return Bits(entry - low) <= Bits(hidden - low); }
-};
-
-/// Calls body with the levels of an additive mask's dtype.
-template <class Body>
-auto with_levels(DType dtype, const Body& body) {
-  if (dtype == DType::float16) return body(MaskLevels<uint16_t>{0xe400, 0xf000, 0xfc00});
-  if (dtype == DType::bfloat16) return body(MaskLevels<uint16_t>{0xc480, 0xc600, 0xff80});
-  return body(MaskLevels<uint32_t>{0xc4800000, 0xc6000000, 0xff800000});
+/// The bits of one entry of a mask.
+inline uint32_t entry_at(const Tensor& mask, int64_t batch, int64_t head, int64_t query, int64_t key) {
+  const std::byte* entry = mask.row(batch, head, query) + key * mask.strides[3] * size_of(mask.dtype);
+  const auto read = [&](auto bits) {
+    std::memcpy(&bits, entry, sizeof bits);
+    return uint32_t{bits};
+  };
+  return mask.dtype == DType::boolean   ? read(uint8_t{})
+         : mask.dtype == DType::float32 ? read(uint32_t{})
+                                        : read(uint16_t{});
 }
 
-/// Gives CpuTiling::low_entries_hide, which lives in the workspace.
-const bool* find_where_low_entries_hide(const CpuTiling& tiling, const Executor& executor, Workspace& workspace,
-                                        bool measure_only);
+/// Gives CpuTiling::hiding_entries, which lives in the workspace.
+const uint32_t* find_hiding_entries(const CpuTiling& tiling, const Executor& executor, Workspace& workspace,
+                                    bool measure_only);
 
 }  // namespace anyattn::cpu

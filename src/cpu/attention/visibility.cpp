@@ -91,12 +91,14 @@ TileVisibility find_visibility(const CpuTiling& tiling, const Tile& queries, con
   if (!problem.visibility.mask.present()) return {count, false};
   const Block mask = mask_block(problem.visibility.mask, queries, keys.first, count);
   if (mask.dtype == DType::boolean) return scan<uint8_t>(mask, [](uint8_t entry) { return entry; });
-  const bool low_hides = tiling.low_entries_hide != nullptr &&
-                         tiling.low_entries_hide[queries.kv_group * tiling.query_tiles + queries.index];
-  return with_levels(mask.dtype, [&]<class Bits>(MaskLevels<Bits> levels) {
-    if (low_hides) return scan<Bits>(mask, [=](Bits entry) { return Bits(!levels.is_hidden_or_low(entry)); });
-    return scan<Bits>(mask, [=](Bits entry) { return Bits(entry ^ levels.hidden); });
-  });
+  const uint32_t hidden = entry_at_most(mask.dtype, kHidden);
+  const uint32_t low = tiling.hiding_entries == nullptr
+                           ? hidden
+                           : tiling.hiding_entries[queries.kv_group * tiling.query_tiles + queries.index];
+  const auto scan_as = [&]<class Bits>(Bits first, Bits last) {
+    return scan<Bits>(mask, [=](Bits entry) { return Bits(Bits(entry - first) > Bits(last - first)); });
+  };
+  return mask.dtype == DType::float32 ? scan_as(low, hidden) : scan_as(uint16_t(low), uint16_t(hidden));
 }
 
 bool sees_several_key_tiles(const CpuTiling& tiling, const Tile& queries) {

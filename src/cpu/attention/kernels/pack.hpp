@@ -140,15 +140,29 @@ void store(Matrix from, bool transposed, float factor, const Block& to) {
 }
 
 template <class V>
-void add_finite(const Block& token, float weight, float* sums, float* weights) {
+float add_tokens(const Block& tokens, float weight, float limit, float* sums, float* weights) {
   const V zero = V::all(0);
-  with_element<Floats<V>>(token.dtype, [&](auto element) {
-    for (int column = 0; column < token.columns; column += V::kLanes) {
-      const V value = read_words<Floats<V>, decltype(element)>(token, 0, column);
-      (V::load(sums + column) + if_equal(value * zero, zero, value * V::all(weight), zero)).store(sums + column);
-      (V::load(weights + column) + if_equal(value * zero, zero, V::all(weight), zero)).store(weights + column);
+  V peaks = zero;
+  with_element<Floats<V>>(tokens.dtype, [&](auto element) {
+    for (int column = 0; column < tokens.columns; column += V::kLanes) {
+      V sum = V::load(sums + column), total = V::load(weights + column), peak = zero;
+      for (int row = 0; row < tokens.rows; ++row) {
+        const V value = read_words<Floats<V>, decltype(element)>(tokens, row, column);
+        const V magnitude = max(value, zero - value);
+        sum = sum + if_less(magnitude, V::all(limit), value * V::all(weight), zero);
+        total = total + if_less(magnitude, V::all(limit), V::all(weight), zero);
+        peak = max(peak, if_less(magnitude, V::all(limit), magnitude, zero));
+      }
+      sum.store(sums + column);
+      total.store(weights + column);
+      peaks = max(peaks, peak);
     }
   });
+  alignas(64) float lanes[V::kLanes];
+  peaks.store(lanes);
+  float largest = 0;
+  for (const float lane : lanes) largest = lane > largest ? lane : largest;
+  return largest;
 }
 
 }  // namespace anyattn::cpu

@@ -34,13 +34,16 @@ ANYATTN_INLINE void clear_padding(Matrix operand, int keys, int lanes) {
 
 //   maximum' = max(maximum, scores)        weights = exp(scores - maximum')
 //   sum' = sum * rescale + sum(weights)      output' = output * rescale, where rescale = exp(maximum - maximum')
-template <class Format, bool Dropped>
+template <class Format, bool Dropped, bool SumsRounded>
 void online_softmax_as(const Scores& scores, const SoftmaxState& state) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
   constexpr int kGroup = 4;  // keys whose exponentials overlap in the pipeline
   const auto [values, keys, lanes, factor, dropout, normalised] = scores;
-  const auto [maxima, sums, output, channels] = state;
+  const auto [maxima, sums, rounded_sums, output, channels] = state;
+  V one[kPerWord];
+  for (V& value : one) value = V::all(1);
+  [[maybe_unused]] const V ones = Format::join_across(one);
   const V scale = V::all(factor);
   for (int lane = 0; lane < lanes; lane += V::kLanes) {
     const V previous = V::load(maxima + lane);
@@ -48,6 +51,7 @@ void online_softmax_as(const Scores& scores, const SoftmaxState& state) {
     maximum.store(maxima + lane);
 
     V sum = V::all(0);
+    V rounded_sum = V::all(0);
     const auto exponentiate = [&, values = values, dropout = dropout](int first, int count) {
       V weights[kGroup / kPerWord][kPerWord];
       V subtotal = V::all(0);
@@ -61,7 +65,9 @@ void online_softmax_as(const Scores& scores, const SoftmaxState& state) {
       sum = sum + subtotal;
       ANYATTN_UNROLL
       for (int i = 0; i < kGroup / kPerWord; ++i) {
-        Format::join_across(weights[i]).store(at(values, first / kPerWord + i, lane));
+        const V word = Format::join_across(weights[i]);
+        word.store(at(values, first / kPerWord + i, lane));
+        if constexpr (SumsRounded) rounded_sum = Format::dot(word, ones, rounded_sum);
       }
     };
     int key = 0;
@@ -70,6 +76,7 @@ void online_softmax_as(const Scores& scores, const SoftmaxState& state) {
 
     const V rescale = exponential(previous - maximum);
     fma(V::load(sums + lane), rescale, sum).store(sums + lane);
+    if constexpr (SumsRounded) fma(V::load(rounded_sums + lane), rescale, rounded_sum).store(rounded_sums + lane);
     for (int channel = 0; channel < channels; ++channel) {
       (V::load(at(output, channel, lane)) * rescale).store(at(output, channel, lane));
     }
@@ -79,8 +86,9 @@ void online_softmax_as(const Scores& scores, const SoftmaxState& state) {
 
 template <class Format>
 void online_softmax(const Scores& scores, const SoftmaxState& state) {
-  if (scores.dropout.data != nullptr) return online_softmax_as<Format, true>(scores, state);
-  online_softmax_as<Format, false>(scores, state);
+  if (scores.dropout.data != nullptr) return online_softmax_as<Format, true, false>(scores, state);
+  if (state.rounded_sum != nullptr) return online_softmax_as<Format, false, (Format::kPerWord > 1)>(scores, state);
+  online_softmax_as<Format, false, false>(scores, state);
 }
 
 template <class V>
@@ -150,7 +158,8 @@ void average_gradients(Scores& scores, Matrix gradients, const RowTerms& terms, 
 //   gradients' = probabilities * (gradients * dropout - delta) * slopes      scores' = probabilities * dropout
 // Words of pairs overwrite the first half of each row, which earlier steps have already read.
 template <class Format, bool Normalised, bool Plain>
-void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms terms, const float* slopes, Matrix right) {
+void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms terms, const float* slopes,
+                         Matrix row_sums, Matrix right) {
   using V = typename Format::V;
   constexpr int kPerWord = Format::kPerWord;
   const bool dropped = !Plain && tile.dropout.data != nullptr;
@@ -176,8 +185,17 @@ void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms ter
           if (dropped) gradient = gradient * V::load(at(tile.dropout, key, lane));
           if (Normalised) gradient = gradient - V::load(terms.mean + lane);
           by_key[i] = probabilities[i] * (gradient - V::load(terms.delta + lane));
+          const V slope = capped ? V::load(slopes + key * tile.values.stride + lane) : V::all(1);
+          if (!Plain && row_sums.data != nullptr) {
+            const auto add = [&](RowSum sum, V term) {
+              (V::load(at(row_sums, sum, lane)) + term).store(at(row_sums, sum, lane));
+            };
+            add(kGradientSum, by_key[i] * slope);
+            add(kUncappedSum, by_key[i]);
+            add(kSlopeSum, probabilities[i] * slope);
+          }
           if (dropped) probabilities[i] = probabilities[i] * V::load(at(tile.dropout, key, lane));
-          if (capped) by_key[i] = by_key[i] * V::load(slopes + key * tile.values.stride + lane);
+          if (capped) by_key[i] = by_key[i] * slope;
           by_vector[i][row] = by_key[i];
         }
         Format::join_along(probabilities).store(at(tile.values, key, word));
@@ -196,20 +214,20 @@ void softmax_gradient_as(const Scores tile, Matrix gradients, const RowTerms ter
 
 template <class Format>
 Matrix softmax_gradient(const Scores& scores, Matrix gradients, const RowTerms& terms, const float* slopes,
-                        Matrix spare) {
+                        Matrix row_sums, Matrix spare) {
   // A matrix of floats serves as either operand.
   const Matrix right = Format::kPerWord == 1 ? gradients : spare;
   constexpr decltype(&softmax_gradient_as<Format, true, true>) kVariants[2][2] = {
       {softmax_gradient_as<Format, false, false>, softmax_gradient_as<Format, false, true>},
       {softmax_gradient_as<Format, true, false>, softmax_gradient_as<Format, true, true>}};
-  kVariants[scores.normalised][slopes == nullptr && scores.dropout.data == nullptr](scores, gradients, terms, slopes,
-                                                                                    right);
+  const bool plain = slopes == nullptr && scores.dropout.data == nullptr && row_sums.data == nullptr;
+  kVariants[scores.normalised][plain](scores, gradients, terms, slopes, row_sums, right);
   return right;
 }
 
 template <class V>
 void mask_gradient(const Scores& scores, Matrix gradients, const RowTerms& terms) {
-  softmax_gradient<Floats<V>>(scores, gradients, terms, nullptr, {});
+  softmax_gradient<Floats<V>>(scores, gradients, terms, nullptr, {}, {});
 }
 
 }  // namespace anyattn::cpu

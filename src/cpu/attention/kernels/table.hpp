@@ -5,6 +5,7 @@
 #include "cpu/attention/kernels/dropout.hpp"
 #include "cpu/attention/kernels/multiply.hpp"
 #include "cpu/attention/kernels/pack.hpp"
+#include "cpu/attention/kernels/residual.hpp"
 #include "cpu/attention/kernels/softmax.hpp"
 
 namespace anyattn::cpu {
@@ -25,7 +26,9 @@ constexpr Kernels make_kernels(const char* arithmetic) {
       .leave = [] {},
       .pack = pack<Format>,
       .store = store<Format>,
-      .add_finite = add_finite<V>,
+      .add_tokens = add_tokens<V>,
+      .store_residual = store_residual<V>,
+      .add_residual_dots = add_residual_dots<V>,
       .multiply = multiply<Format>,
       .column_dots = column_dots<Format>,
       .divide_columns = divide_columns<V>,
