@@ -139,7 +139,8 @@ def measure_enabled(row: Row, settings: Settings) -> Row:
     checker = Checker(make_inputs(row.case, getattr(torch, row.dtype), settings.device, settings.seed), settings.seed)
     options = settings.job(row.case, row.dtype, row.backward, row.allowed).options
     with anyattn.enable(**options):
-        candidates = {"hook": peer_attention(TORCH_DEFAULT), "direct": functools.partial(anyattn.attention, **options)}
+        attention = functools.partial(anyattn.attention, **options)
+        candidates: dict[str, Attention] = {"hook": peer_attention(TORCH_DEFAULT), "direct": attention}
         hooked, direct = map(_claim, _take_turns(candidates, checker, row.backward, settings).values())
     if hooked.seconds and direct.seconds and row.ours.seconds:
         hooked.seconds *= row.ours.seconds / direct.seconds
