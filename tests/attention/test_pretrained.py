@@ -1,7 +1,6 @@
 """Each precision on the queries, keys and values of a pretrained model, with a random gradient of the output."""
 
-import pytest
-
+import anyattn
 from eight_bits import assert_within, percent_error
 from exactness import reference_results, run_both_ways
 from pretrained import activations
@@ -20,18 +19,20 @@ def test_int8_keeps_the_limits_for_peaked_scores(rig):
 
 
 @on(*(rig for rig in QUANTISED_GPUS if rig.precision == "int8_fp8"))
-def test_fp8_suits_sampling(rig):
-    """The output's error reaches the gradients of queries and keys, which miss those limits in the first layers."""
+def test_fp8_samples_but_does_not_train_unless_forced(rig):
     for inputs in layers(rig):
+        assert_within(
+            {"output": anyattn.attention(*inputs, **rig.options)}, inputs, precision="int8_fp8", kind="spread_4"
+        )
         grad_output = rig.randn(*inputs[0].shape)
-        results, wanted = run_both_ways(*inputs, grad_output, **rig.options), reference_results(inputs, grad_output)
-        errors = {name: percent_error(results.pop(name), wanted[name]) for name in ("grad_query", "grad_key")}
-        assert_within(results, inputs, grad_output, precision=rig.precision, kind="spread_4")
-        assert all(error < 25 for error in errors.values()), errors
+        results = run_both_ways(*inputs, grad_output, precision="int8_fp8")
+        assert_within(results, inputs, grad_output, precision="int8", kind="spread_4")
 
 
 @on(Rig("cpu", "cpu", CPU_INT8.dtype), HOPPER, MMA)
-@pytest.mark.parametrize("centre_keys", [False, True])
-def test_exact_mode(rig, centre_keys):
+def test_exact_gradients_are_within_one_percent(rig):
     for inputs in layers(rig):
-        rig.check(*inputs, centre_keys=centre_keys)
+        grad_output = rig.randn(*inputs[0].shape)
+        results, wanted = rig.check(*inputs, grad_output=grad_output), reference_results(inputs, grad_output)
+        errors = {name: percent_error(results[name], wanted[name]) for name in ("grad_query", "grad_key")}
+        assert all(error < 1 for error in errors.values()), errors

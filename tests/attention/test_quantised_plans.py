@@ -8,8 +8,8 @@ from anyattn._attention.explain import explain_for
 from rigs import needs_vnni
 
 
-def stand_ins(queries=4096, keys=4096, head_size=128, dtype=torch.bfloat16, device="meta"):
-    row = torch.empty(head_size, dtype=dtype, device=device, requires_grad=True)
+def stand_ins(queries=4096, keys=4096, head_size=128, dtype=torch.bfloat16, device="meta", requires_grad=True):
+    row = torch.empty(head_size, dtype=dtype, device=device, requires_grad=requires_grad)
     return [row.expand(1, 24, tokens, -1) for tokens in (queries, keys, keys)]
 
 
@@ -26,6 +26,14 @@ def test_long_self_attention_takes_the_lowest_precision_allowed(allowed, chosen)
     plan = explain_for(86, *stand_ins(), precision=allowed)
     assert (plan.backend, plan.precision) == ("mma", chosen)
     assert ("int8_fp8 means int8" in str(plan)) == (allowed == "int8_fp8")
+
+
+@pytest.mark.parametrize("architecture", [89, 120])
+def test_fp8_is_only_for_calls_without_a_backward(architecture):
+    assert explain_for(architecture, *stand_ins(requires_grad=False), precision="int8_fp8").precision == "int8_fp8"
+    plan = explain_for(architecture, *stand_ins(), precision="int8_fp8")
+    assert plan.precision == "int8"
+    assert "a backward will follow" in str(plan)
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
@@ -55,7 +63,7 @@ def test_what_8_bits_cannot_do_runs_exact_unless_forced(sizes, options, cause):
 
 def test_fp8_takes_no_dense_mask():
     mask = torch.empty(4096, 4096, dtype=torch.bool, device="meta")
-    plan = explain_for(89, *stand_ins(), mask, precision="int8_fp8")
+    plan = explain_for(89, *stand_ins(requires_grad=False), mask, precision="int8_fp8")
     assert plan.precision != "int8_fp8"
     assert "not mma in int8_fp8: FP8 scales" in str(plan)
     with pytest.raises(NotImplementedError, match="FP8 scales"):
