@@ -14,6 +14,7 @@ target_sources(anyattn_objects PRIVATE
   runtime/status.cpp
   attention/hopper/backend.cpp
   attention/mma/backend.cpp)
+target_include_directories(anyattn_objects PRIVATE kernels)  # as the params.hpp files name each other
 
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.cuh kernels/*.hpp)
 set(script ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake)

@@ -156,7 +156,7 @@ def test_lengths_and_batch_sizes_share_kernels(cache):
 def test_the_plan_cuts_few_key_tiles_to_fill_the_card():
     plan = explain_for(90, *stand_ins(4, 8, 4096, 77, 40))
     assert plan.backend == "hopper"
-    assert "32 of 32 key tiles are cut into 4 parts" in str(plan)
+    assert "32 of 32 work tiles are split into 4 parts" in str(plan)
 
 
 SMALL = (1, 1, 64, 64, 8)
@@ -193,9 +193,19 @@ def test_a_cache_that_cannot_be_written_is_no_error(cache):
     assert cache.read_text() == "a file where the folder should be"
 
 
+def test_the_debug_folder_gets_each_kernel_with_line_information(tmp_path, monkeypatch):
+    compile_for(90, *stand_ins(*SMALL, grad=False))  # an entry without them must not be taken
+    monkeypatch.setenv("ANYATTN_DEBUG_DIR", str(tmp_path))
+    compile_for(90, *stand_ins(*SMALL, grad=False))
+    (source,) = tmp_path.glob("anyattn_hopper_forward-*.cu")
+    assert "static constexpr int head_size = 8;" in source.read_text()
+    assert all((tmp_path / name).exists() for name in re.findall(r'#include "(.*)"', source.read_text()))
+    assert b".debug_line" in source.with_suffix(".cubin").read_bytes()
+
+
 def test_a_missing_nvrtc_says_what_to_install():
     script = (
-        "import torch; from anyattn._explain import compile_for;"
+        "import torch; from anyattn._attention.explain import compile_for;"
         "compile_for(90, *[torch.empty(1, 1, 8, 8, dtype=torch.half)] * 3)"
     )
     environment = {**os.environ, "ANYATTN_NVRTC": "/nowhere/libnvrtc.so"}

@@ -23,21 +23,21 @@ def feature_options(rig, feature, queries, keys):
 
 @on(HOPPER, HOPPER_INT8)
 @pytest.mark.parametrize("feature", ["plain", "causal", "key_mask", "dense_mask"])
-def test_whole_waves_and_a_last_one_whose_jobs_are_shared(rig, feature):
+def test_whole_waves_and_a_last_one_whose_work_tiles_are_split(rig, feature):
     for heads in multiprocessors(), multiprocessors() + 5, multiprocessors() + 25:
         rig.check(*rig.inputs(1, heads, 370, 700), **feature_options(rig, feature, 370, 700))
 
 
 @on(MMA, MMA_FLOAT32, T4)
 @pytest.mark.parametrize("feature", ["plain", "causal", "key_mask", "dense_mask"])
-def test_more_teams_than_their_memory_has_places(rig, feature):
+def test_more_groups_than_their_memory_has_places(rig, feature):
     rig.check(*rig.inputs(2, 24, 330, 700, 256), **feature_options(rig, feature, 330, 700))
 
 
 @on(MMA, T4)
 @pytest.mark.parametrize("size", [1, 2])
-def test_the_smaller_teams_of_a_small_card(rig, size, monkeypatch):
-    monkeypatch.setenv("ANYATTN_TUNE_BACKWARD", f"largest_team={size}")
+def test_the_smaller_groups_of_a_small_card(rig, size, monkeypatch):
+    monkeypatch.setenv("ANYATTN_TUNE_BACKWARD", f"max_group_blocks={size}")
     rig.check(*rig.inputs(1, 3, 330, 270, 512), rig.randn(1, 1, 330, 270).requires_grad_())
 
 

@@ -51,44 +51,58 @@ bool isnan(float);
 // NOLINTEND(bugprone-reserved-identifier)
 
 #define ANYATTN_ARCHITECTURE 90
+#include "attention/hopper/params.hpp"
+#include "attention/mma/params.hpp"
 #include "ptx/base.cuh"
 
 namespace anyattn::kernels {
 
+#define FIELD(type, name, example) static constexpr type name = example;
 struct Config {
-  static constexpr DType element = DType::bfloat16, mask_element = DType::boolean;
-  static constexpr int head_size = 72, value_size = 72, tile_queries = 64, tile_keys = 128, query_copies = 1;
-  static constexpr bool key_mask = true, dense_mask = false, banded = true, packed = false, aligned = true;
-  static constexpr bool softcap = false, dropout = false, mask_gradient = true, deterministic = true;
-  static constexpr bool int8 = false, float8 = false, centred = true, backward = false, whole_queries = false;
-  static constexpr bool one_key_tile = false, ordered = true, turns = true, lean = true;
-  static constexpr bool query_in_registers = true, keys_in_registers = true, values_in_registers = false;
-  static constexpr int swizzle = 64, query_stages = 2, job_stages = 1, early_eighths = 4, ordered_parts = 4;
-  static constexpr int warps = 4, blocks = 1, slices = 1, stages = 1, team = 1, team_bytes = 0;
+  ANYATTN_HEAD_FIELDS(FIELD)
+  ANYATTN_MASK_FIELDS(FIELD)
+  ANYATTN_SCORE_FIELDS(FIELD)
+  ANYATTN_PRECISION_FIELDS(FIELD)
+  ANYATTN_TILE_FIELDS(FIELD)
+  ANYATTN_BACKWARD_FIELDS(FIELD)
 };
-struct MmaForwardConfig : Config {
+struct HopperForwardConfig : Config {
+  ANYATTN_HOPPER_FORWARD_FIELDS(FIELD)
+};
+struct HopperBackwardConfig : Config {
+  ANYATTN_HOPPER_BACKWARD_FIELDS(FIELD)
+};
+struct MmaConfig : Config {
+  ANYATTN_MMA_TUNING_FIELDS(FIELD)
+  ANYATTN_MMA_LAYOUT_FIELDS(FIELD)
+};
+struct MmaForwardConfig : MmaConfig {
   static constexpr int shared_bytes = 46080;
 };
-struct MmaBackwardConfig : Config {
+struct MmaBackwardConfig : MmaConfig {
   static constexpr int shared_bytes = 74784;
 };
 
 }  // namespace anyattn::kernels
 
 #include "attention/finish_backward.cuh"
-#include "attention/hopper/backward.cuh"
-#include "attention/hopper/forward.cuh"
 #include "attention/prepare_backward.cuh"
+#include "attention/quantise/column_stats.cuh"
 #include "attention/quantise/find_centres.cuh"
 #include "attention/quantise/quantise_rows.cuh"
 #include "attention/quantise/quantise_values.cuh"
-#include "attention/quantise/survey.cuh"
 #include "attention/visibility/find_row_tops.cuh"
 #include "attention/visibility/find_spans.cuh"
 #include "attention/visibility/map_mask.cuh"
 #include "attention/visibility/measure_norms.cuh"
 #include "common/repack.cuh"
 
+#define Config HopperForwardConfig
+#include "attention/hopper/forward.cuh"
+#undef Config
+#define Config HopperBackwardConfig
+#include "attention/hopper/backward.cuh"
+#undef Config
 #define Config MmaForwardConfig
 #include "attention/mma/forward.cuh"
 #undef Config

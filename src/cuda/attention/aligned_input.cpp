@@ -4,6 +4,7 @@ namespace anyattn::cuda {
 namespace {
 
 constexpr KernelFile kRepack{"common/repack.cuh", "anyattn_repack"};
+ANYATTN_CONFIG(RepackConfig, ANYATTN_REPACK_FIELDS);
 
 /// TMA takes strides from 0 up to 2^40 bytes, and an element has at most 4.
 bool readable_in_place(const Tensor& tensor) {
@@ -39,8 +40,10 @@ Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace) {
 kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes) {
   const auto size = [&](size_t axis) { return uint64_t(tensor.shape[axis]); };
   const auto stride = [&](size_t axis) { return uint64_t(size(axis) > 1 ? tensor.strides[axis] * 2 : 16); };
-  return encode_tensor_map(tensor.data, {size(3), size(2), size(1), size(0)}, {stride(2), stride(1), stride(0)},
-                           box_rows, swizzle_bytes);
+  kernels::TensorMap map{};
+  encode_tensor_map(&map, tensor.data, {size(3), size(2), size(1), size(0)}, {stride(2), stride(1), stride(0)},
+                    box_rows, swizzle_bytes);
+  return map;
 }
 
 AlignedInput::AlignedInput(const Tensor& source, Workspace& workspace)
@@ -50,7 +53,7 @@ AlignedInput::AlignedInput(const Tensor& source, Workspace& workspace)
   aligned_ = take_tensor(source.dtype, {shape[0], shape[1], shape[2], round_up(shape[3], 8)}, workspace);
 }
 
-Kernel AlignedInput::kernel(DType element) { return Kernel(kRepack).define("element", element); }
+Kernel AlignedInput::kernel(DType element) { return Kernel(kRepack, RepackConfig{element}); }
 
 void AlignedInput::fill(Launcher& launcher) const {
   if (!copied_) return;

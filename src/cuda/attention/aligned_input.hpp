@@ -3,6 +3,7 @@
 
 #include "core/tensor.hpp"
 #include "core/workspace.hpp"
+#include "cuda/kernels/common/params.hpp"
 #include "cuda/runtime/kernel.hpp"
 
 namespace anyattn::cuda {

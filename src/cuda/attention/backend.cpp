@@ -31,7 +31,7 @@ constexpr const char* kUnorderedSum = "its sum of the mask's gradient over a bro
 std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
   constexpr int64_t kMaxHeadSize = 256;
   if (problem.dtype() == DType::float32) return "its 8-bit kernels take bfloat16 and float16, not float32";
-  if (const int64_t width = std::max(problem.head_size, problem.value_size); width > kMaxHeadSize) {
+  if (const int64_t width = width_of(problem); width > kMaxHeadSize) {
     return concat("its 8-bit kernels take head sizes up to ", kMaxHeadSize, ", not ", width);
   }
   if (problem.softcap != 0 || problem.dropout != 0) return "its 8-bit kernels have no softcap and no dropout";
@@ -43,16 +43,17 @@ std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
 
 std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
   return concat("tiles of ", tiling.tile_queries, " queries x ", tiling.tile_keys, " keys",
-                tiling.slices > 1 ? concat(" in ", tiling.slices, " slices of the head") : "", " on ", geometry.blocks,
-                " blocks with ", geometry.shared_bytes, " bytes of shared memory");
+                tiling.head_splits > 1 ? concat(" in ", tiling.head_splits, " head splits") : "", " on ",
+                geometry.blocks, " blocks with ", geometry.shared_bytes, " bytes of shared memory");
 }
 
 template <class Call, class Plan, class Tensors>
-size_t measure_and_enqueue(const Problem& problem, const Tensors& tensors, const Plan& plan, const Context& context) {
+size_t measure_and_enqueue(const Problem& problem, const Tensors& tensors, const Plan& plan, const Card& card,
+                           const Context& context) {
   Workspace measured;
   const Call layout(problem, tensors, plan, measured);
   if (auto workspace = context.workspace(measured.bytes())) {
-    Launcher launcher(problem.device().index, context.stream);
+    Launcher launcher(problem.device().index, card.architecture, context.stream);
     Call(problem, tensors, plan, *workspace).enqueue(launcher);
   }
   return measured.bytes();
@@ -65,7 +66,7 @@ std::optional<std::string> CudaBackend::refusal(const Problem& problem, int arch
     return concat("it takes bfloat16 and float16", limits_.takes_float32 ? " and float32" : "", ", not ",
                   problem.dtype());
   }
-  if (const int64_t width = std::max(problem.head_size, problem.value_size); width > limits_.max_head_size) {
+  if (const int64_t width = width_of(problem); width > limits_.max_head_size) {
     return concat("it takes head sizes up to ", limits_.max_head_size, ", not ", width);
   }
 
@@ -96,9 +97,9 @@ std::string CudaBackend::describe(const Problem& problem, int architecture) cons
   if (!problem.needs_backward) return text;
   const BackwardPlan backward = usual_backward(problem, card);
   text += concat("\n", limits_.name, " backward: ", describe_tiles(backward.tiling, backward.geometry));
-  if (const auto& schedule = backward.schedule; schedule.parts > 1) {
-    text += concat("; ", schedule.units - schedule.whole_units, " of ", schedule.units, " key tiles are cut into ",
-                   schedule.parts, " parts to fill the card");
+  if (const auto& schedule = backward.schedule; schedule.splits > 1) {
+    text += concat("; ", schedule.work_tiles - schedule.unsplit, " of ", schedule.work_tiles,
+                   " work tiles are split into ", schedule.splits, " parts to fill the card");
   }
   return text;
 }
@@ -125,19 +126,13 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
 }
 
 size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
-  return measure_and_enqueue<ForwardCall>(problem, tensors, plan(problem, tensors), context);
+  const Card card = find_card(problem.device().index, 0);
+  const ForwardPlan plan =
+      plan_forward(problem, card, tile_forward(problem, card), has_aligned_rows(tensors.output, kResultAlignment));
+  return measure_and_enqueue<ForwardCall>(problem, tensors, plan, card, context);
 }
 
 size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, const Context& context) const {
-  return measure_and_enqueue<BackwardCall>(problem, tensors, plan(problem, tensors), context);
-}
-
-ForwardPlan CudaBackend::plan(const Problem& problem, const ForwardTensors& tensors) const {
-  const Card card = find_card(problem.device().index, 0);
-  return plan_forward(problem, card, tile_forward(problem, card), has_aligned_rows(tensors.output, kResultAlignment));
-}
-
-BackwardPlan CudaBackend::plan(const Problem& problem, const BackwardTensors& tensors) const {
   if (problem.mask_gradient && problem.deterministic && broadcasts(tensors.grad_mask, problem)) {
     fail<Unsupported>("backend \"", limits_.name, "\" cannot run this call: ", kUnorderedSum);
   }
@@ -145,7 +140,8 @@ BackwardPlan CudaBackend::plan(const Problem& problem, const BackwardTensors& te
   const bool aligned = has_aligned_rows(tensors.grad_query, kResultAlignment) &&
                        has_aligned_rows(tensors.grad_key, kResultAlignment) &&
                        has_aligned_rows(tensors.grad_value, kResultAlignment);
-  return plan_backward(problem, card, tile_backward(problem, card), aligned);
+  const BackwardPlan plan = plan_backward(problem, card, tile_backward(problem, card), aligned);
+  return measure_and_enqueue<BackwardCall>(problem, tensors, plan, card, context);
 }
 
 ForwardPlan CudaBackend::usual_forward(const Problem& problem, const Card& card) const {

@@ -30,8 +30,6 @@ class CudaBackend : public Backend {
   virtual Tiling tile_backward(const Problem& problem, const Card& card) const = 0;
 
  private:
-  ForwardPlan plan(const Problem& problem, const ForwardTensors& tensors) const;
-  BackwardPlan plan(const Problem& problem, const BackwardTensors& tensors) const;
   /// The plans for results as a framework allocates them.
   ForwardPlan usual_forward(const Problem& problem, const Card& card) const;
   BackwardPlan usual_backward(const Problem& problem, const Card& card) const;

@@ -37,7 +37,7 @@ void ForwardCall::enqueue(Launcher& launcher) const {
                                     .heads = kernels::Divisor(problem_.heads),
                                     .quantised = inputs_.quantised.params(),
                                     .centres = inputs_.centres.centres()},
-                                   plan_.tickets};
+                                   plan_.scheduler};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
     params.query_map = tensor_map(query, tiling.tile_queries, tiling.tma_swizzle);
@@ -64,9 +64,9 @@ kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const 
   const int64_t row_blocks = ceil_div(problem_.queries, kStatisticsRows);
   const int64_t all_row_blocks = problem_.batch * problem_.heads * row_blocks;
   const int64_t queries = plan_.one_key_tile ? 0 : all_row_blocks * kStatisticsRows;
-  const int64_t keys = (schedule.units - schedule.whole_units) / problem_.group() * plan_.tiling.tile_keys;
-  const int64_t before_teams = 1 + (plan_.ordered ? int64_t{schedule.units} * plan_.tiling.ordered_parts : 0);
-  const int64_t counter_count = before_teams + plan_.teams * kernels::kTeamCounters;
+  const int64_t keys = (schedule.work_tiles - schedule.unsplit) / problem_.group() * plan_.tiling.tile_keys;
+  const int64_t before_groups = 1 + (plan_.ordered ? int64_t{schedule.work_tiles} * plan_.tiling.order_counters : 0);
+  const int64_t counter_count = before_groups + plan_.groups * kernels::kGroupCounters;
   int* counters = workspace.take<int>(counter_count);
   return {.statistics = workspace.take<kernels::RowStatistics>(all_row_blocks),
           .row_blocks = int(row_blocks),
@@ -78,8 +78,8 @@ kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const 
           .summed_keys = keys,
           .counters = counters,
           .counter_count = counter_count,
-          .teams = {counters + before_teams, workspace.take<std::byte>(plan_.team_places * plan_.tiling.team_bytes),
-                    unsigned(plan_.team_places)}};
+          .groups = {counters + before_groups, workspace.take<std::byte>(plan_.group_places * plan_.tiling.group_bytes),
+                     unsigned(plan_.group_places)}};
 }
 
 void BackwardCall::enqueue(Launcher& launcher) const {

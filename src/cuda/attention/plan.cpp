@@ -8,84 +8,76 @@ namespace {
 constexpr KernelFile kPrepareBackward{"attention/prepare_backward.cuh", "anyattn_prepare_backward"};
 constexpr KernelFile kFinishBackward{"attention/finish_backward.cuh", "anyattn_finish_backward"};
 
+ANYATTN_CONFIG(ScoreConfig, ANYATTN_SCORE_FIELDS);
+ANYATTN_CONFIG(TileConfig, ANYATTN_TILE_FIELDS);
+ANYATTN_CONFIG(BackwardConfig, ANYATTN_BACKWARD_FIELDS);
+ANYATTN_CONFIG(PrepareConfig, ANYATTN_PREPARE_FIELDS);
+ANYATTN_CONFIG(FinishConfig, ANYATTN_FINISH_FIELDS);
+
 void specialise(Tiling& tiling, const Problem& problem, Pass pass, bool aligned) {
-  const bool dense = problem.has_mask(MaskKind::dense);
-  define_heads(tiling.kernel, problem)
-      .define("tile_queries", tiling.tile_queries)
-      .define("tile_keys", tiling.tile_keys)
-      .define("backward", pass == Pass::backward)
-      .define("aligned", aligned)
-      .define("int8", uses_int8(problem))
-      .define("float8", uses_float8(problem, pass))
-      .define("key_mask", problem.has_mask(MaskKind::key))
-      .define("dense_mask", dense)
-      .define("mask_element", dense ? problem.visibility.mask.dtype : DType::boolean)
-      .define("packed", problem.visibility.packing.has_value())
-      .define("banded", !problem.visibility.packing && !problem.visibility.band.open())
-      .define("softcap", problem.softcap != 0)
-      .define("dropout", problem.dropout != 0);
+  MaskConfig mask = raw_mask_config(problem);
+  if (mask.key_mask) mask.mask_element = DType::boolean;  // a main kernel reads only its biases
+  mask.banded = !mask.packed && !problem.visibility.band.open();
+  tiling.kernel.add(head_config(problem), mask, precision_config(problem, pass),
+                    ScoreConfig{.softcap = problem.softcap != 0, .dropout = problem.dropout != 0},
+                    TileConfig{tiling.tile_queries, tiling.tile_keys, pass == Pass::backward, aligned});
 }
 
-Geometry geometry(int64_t jobs, const Tiling& tiling, const Card& card) {
-  const int64_t blocks = tiling.persistent ? std::min<int64_t>(jobs, card.multiprocessors) : jobs * tiling.slices;
+Geometry geometry(int64_t work_tiles, const Tiling& tiling, const Card& card) {
+  const int64_t blocks =
+      tiling.persistent ? std::min<int64_t>(work_tiles, card.multiprocessors) : work_tiles * tiling.head_splits;
   return {blocks, tiling.threads, tiling.shared_bytes};
 }
 
-/// Cuts the units of the last wave along the queries if that fills the card enough to pay for summing their parts.
-/// With grouped heads every unit adds into sums anyway.
+/// Splits the work tiles of the last wave along the queries if that fills the card enough to pay for summing their
+/// parts. With GQA every work tile adds into sums anyway.
 kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& card, const Tiling& tiling,
-                                            bool may_cut) {
-  // Costs are in the time that a job takes for one query.
+                                            bool may_split) {
+  // Costs are in the time that a work tile takes for one query.
   constexpr int64_t kStartCost = 96, kSumCost = 160, kConvertCost = 128;
-  constexpr int64_t kMaxParts = 64;
+  constexpr int64_t kMaxSplits = 64;
 
-  const int64_t wave = std::max(resident_blocks(tiling, card) / tiling.slices, 1);
+  const int64_t wave = std::max(resident_blocks(tiling, card) / tiling.head_splits, 1);
   const int64_t key_tiles = ceil_div(problem.keys, tiling.tile_keys);
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
-  const int64_t units = problem.batch * problem.heads * key_tiles;
+  const int64_t work_tiles = problem.batch * problem.heads * key_tiles;
   const bool grouped = problem.group() > 1;
-  const int64_t rest = grouped ? units : units % wave;
-  const auto cost = [&](int64_t parts) {
-    const int64_t job = ceil_div(query_tiles, parts) * tiling.tile_queries + kStartCost;
-    return parts == 1 && !grouped ? job : ceil_div(rest * parts, wave) * (job + kSumCost) + kConvertCost;
+  const int64_t rest = grouped ? work_tiles : work_tiles % wave;
+  const auto cost = [&](int64_t splits) {
+    const int64_t work = ceil_div(query_tiles, splits) * tiling.tile_queries + kStartCost;
+    return splits == 1 && !grouped ? work : ceil_div(rest * splits, wave) * (work + kSumCost) + kConvertCost;
   };
   int64_t best = 1;
   int64_t best_cost = cost(1);
-  for (int64_t parts = 2; may_cut && rest > 0 && parts <= std::min(query_tiles, kMaxParts); ++parts) {
-    if (const int64_t candidate = cost(parts); candidate < best_cost) {
-      best = parts;
+  for (int64_t splits = 2; may_split && rest > 0 && splits <= std::min(query_tiles, kMaxSplits); ++splits) {
+    if (const int64_t candidate = cost(splits); candidate < best_cost) {
+      best = splits;
       best_cost = candidate;
     }
   }
-  // Enough heads take turns for a head's jobs to start this many steps apart, and so not to wait for each other. With
-  // more, the queries of wide heads would leave L2 between two jobs.
+  // Enough heads are interleaved for a head's work tiles to start this many steps apart, and so not to wait for each
+  // other. With more, the queries of wide heads would leave L2 between two work tiles.
   const int64_t steps_apart = problem.head_size <= 64 ? 16 : 5;
   const int64_t heads = problem.batch * problem.heads;
   const int64_t groups = std::clamp<int64_t>(heads * query_tiles / (wave * steps_apart), 1, heads);
   return {.key_tiles = int(key_tiles),
-          .units = int(units),
-          .whole_units = int(best == 1 && !grouped ? units : units - rest),
-          .parts = int(best),
+          .work_tiles = int(work_tiles),
+          .unsplit = int(best == 1 && !grouped ? work_tiles : work_tiles - rest),
+          .splits = int(best),
           .copies = problem.deterministic ? int(problem.group() * best) : 1,
           .interleaved_heads = int(ceil_div(heads, groups))};
 }
 
 }  // namespace
 
-Kernel& define_heads(Kernel& kernel, const Problem& problem) {
-  return kernel.define("element", problem.dtype())
-      .define("head_size", int(problem.head_size))
-      .define("value_size", int(problem.value_size));
-}
-
 ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
   specialise(tiling, problem, Pass::forward, aligned);
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
-  const int64_t jobs = problem.batch * problem.heads * query_tiles;
-  const int64_t rest = jobs % card.multiprocessors;
-  const kernels::Tickets tickets{unsigned(jobs + rest * (tiling.shares - 1)), unsigned(jobs - rest),
-                                 kernels::Divisor(tiling.shares)};
-  return {tiling, geometry(tickets.count, tiling, card), query_tiles, tickets};
+  const int64_t work_tiles = problem.batch * problem.heads * query_tiles;
+  const int64_t rest = work_tiles % card.multiprocessors;
+  const kernels::TileScheduler scheduler{unsigned(work_tiles + rest * (tiling.splits - 1)), unsigned(work_tiles - rest),
+                                         kernels::Divisor(tiling.splits)};
+  return {tiling, geometry(scheduler.count, tiling, card), query_tiles, scheduler};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
@@ -94,41 +86,36 @@ BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tili
   const bool centred = problem.centre_keys || uses_int8(problem);  // then the last kernel has more to add
   const bool one_key_tile = problem.keys <= tiling.tile_keys && visits_every_query && !centred;
   // 0 + a + b has the bits of 0 + b + a, so two key tiles may share a copy of the queries' sums in any order. With more
-  // copies, clearing and reading them would take longer than waiting for turns.
+  // copies, clearing and reading them would take longer than an ordered add.
   constexpr int64_t kMaxQueryCopies = 2;
   const int64_t pairs = ceil_div(problem.keys, int64_t{2} * tiling.tile_keys);
   const bool ordered = problem.deterministic && pairs > kMaxQueryCopies;
   const int query_copies = problem.deterministic && !ordered ? int(pairs) : 1;
   const auto schedule = schedule_backward(problem, card, tiling, !ordered);
-  const int64_t jobs = schedule.whole_units + int64_t{schedule.units - schedule.whole_units} * schedule.parts;
+  const int64_t work_tiles = schedule.unsplit + int64_t{schedule.work_tiles - schedule.unsplit} * schedule.splits;
 
   specialise(tiling, problem, Pass::backward, aligned);
-  tiling.kernel.define("one_key_tile", one_key_tile)
-      .define("mask_gradient", problem.mask_gradient)
-      .define("centred", sums_rows(problem))
-      .define("deterministic", problem.deterministic)
-      .define("query_copies", query_copies)
-      .define("ordered", ordered)
-      .define("ordered_parts", tiling.ordered_parts);
-  BackwardPlan plan{.tiling = tiling,
-                    .prepare = Kernel(kPrepareBackward),
-                    .finish = Kernel(kFinishBackward),
-                    .geometry = geometry(jobs, tiling, card),
-                    .schedule = schedule,
-                    .one_key_tile = one_key_tile,
-                    .query_copies = query_copies,
-                    .ordered = ordered};
-  if (tiling.team_bytes > 0) {
-    plan.teams = plan.geometry.blocks / tiling.team;
-    plan.team_places = std::min(plan.teams, 2 * ceil_div(resident_blocks(tiling, card), tiling.team));
+  tiling.kernel.add(BackwardConfig{.one_key_tile = one_key_tile,
+                                   .mask_gradient = problem.mask_gradient,
+                                   .centred = sums_rows(problem),
+                                   .deterministic = problem.deterministic,
+                                   .query_copies = query_copies,
+                                   .ordered = ordered,
+                                   .order_counters = tiling.order_counters});
+  const FinishConfig finish{tiling.tile_keys, aligned, sums_rows(problem), query_copies};
+  BackwardPlan plan{
+      .tiling = tiling,
+      .prepare = Kernel(kPrepareBackward, head_config(problem), PrepareConfig{query_copies}),
+      .finish = Kernel(kFinishBackward, head_config(problem), precision_config(problem, Pass::backward), finish),
+      .geometry = geometry(work_tiles, tiling, card),
+      .schedule = schedule,
+      .one_key_tile = one_key_tile,
+      .query_copies = query_copies,
+      .ordered = ordered};
+  if (tiling.group_bytes > 0) {
+    plan.groups = plan.geometry.blocks / tiling.group_blocks;
+    plan.group_places = std::min(plan.groups, 2 * ceil_div(resident_blocks(tiling, card), tiling.group_blocks));
   }
-  define_heads(plan.prepare, problem).define("query_copies", query_copies);
-  define_heads(plan.finish, problem)
-      .define("tile_keys", tiling.tile_keys)
-      .define("aligned", aligned)
-      .define("int8", uses_int8(problem))
-      .define("centred", sums_rows(problem))
-      .define("query_copies", query_copies);
   return plan;
 }
 

@@ -1,22 +1,14 @@
 // The plan of a CUDA call: a pure function of the problem, the card and a back end's choice of tiles.
 #pragma once
 
-#include "attention/problem.hpp"
+#include "cuda/attention/configs.hpp"
+#include "cuda/kernels/attention/hopper/params.hpp"
 #include "cuda/runtime/kernel.hpp"
 
 namespace anyattn::cuda {
 
-enum class Pass { forward, backward };
-
-inline bool uses_int8(const Problem& problem) { return problem.precision != Precision::exact; }
-inline bool uses_float8(const Problem& problem, Pass pass) {
-  return problem.precision == Precision::int8_fp8 && pass == Pass::forward;
-}
 /// Whether the backward centres the keys by summing the rows of dS; see finish_backward.cuh.
 inline bool sums_rows(const Problem& problem) { return problem.centre_keys && !uses_int8(problem); }
-
-/// Adds the dtype and the two head sizes to a Config.
-Kernel& define_heads(Kernel& kernel, const Problem& problem);
 
 /// What a back end decides about its main kernel.
 struct Tiling {
@@ -24,26 +16,33 @@ struct Tiling {
   int tile_queries, tile_keys;
   int threads, shared_bytes;
   int blocks_per_multiprocessor = 1;
-  int shares = 1;           // blocks for each job of a persistent forward's last wave
-  bool persistent = false;  // a block takes one job after another
-  int slices = 1;           // blocks for each job
-  int team = 1;             // of those, how many share their scores; see mma/team.cuh
-  int team_bytes = 0;       // of global memory, for a team
-  int ordered_parts = 1;    // see ordering.cuh
+  int splits = 1;           // blocks for each work tile of a persistent forward's last wave
+  bool persistent = false;  // a block takes one work tile after another
+  int head_splits = 1;      // blocks for each work tile
+  int group_blocks = 1;     // of those, how many share their scores; see mma/cooperative_group.cuh
+  int group_bytes = 0;      // of global memory, for a group
+  int order_counters = 1;   // see ordered_add.cuh
   int tma_swizzle = 0;      // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
+};
+
+/// A row of a back end's table of tunings.
+template <class Tuning>
+struct Rule {
+  int64_t max_width;
+  Tuning tuning;
+  double microseconds = 1;  // where rules compete: of a work tile, for every 1,024 keys
 };
 
 inline int resident_blocks(const Tiling& tiling, const Card& card) {
   return card.multiprocessors * tiling.blocks_per_multiprocessor;
 }
 
-/// In both plans, `tiling.kernel` has its whole Config. That holds sizes of heads and tiles and which options are on,
-/// but never a length or a batch size.
+/// In both plans, `tiling.kernel` has its whole Config.
 struct ForwardPlan {
   Tiling tiling;
   Geometry geometry;
   int64_t query_tiles;
-  kernels::Tickets tickets;
+  kernels::TileScheduler scheduler;
 };
 
 struct BackwardPlan {
@@ -53,8 +52,8 @@ struct BackwardPlan {
   kernels::BackwardSchedule schedule;
   bool one_key_tile;  // then the queries' gradient needs no float32 sums
   int query_copies;   // of those sums
-  bool ordered;       // whether jobs take turns at adding to them; see ordering.cuh
-  int64_t teams = 0, team_places = 0;
+  bool ordered;       // whether work tiles add to them in order; see ordered_add.cuh
+  int64_t groups = 0, group_places = 0;
 };
 
 /// `aligned`: whether the tensors to write have rows aligned to 8 bytes.

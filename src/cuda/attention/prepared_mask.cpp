@@ -27,32 +27,11 @@ bool finds_negligible_keys(const Problem& problem) {
   return problem.has_mask(MaskKind::key) ? problem.visibility.band.open() && tokens >= 2048 : tokens >= 1024;
 }
 
-Kernel row_tops_kernel(const Problem& problem) {
-  Kernel kernel(kFindRowTops);
-  return define_raw_mask(kernel.define("element", problem.dtype()), problem);
-}
-
-Kernel map_kernel(const Problem& problem) {
-  return Kernel(kMapMask)
-      .define("mask_element", problem.visibility.mask.dtype)
-      .define("key_mask", problem.has_mask(MaskKind::key));
-}
-
-Kernel norms_kernel(const Problem& problem) {
-  return Kernel(kMeasureNorms).define("element", problem.dtype()).define("head_size", int(problem.head_size));
-}
+Kernel row_tops_kernel(const Problem& problem) { return Kernel(kFindRowTops, raw_mask_config(problem)); }
+Kernel map_kernel(const Problem& problem) { return Kernel(kMapMask, raw_mask_config(problem)); }
+Kernel norms_kernel(const Problem& problem) { return Kernel(kMeasureNorms, head_config(problem)); }
 
 }  // namespace
-
-Kernel& define_raw_mask(Kernel& kernel, const Problem& problem) {
-  return kernel.define("key_mask", problem.has_mask(MaskKind::key))
-      .define("dense_mask", problem.has_mask(MaskKind::dense))
-      .define("mask_element", problem.visibility.mask.present() ? problem.visibility.mask.dtype : DType::boolean)
-      .define("packed", problem.visibility.packing.has_value())
-      .define("banded", true)
-      .define("softcap", false)
-      .define("dropout", false);
-}
 
 PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace)
     : problem_(problem) {

@@ -1,4 +1,4 @@
-// Brings masks and packed sequences into the form that mask.cuh reads, on the device and with no synchronisation.
+// Brings masks and packed sequences into the form that the kernels read, on the device and with no synchronisation.
 #pragma once
 
 #include <vector>
@@ -7,9 +7,6 @@
 #include "cuda/attention/plan.hpp"
 
 namespace anyattn::cuda {
-
-/// Gives a kernel the Config with which the mask hook reads the caller's mask and any band.
-Kernel& define_raw_mask(Kernel& kernel, const Problem& problem);
 
 class PreparedMask {
  public:

@@ -5,17 +5,14 @@ namespace {
 
 constexpr KernelFile kQuantiseRows{"attention/quantise/quantise_rows.cuh", "anyattn_quantise_rows"};
 constexpr KernelFile kQuantiseValues{"attention/quantise/quantise_values.cuh", "anyattn_quantise_values"};
+ANYATTN_CONFIG(ValuesConfig, ANYATTN_QUANTISE_VALUES_FIELDS);
 
 constexpr int kRowsOfBlock = 64;
 
-Kernel rows_kernel(const Problem& problem) {
-  return Kernel(kQuantiseRows).define("element", problem.dtype()).define("head_size", int(problem.head_size));
-}
+Kernel rows_kernel(const Problem& problem) { return Kernel(kQuantiseRows, head_config(problem)); }
 
 Kernel values_kernel(const Problem& problem, const Tiling& tiling) {
-  Kernel result(kQuantiseValues);
-  define_heads(result, problem).define("tile_keys", tiling.tile_keys);
-  return define_raw_mask(result, problem);
+  return Kernel(kQuantiseValues, head_config(problem), raw_mask_config(problem), ValuesConfig{tiling.tile_keys});
 }
 
 kernels::QuantisedRows take_scales(const Tensor& bytes, int64_t tile, Workspace& workspace) {

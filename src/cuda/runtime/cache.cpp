@@ -17,13 +17,6 @@ namespace fs = std::filesystem;
 // A file is: the checksum of the rest, the key, a zero byte, the report, a zero byte, the cubin.
 constexpr int kChecksumDigits = 16;
 
-/// FNV-1a, in hexadecimal.
-std::string checksum(std::string_view bytes) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char byte : bytes) hash = (hash ^ uint8_t(byte)) * 0x100000001b3;
-  return concat(std::hex, std::setfill('0'), std::setw(kChecksumDigits), hash);
-}
-
 /// Empty if the user has no cache folder.
 fs::path folder() {
   if (const auto chosen = environment("ANYATTN_CACHE_DIR"); !chosen.empty()) return to_path(chosen);
@@ -41,9 +34,17 @@ fs::path path_of(const std::string& key) {
   return root.empty() ? root : root / (checksum(key) + ".kernel");
 }
 
+}  // namespace
+
+std::string checksum(std::string_view bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char byte : bytes) hash = (hash ^ uint8_t(byte)) * 0x100000001b3;
+  return concat(std::hex, std::setfill('0'), std::setw(kChecksumDigits), hash);
+}
+
 /// Several processes, on several machines too, may write one file at once; each renames a whole one into place.
 /// Windows refuses that while another has the file open, and the entry that is there stays.
-bool write_whole(const fs::path& path, const std::string& bytes) {
+bool write_whole(const fs::path& path, std::string_view bytes) {
   if (path.empty()) return false;
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
@@ -57,8 +58,6 @@ bool write_whole(const fs::path& path, const std::string& bytes) {
   fs::remove(temporary, error);
   return false;
 }
-
-}  // namespace
 
 std::optional<Compiled> read_cached(const std::string& key) {
   std::ostringstream contents;

@@ -2,12 +2,19 @@
 // is a miss, and one that cannot be written is dropped.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 
 #include "cuda/runtime/nvrtc.hpp"
 
 namespace anyattn::cuda {
+
+/// FNV-1a, in hexadecimal.
+std::string checksum(std::string_view bytes);
+
+/// No reader ever sees a part of the file. False if it cannot be written.
+bool write_whole(const std::filesystem::path& path, std::string_view bytes);
 
 /// `key` holds everything that decides the kernel.
 std::optional<Compiled> read_cached(const std::string& key);

@@ -222,16 +222,14 @@ void launch_function(void* function, const Geometry& geometry, const void* param
   driver().check(driver().launch(&config, function, &params, nullptr), "launch a kernel");
 }
 
-kernels::TensorMap encode_tensor_map(void* data, const std::array<uint64_t, 4>& sizes,
-                                     const std::array<uint64_t, 3>& byte_strides, int box_rows, int swizzle_bytes) {
+void encode_tensor_map(void* map, void* data, const std::array<uint64_t, 4>& sizes,
+                       const std::array<uint64_t, 3>& byte_strides, int box_rows, int swizzle_bytes) {
   const uint32_t box[4] = {uint32_t(swizzle_bytes / 2), uint32_t(box_rows), 1, 1};
   const uint32_t steps[4] = {1, 1, 1, 1};
   const int swizzle = swizzle_bytes == 128 ? 3 : swizzle_bytes / 32;
-  kernels::TensorMap map{};
-  driver().check(driver().encode_tiled(&map, kTensorMapUint16, 4, data, sizes.data(), byte_strides.data(), box, steps,
+  driver().check(driver().encode_tiled(map, kTensorMapUint16, 4, data, sizes.data(), byte_strides.data(), box, steps,
                                        /*interleave=*/0, swizzle, kL2Promotion128, /*fill with zeros*/ 0),
                  "describe a tensor to TMA");
-  return map;
 }
 
 }  // namespace anyattn::cuda

@@ -5,8 +5,6 @@
 #include <cstdint>
 #include <string>
 
-#include "cuda/kernels/attention/params.hpp"
-
 namespace anyattn::cuda {
 
 /// All that planning knows about a card.
@@ -55,8 +53,8 @@ void* load_function(const std::string& cubin, const char* name, int shared_bytes
 /// With `overlap`, the kernel may start before the stream's last one ends, and must wait for that one itself.
 void launch_function(void* function, const Geometry& geometry, const void* params, void* stream, bool overlap);
 
-/// Describes 16-bit elements to TMA, innermost axis first. A box is `box_rows` rows of `swizzle_bytes` each.
-kernels::TensorMap encode_tensor_map(void* data, const std::array<uint64_t, 4>& sizes,
-                                     const std::array<uint64_t, 3>& byte_strides, int box_rows, int swizzle_bytes);
+/// Fills a CUtensorMap for 16-bit elements, innermost axis first. A box is `box_rows` rows of `swizzle_bytes` each.
+void encode_tensor_map(void* map, void* data, const std::array<uint64_t, 4>& sizes,
+                       const std::array<uint64_t, 3>& byte_strides, int box_rows, int swizzle_bytes);
 
 }  // namespace anyattn::cuda

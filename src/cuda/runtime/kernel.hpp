@@ -4,7 +4,7 @@
 #include <array>
 #include <string>
 
-#include "core/tensor.hpp"
+#include "cuda/runtime/config.hpp"
 #include "cuda/runtime/driver.hpp"
 
 namespace anyattn::cuda {
@@ -23,45 +23,39 @@ struct Target {
 /// A kernel file with the constants of its `struct Config`. Cheap enough to build on every call.
 class Kernel {
  public:
-  explicit Kernel(const KernelFile& file) : file_(&file) {}
-
-  /// `config.visit(f)` must call f(name, field) for each field.
-  template <class Config>
-  Kernel(const KernelFile& file, Config config) : file_(&file) {
-    config.visit([this](const char* name, auto value) { define(name, value); });
+  /// Each part is a struct made by ANYATTN_CONFIG.
+  template <class... Parts>
+  explicit Kernel(const KernelFile& file, const Parts&... parts) : file_(&file) {
+    add(parts...);
   }
 
-  Kernel& define(const char* name, int value) { return add(name, Type::integer, value); }
-  Kernel& define(const char* name, bool value) { return add(name, Type::boolean, int(value)); }
-  Kernel& define(const char* name, DType value) { return add(name, Type::dtype, int(value)); }
+  template <class... Parts>
+  void add(Parts... parts) {
+    ((fields_.at(part_count_++) = Parts::kFields,
+      parts.visit([this](const char* /*name*/, auto value) { values_.at(value_count_++) = int(value); })),
+     ...);
+  }
+
+  /// The text that is compiled: the Config, and an include of the file.
+  std::string source(int architecture) const;
 
   /// Compiles it, or finds it in the disk cache, and returns the compiler's report.
   std::string compile(const Target& target) const;
 
  private:
   friend class Launcher;
-  static constexpr size_t kMaxFields = 40;
-  enum class Type : char { integer, boolean, dtype };
-
-  Kernel& add(const char* name, Type type, int value) {
-    names_.at(count_) = name;
-    types_.at(count_) = type;
-    values_.at(count_++) = value;
-    return *this;
-  }
-  std::string source(int architecture) const;
 
   const KernelFile* file_;
-  size_t count_ = 0;
-  std::array<const char*, kMaxFields> names_{};
-  std::array<Type, kMaxFields> types_{};
-  std::array<int, kMaxFields> values_{};
+  std::array<const ConfigField*, 8> fields_{};  // of each part; the address stands for the names
+  std::array<int, 40> values_{};
+  size_t part_count_ = 0, value_count_ = 0;
 };
 
 /// Enqueues the kernels of one call, in the context of the tensors' device.
 class Launcher {
  public:
-  Launcher(int device_index, void* stream);
+  /// `architecture` is the one planned for.
+  Launcher(int device_index, int architecture, void* stream);
 
   /// The kernel's one argument is `params`, or its base class.
   template <class Params>

@@ -90,10 +90,12 @@ const Nvrtc& nvrtc() {
   return instance;
 }
 
-std::vector<std::string> options(int architecture) {
+std::vector<std::string> flags(const CompileOptions& options) {
+  const int architecture = options.architecture;
   std::vector<std::string> list{concat("-arch=sm_", architecture, architecture == 90 ? "a" : ""), "-std=c++20",
                                 "-default-device", "-Xptxas=-v"};
   if (nvrtc().version() >= 1209) list.emplace_back("--no-cache");  // a hit in NVRTC's own cache has no report
+  if (options.line_info) list.emplace_back("-lineinfo");
   return list;
 }
 
@@ -106,27 +108,27 @@ void set_nvrtc_path(const std::string& path) {
 
 std::string describe_nvrtc() { return concat(nvrtc().major, ".", nvrtc().minor, " (", nvrtc().file, ")"); }
 
-std::string compiler_identity(int architecture) {
+std::string compiler_identity(const CompileOptions& options) {
   std::string identity = concat("NVRTC ", nvrtc().major, ".", nvrtc().minor);
-  for (const std::string& option : options(architecture)) identity += " " + option;
+  for (const std::string& option : flags(options)) identity += " " + option;
   return identity;
 }
 
-Compiled compile(const std::string& source, int architecture) {
+Compiled compile(const std::string& source, const CompileOptions& options) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names, texts, arguments;
   for (const Source& file : kernel_sources()) {
     names.push_back(file.name);
     texts.push_back(file.text);
   }
-  const std::vector<std::string> option_list = options(architecture);
+  const std::vector<std::string> option_list = flags(options);
   arguments.reserve(option_list.size());
   for (const std::string& option : option_list) arguments.push_back(option.c_str());
 
   Compiled result;
   const auto check = [&](int status) {
     if (status == 0) return;
-    fail<std::runtime_error>(compiler_identity(architecture), " failed with ", api.error_string(status), ":\n",
+    fail<std::runtime_error>(compiler_identity(options), " failed with ", api.error_string(status), ":\n",
                              result.report, "\nThe source was:\n", source);
   };
   void* program = nullptr;

@@ -10,6 +10,11 @@ struct Compiled {
   std::string report;  // registers, spills and warnings
 };
 
+struct CompileOptions {
+  int architecture;
+  bool line_info;
+};
+
 /// Has no effect once NVRTC is loaded.
 void set_nvrtc_path(const std::string& path);
 
@@ -17,9 +22,9 @@ void set_nvrtc_path(const std::string& path);
 std::string describe_nvrtc();
 
 /// The compiler's version and options: with the sources, all that decides the result of `compile`.
-std::string compiler_identity(int architecture);
+std::string compiler_identity(const CompileOptions& options);
 
 /// `source` may include any of the embedded kernel sources.
-Compiled compile(const std::string& source, int architecture);
+Compiled compile(const std::string& source, const CompileOptions& options);
 
 }  // namespace anyattn::cuda

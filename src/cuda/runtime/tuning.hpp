@@ -9,7 +9,7 @@
 
 namespace anyattn::cuda {
 
-/// Applies a list such as "warpgroups=3,keys=128". `tuning.visit(f)` must call f(name, field) for each field.
+/// Applies a list such as "warpgroups=3,keys=128". `Tuning` is made by ANYATTN_CONFIG.
 template <class Tuning>
 void apply_overrides(const char* variable, Tuning& tuning) {
   for (std::string_view list = environment(variable); !list.empty();) {

@@ -12,55 +12,13 @@ namespace {
 constexpr cuda::KernelFile kForward{"attention/hopper/forward.cuh", "anyattn_hopper_forward"};
 constexpr cuda::KernelFile kBackward{"attention/hopper/backward.cuh", "anyattn_hopper_backward"};
 
-struct ForwardTuning {
-  int warpgroups;  // of 64 queries each
-  int keys;
-  int swizzle;  // bytes of a row in each chunk of a shared tile: 32, 64 or 128
-  int query_stages;
-  bool query_in_registers;
-  bool turns;
-  int early_eighths;  // the share of exponentials that run beside the last product with the values
-
-  template <class Visitor>
-  void visit(const Visitor& f) {
-    f("warpgroups", warpgroups);
-    f("keys", keys);
-    f("swizzle", swizzle);
-    f("query_stages", query_stages);
-    f("query_in_registers", query_in_registers);
-    f("turns", turns);
-    f("early_eighths", early_eighths);
-  }
-};
-
-struct BackwardTuning {
-  int keys;  // 128, or 64 where one warpgroup cannot hold both gradients
-  int swizzle;
-  int job_stages;
-  bool keys_in_registers, values_in_registers;
-  bool lean;  // hold one float32 tile of scores at a time, not two
-
-  template <class Visitor>
-  void visit(const Visitor& f) {
-    f("keys", keys);
-    f("swizzle", swizzle);
-    f("job_stages", job_stages);
-    f("keys_in_registers", keys_in_registers);
-    f("values_in_registers", values_in_registers);
-    f("lean", lean);
-  }
-};
-
-template <class Tuning>
-struct Rule {
-  int64_t max_width;  // the larger of the head size and the value size
-  Tuning tuning;
-  double pace = 1;  // where a width has several rules: a job's microseconds for every 1,024 keys
-};
+ANYATTN_CONFIG(ForwardTuning, ANYATTN_HOPPER_FORWARD_FIELDS);
+ANYATTN_CONFIG(BackwardTuning, ANYATTN_HOPPER_BACKWARD_FIELDS);
+using cuda::Rule;
 
 // clang-format off
 constexpr Rule<ForwardTuning> kForwardRules[] = {
-    // width  warpgroups  keys  swizzle  query stages  in registers  turns  early    pace
+    // width  warpgroups  keys  swizzle  query stages  in registers  ping-pong, overlapped, microseconds
     {48,     {4,          80,   128,     2,            false,        true,  8},      12.5},
     {48,     {2,          128,  128,     2,            true,         true,  4},      8.1},
     {64,     {3,          128,  128,     2,            false,        true,  4},      10.9},
@@ -79,7 +37,7 @@ constexpr Rule<ForwardTuning> kForwardRules[] = {
 };
 
 constexpr Rule<BackwardTuning> kBackwardRules[] = {
-    // width  keys  swizzle  job stages  keys, values in registers  lean
+    // width  keys  swizzle  work stages  keys, values in registers  one score tile
     {48,     {128,  128,     2,          true,  true,               false}},
     {64,     {128,  128,     2,          true,  false,              false}},
     {80,     {128,  64,      2,          true,  true,               true}},
@@ -90,12 +48,12 @@ constexpr Rule<BackwardTuning> kBackwardRules[] = {
 };
 
 // For calls that do much work on each score, and need registers for it.
-constexpr Rule<ForwardTuning> kRoomyForwardRules[] = {
+constexpr Rule<ForwardTuning> kPerScoreForwardRules[] = {
     {128,    {2,          64,   128,     2,            false,        false, 8}},
     {256,    {2,          48,   128,     1,            false,        false, 8}},
 };
 
-constexpr Rule<BackwardTuning> kRoomyBackwardRules[] = {
+constexpr Rule<BackwardTuning> kPerScoreBackwardRules[] = {
     {128,    {64,   128,     2,          false, false,              true}},
     {256,    {64,   128,     1,          false, false,              true}},
 };
@@ -121,32 +79,34 @@ std::span<const Rule<Tuning>> rules_for(std::span<const Rule<Tuning>> rules, con
   const auto from_width = [&](int64_t width) {
     return std::find_if(rules.begin(), rules.end(), [&](const auto& rule) { return rule.max_width >= width; });
   };
-  const auto first = from_width(std::max(problem.head_size, problem.value_size));
+  const auto first = from_width(cuda::width_of(problem));
   return {first, from_width(first->max_width + 1)};
 }
 
-int64_t forward_jobs(const Problem& problem, const ForwardTuning& tuning) {
+int64_t forward_work_tiles(const Problem& problem, const ForwardTuning& tuning) {
   return problem.batch * problem.heads * ceil_div(problem.queries, int64_t{64} * tuning.warpgroups);
 }
 
-/// Where the last wave would leave most of the card idle, several blocks share out the warpgroups of each of its jobs.
-int shares_of_last_jobs(const Problem& problem, const ForwardTuning& tuning, const cuda::Card& card) {
-  const int64_t rest = forward_jobs(problem, tuning) % card.multiprocessors;
+/// Where the last wave would leave most of the card idle, several blocks share out the warpgroups of each of its work
+/// tiles.
+int last_wave_splits(const Problem& problem, const ForwardTuning& tuning, const cuda::Card& card) {
+  const int64_t rest = forward_work_tiles(problem, tuning) % card.multiprocessors;
   return rest == 0 ? 1 : int(std::min<int64_t>(card.multiprocessors / rest, tuning.warpgroups));
 }
 
-/// Taller jobs share each tile of keys among more queries, but leave more of the last wave idle.
+/// Taller work tiles share each tile of keys among more queries, but leave more of the last wave idle.
 ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
-  constexpr int64_t kJobCostInKeys = 250;
+  constexpr int64_t kStartCostInKeys = 250;
   const auto time = [&](const Rule<ForwardTuning>& rule) {
     const ForwardTuning& tuning = rule.tuning;
-    const int64_t waves = ceil_div(forward_jobs(problem, tuning), card.multiprocessors);
-    const int64_t last_warpgroups = ceil_div(tuning.warpgroups, shares_of_last_jobs(problem, tuning, card));
+    const int64_t waves = ceil_div(forward_work_tiles(problem, tuning), card.multiprocessors);
+    const int64_t last_warpgroups = ceil_div(tuning.warpgroups, last_wave_splits(problem, tuning, card));
     const double last_wave = double(2 + last_warpgroups) / (2 + tuning.warpgroups);
-    return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kJobCostInKeys) * rule.pace;
+    return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kStartCostInKeys) *
+           rule.microseconds;
   };
-  const bool roomy = works_on_each_score(problem) || problem.has_mask(MaskKind::dense);
-  const auto rules = roomy                      ? rules_for<ForwardTuning>(kRoomyForwardRules, problem)
+  const bool per_score_work = works_on_each_score(problem) || problem.has_mask(MaskKind::dense);
+  const auto rules = per_score_work             ? rules_for<ForwardTuning>(kPerScoreForwardRules, problem)
                      : cuda::uses_int8(problem) ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
                                                 : rules_for<ForwardTuning>(kForwardRules, problem);
   return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
@@ -175,18 +135,18 @@ class Hopper final : public cuda::CudaBackend {
             .tile_keys = tuning.keys,
             .threads = 128 * (tuning.warpgroups + 1),
             .shared_bytes = kernels::kHopperSharedBytes,
-            .shares = shares_of_last_jobs(problem, tuning, card),
+            .splits = last_wave_splits(problem, tuning, card),
             .persistent = true,
             .tma_swizzle = tuning.swizzle};
   }
 
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/) const override {
-    const bool roomy = works_on_each_score(problem) || problem.mask_gradient;
-    const auto rules = roomy                      ? rules_for<BackwardTuning>(kRoomyBackwardRules, problem)
+    const bool per_score_work = works_on_each_score(problem) || problem.mask_gradient;
+    const auto rules = per_score_work             ? rules_for<BackwardTuning>(kPerScoreBackwardRules, problem)
                        : cuda::uses_int8(problem) ? rules_for<BackwardTuning>(kInt8BackwardRules, problem)
                                                   : rules_for<BackwardTuning>(kBackwardRules, problem);
     BackwardTuning tuning = rules.front().tuning;
-    if (cuda::uses_int8(problem)) tuning.job_stages = 1;  // to make room for the bytes
+    if (cuda::uses_int8(problem)) tuning.work_stages = 1;  // to make room for the bytes
     cuda::apply_overrides("ANYATTN_TUNE_BACKWARD", tuning);
     return {.kernel = cuda::Kernel(kBackward, tuning),
             .tile_queries = kernels::kStatisticsRows,
@@ -194,7 +154,7 @@ class Hopper final : public cuda::CudaBackend {
             .threads = 4 * 128,
             .shared_bytes = kernels::kHopperSharedBytes,
             .persistent = true,
-            .ordered_parts = 4,  // each warp adds its own rows
+            .order_counters = 4,  // each warp adds its own rows
             .tma_swizzle = tuning.swizzle};
   }
 };

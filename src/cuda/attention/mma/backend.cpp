@@ -6,7 +6,7 @@
 
 #include "core/error.hpp"
 #include "cuda/attention/backend.hpp"
-#include "cuda/kernels/attention/mma/sizes.hpp"
+#include "cuda/kernels/attention/mma/params.hpp"
 #include "cuda/runtime/tuning.hpp"
 
 namespace anyattn::mma {
@@ -15,38 +15,16 @@ namespace {
 constexpr cuda::KernelFile kForward{"attention/mma/forward.cuh", "anyattn_mma_forward"};
 constexpr cuda::KernelFile kBackward{"attention/mma/backward.cuh", "anyattn_mma_backward"};
 
-struct Tuning {
-  int warps;
-  int queries, keys;  // of a tile; the warps share out the queries in the forward and the keys in the backward
-  int slice;          // the most channels that a block makes
-  int stages;
-  int blocks;                  // that a multiprocessor has registers for
-  bool whole_queries = false;  // whether a sliced forward holds all slices of its queries
-  int largest_team = 8;        // of a sliced backward's blocks
-
-  template <class Visitor>
-  void visit(const Visitor& f) {
-    f("warps", warps);
-    f("queries", queries);
-    f("keys", keys);
-    f("slice", slice);
-    f("stages", stages);
-    f("blocks", blocks);
-    f("whole_queries", whole_queries);
-    f("largest_team", largest_team);
-  }
-};
+ANYATTN_CONFIG(Tuning, ANYATTN_MMA_TUNING_FIELDS);
+ANYATTN_CONFIG(LayoutConfig, ANYATTN_MMA_LAYOUT_FIELDS);
 
 /// A problem takes the first rule that is wide enough and whose shared memory leaves a multiprocessor two warps for
 /// each of its schedulers; failing that, the first that fits at all. The last fits every card.
-struct Rule {
-  int64_t max_width;  // the larger of the head size and the value size
-  Tuning tuning;
-};
+using Rule = cuda::Rule<Tuning>;
 
 // clang-format off
 constexpr Rule kHalfForward[] = {
-    // width  warps  queries  keys  slice  stages  blocks   whole queries
+    // width  warps  queries  keys  split  stages  blocks   whole queries
     {48,     {4,     128,     64,   128,   2,      3}},
     {72,     {4,     128,     48,   128,   2,      3}},
     {128,    {4,     128,     64,   128,   2,      2}},
@@ -106,9 +84,9 @@ class Tiles {
       : tuning_(tuning),
         problem_(problem),
         element_bytes_(element_bytes),
-        slices_(int(ceil_div(std::max(problem.head_size, problem.value_size), tuning.slice))),
-        key_row_(row_bytes(kernels::mma::slice_width(int(problem.head_size), slices_))),
-        value_row_(row_bytes(kernels::mma::slice_width(int(problem.value_size), slices_))) {}
+        head_splits_(int(ceil_div(cuda::width_of(problem), tuning.split))),
+        key_row_(row_bytes(kernels::mma::split_width(int(problem.head_size), head_splits_))),
+        value_row_(row_bytes(kernels::mma::split_width(int(problem.value_size), head_splits_))) {}
 
   int forward_bytes() const {
     if (cuda::uses_int8(problem_)) {
@@ -117,55 +95,58 @@ class Tiles {
                              : tuning_.keys * value_row_;
       return tuning_.queries * byte_row() + tuning_.stages * (tuning_.keys * (byte_row() + kScaleBytes) + values);
     }
-    const int value_stages = slices_ > 1 ? 1 : tuning_.stages;
-    const int query_tiles = tuning_.whole_queries ? slices_ : resident_stages();
+    const int value_stages = head_splits_ > 1 ? 1 : tuning_.stages;
+    const int query_tiles = tuning_.whole_queries ? head_splits_ : resident_stages();
     return (query_tiles * tuning_.queries + tuning_.stages * tuning_.keys) * key_row_ +
            value_stages * tuning_.keys * value_row_;
   }
 
   int backward_bytes() const {
-    constexpr int kTicketBytes = 16;
+    constexpr int kIndexBytes = 16;
     const int factors = tuning_.keys * (byte_row() + kScaleBytes) +
                         tuning_.stages * (tuning_.queries * byte_row() + kernels::kStatisticsRows * kScaleBytes);
     return (cuda::uses_int8(problem_) ? factors : 0) +
            (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
-           (kernels::mma::makes_grad_query_late(tuning_.stages, slices_) ? 2 : 1) * tuning_.keys *
+           (kernels::mma::makes_grad_query_late(tuning_.stages, head_splits_) ? 2 : 1) * tuning_.keys *
                row_bytes(tuning_.queries) +
-           tuning_.stages * int(sizeof(kernels::RowStatistics)) + kTicketBytes;
+           tuning_.stages * int(sizeof(kernels::RowStatistics)) + kIndexBytes;
   }
 
   cuda::Tiling tiling(const cuda::KernelFile& file, int bytes, const cuda::Card& card) const {
-    return {.kernel = cuda::Kernel(file, tuning_).define("slices", slices_).define("shared_bytes", bytes),
-            .tile_queries = tuning_.queries,
-            .tile_keys = tuning_.keys,
-            .threads = 32 * tuning_.warps,
-            .shared_bytes = bytes,
-            .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
-            .slices = slices_,
-            .ordered_parts = slices_};
-  }
-
-  /// A team's blocks wait for each other, so it must be able to start even beside other streams' teams.
-  void form_teams(cuda::Tiling& tiling, const cuda::Card& card) const {
-    constexpr int kFewestTeams = 4;
-    tiling.team = std::max(std::min(tuning_.largest_team, resident_blocks(tiling, card) / kFewestTeams), 1);
-    while (slices_ % tiling.team != 0) --tiling.team;
-    // Each member's P and dS, for two rounds.
-    if (slices_ > 1) tiling.team_bytes = 2 * tiling.team * 2 * tuning_.keys * tuning_.queries * element_bytes_;
-    tiling.kernel.define("team", tiling.team).define("team_bytes", tiling.team_bytes);
+    cuda::Tiling tiling{.kernel = cuda::Kernel(file, tuning_),
+                        .tile_queries = tuning_.queries,
+                        .tile_keys = tuning_.keys,
+                        .threads = 32 * tuning_.warps,
+                        .shared_bytes = bytes,
+                        .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
+                        .head_splits = head_splits_,
+                        .order_counters = head_splits_};
+    if (&file == &kBackward) form_groups(tiling, card);
+    tiling.kernel.add(LayoutConfig{head_splits_, bytes, tiling.group_blocks, tiling.group_bytes});
+    return tiling;
   }
 
  private:
+  /// A group's blocks wait for each other, so it must be able to start even beside other streams' groups.
+  void form_groups(cuda::Tiling& tiling, const cuda::Card& card) const {
+    constexpr int kFewestGroups = 4;
+    const int most = tuning_.max_group_blocks > 0 ? tuning_.max_group_blocks : 8;
+    tiling.group_blocks = std::clamp(resident_blocks(tiling, card) / kFewestGroups, 1, most);
+    while (head_splits_ % tiling.group_blocks != 0) --tiling.group_blocks;
+    // Each member's P and dS, for two rounds.
+    if (head_splits_ > 1)
+      tiling.group_bytes = 2 * tiling.group_blocks * 2 * tuning_.keys * tuning_.queries * element_bytes_;
+  }
   static constexpr int kScaleBytes = sizeof(float);
 
   int byte_row() const { return kernels::mma::row_bytes(kernels::quantised_pairs(int(problem_.head_size)), 2); }
   int row_bytes(int columns) const { return kernels::mma::row_bytes(columns, element_bytes_); }
-  /// The side that a block owns stays in shared memory, unless the head is sliced.
-  int resident_stages() const { return slices_ > 1 ? tuning_.stages : 1; }
+  /// The side that a block owns stays in shared memory, unless the head is split.
+  int resident_stages() const { return head_splits_ > 1 ? tuning_.stages : 1; }
 
   Tuning tuning_;
   const Problem& problem_;
-  int element_bytes_, slices_, key_row_, value_row_;
+  int element_bytes_, head_splits_, key_row_, value_row_;
 };
 
 struct Direction {
@@ -184,7 +165,7 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   const auto bytes = [&](const Tuning& tuning) { return (tiles(tuning).*direction.bytes)(); };
   const auto first_with = [&](int warps) {
     return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) {
-      return rule.max_width >= std::max(problem.head_size, problem.value_size) &&
+      return rule.max_width >= cuda::width_of(problem) &&
              rule.tuning.warps * blocks_that_fit(rule.tuning, bytes(rule.tuning), card) >= warps;
     });
   };
@@ -192,9 +173,7 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
   tuning.blocks = blocks_that_fit(tuning, bytes(tuning), card);  // fewer blocks get more registers
   cuda::apply_overrides(direction.variable, tuning);
-  cuda::Tiling tiling = tiles(tuning).tiling(direction.file, bytes(tuning), card);
-  if (&direction.file == &kBackward) tiles(tuning).form_teams(tiling, card);
-  return tiling;
+  return tiles(tuning).tiling(direction.file, bytes(tuning), card);
 }
 
 /// Where 8 bits start to pay. That is sooner on cards with slow tensor cores, which spend more of their time in them.
@@ -218,10 +197,10 @@ class Mma final : public cuda::CudaBackend {
 
  private:
   std::optional<std::string> drawback(const Problem& problem, int architecture) const override {
-    constexpr int64_t kWidestUnsliced = 128;
+    constexpr int64_t kWidestUnsplit = 128;
     const BreakEven least = break_even(cuda::find_card(problem.device().index, architecture).architecture);
-    if (problem.head_size < least.head_size || problem.head_size > kWidestUnsliced) {
-      return concat("8-bit products pay only at head sizes from ", least.head_size, " to ", kWidestUnsliced, ", not ",
+    if (problem.head_size < least.head_size || problem.head_size > kWidestUnsplit) {
+      return concat("8-bit products pay only at head sizes from ", least.head_size, " to ", kWidestUnsplit, ", not ",
                     problem.head_size);
     }
     if (const int64_t tokens = problem.tokens_met(); tokens < least.tokens) {

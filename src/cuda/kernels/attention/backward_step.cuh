@@ -4,24 +4,10 @@
 //   P = exp(scale K Q^T + mask - lse)     dS = P * (V dO^T - delta)     dV += P dO     dK += dS Q     dQ += dS^T K
 #pragma once
 
-#include "attention/backward_job.cuh"
+#include "attention/backward_work.cuh"
 #include "attention/quantise/quantised.cuh"
 
 namespace anyattn::kernels {
-
-/// 16 bytes with zeros in place of their NaNs.
-template <DType Element>
-DEVICE uint4 without_nans(const uint4& run) {
-  const auto word = [](u32 x) {
-    if constexpr (Element == DType::float32) {
-      return isnan(__uint_as_float(x)) ? 0 : x;
-    } else {
-      return (isnan(ptx::widen<Element>(x, 0)) ? 0 : x & 0xffff) |
-             (isnan(ptx::widen<Element>(x, 1)) ? 0 : x & 0xffff0000);
-    }
-  };
-  return {word(run.x), word(run.y), word(run.z), word(run.w)};
-}
 
 /// exp(score - lse) / 2^residual2. Rounding an exponent near -12, as a long row has, would cost float32 three bits.
 template <DType Element>
@@ -44,22 +30,22 @@ struct BackwardStep {
   static constexpr bool kTwoWeights = Config::dropout || Config::softcap;
 
   const BackwardParams& params;
-  const BackwardJob<Config>& job;
+  const BackwardWork<Config>& work;
   const RowStatistics& statistics;
   int step, row;
-  const float* query_scales = nullptr;  // in 8 bits: those of the statistics' queries, and of the job's keys
+  const float* query_scales = nullptr;  // in 8 bits: those of the statistics' queries, and of the work tile's keys
   const float* key_scales = nullptr;
 
-  /// Whether `weigh` must be careful, the job's `partial` aside, given the statistics' `extreme`. The whole warp must
-  /// call it.
-  DEVICE bool needs_care(int extreme) const {
-    return !Mask<Config>::kQuick || any_lane(extreme != 0 || job.step_is_partial(step, params));
+  /// Whether `to_weights` must take its general path, the work tile's `partial` aside, given the statistics' `extreme`.
+  /// The whole warp must call it.
+  DEVICE bool needs_general_step(int extreme) const {
+    return !ScoreTransform<Config>::kPlain || any_lane(extreme != 0 || work.step_is_partial(step, params));
   }
 
   /// Turns products into the weights for dS. With kTwoWeights these carry the softcap's slope and are negative where
   /// dropped, and `value_weights` gets those for dV.
-  DEVICE void weigh(Scores& x, Scores& value_weights, bool careful) const {
-    if (Mask<Config>::kQuick && !careful) {
+  DEVICE void to_weights(Scores& x, Scores& value_weights, bool general) const {
+    if (ScoreTransform<Config>::kPlain && !general) {
       const float scale2 = params.scoring.scale * kLog2e;
 #pragma unroll
       for (int i = 0; i < Scores::size; ++i) {
@@ -69,28 +55,30 @@ struct BackwardStep {
       return;
     }
 
-    // Round each score as the forward's careful step did, and subtract the two halves of lse one after the other.
-    const Mask<Config> mask = job.mask(params);
+    // Round each score as the forward's online step did, and subtract the two halves of lse one after the other.
+    const ScoreTransform<Config> transform(params.scoring, work.batch, work.head);
+    const ElementMask<Config> mask = work.mask(params);
     if constexpr (Config::int8) {
 #pragma unroll
       for (int i = 0; i < Scores::size; ++i) x[i] = dequantise<Biased>(x[i], key_scale(i)) * of_query(query_scales, i);
     }
-    mask.squash(x);
+    transform.squash(x);
     const Scores squashed = x;
-    mask.template apply<true>(x, job.first_query(step), job.first_key + row);
+    mask.template apply<true>(x, transform, work.first_query(step), work.first_key + row);
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) {
       x[i] = weight_of<Config::element>(x[i], of_query(statistics.lse, i), of_query(statistics.residual2, i));
       if constexpr (kTwoWeights) value_weights[i] = x[i];
       if constexpr (Config::softcap) x[i] *= fmaxf(fmaf(-squashed[i], squashed[i], 1.f), 0.f);  // 0 for a hidden NaN
     }
-    mask.template for_dropped<true, Config::tile_queries>(job.first_query(step), job.first_key + row, [&](int i) {
-      value_weights[i] = 0;
-      x[i] = -x[i];
-    });
+    transform.template for_dropped<true, Config::tile_queries>(work.first_query(step), work.first_key + row,
+                                                               [&](int i) {
+                                                                 value_weights[i] = 0;
+                                                                 x[i] = -x[i];
+                                                               });
   }
 
-  /// Turns V dO^T into dS. `weight(i)` is what `weigh` left in x[i].
+  /// Turns V dO^T into dS. `weight(i)` is what `to_weights` left in x[i].
   template <class Weight>
   DEVICE void differentiate(Scores& x, const Weight& weight) const {
 #pragma unroll
@@ -104,12 +92,12 @@ struct BackwardStep {
   DEVICE void add_to_mask(const Scores& x) const {
     if constexpr (Config::mask_gradient) {
       const View& gradient = params.grad_mask;
-      const int query = job.first_query(step) + thread_column();
+      const int query = work.first_query(step) + thread_column();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int key = job.first_key + row + thread_row() + 8 * half;
+        const int key = work.first_key + row + thread_row() + 8 * half;
         const int columns = key < params.scoring.sizes.keys ? params.scoring.sizes.queries - query : 0;
-        float* start = row_of<float>(gradient, job.batch, job.head, query) + key * gradient.channel_stride;
+        float* start = row_of<float>(gradient, work.batch, work.head, query) + key * gradient.channel_stride;
         float sum = 0;
 #pragma unroll
         for (int i = 0; i < Scores::size; ++i) {
@@ -125,7 +113,7 @@ struct BackwardStep {
 
  private:
   DEVICE float of_query(const float* values, int i) const {
-    return of_column(values + (Config::tile_queries < kStatisticsRows ? job.first_query(step) % kStatisticsRows : 0),
+    return of_column(values + (Config::tile_queries < kStatisticsRows ? work.first_query(step) % kStatisticsRows : 0),
                      i);
   }
   DEVICE float key_scale(int i) const { return key_scales[row + thread_row() + 8 * half_of(i)]; }

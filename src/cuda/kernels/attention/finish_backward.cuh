@@ -1,8 +1,8 @@
 // Runs after the backward's main kernel: rounds the float32 sums into the gradients. Two blocks for every 64 summed
-// keys, then one for every 64 queries, last head first as that is still in L2. Each warp converts one slab. Config
-// gives `element`, `head_size`, `value_size`, `tile_keys`, `aligned`, `int8`, `centred` and `query_copies`.
+// keys, then one for every 64 queries, last head first as that is still in L2. Each warp converts one slab.
 #pragma once
 
+#include "attention/params.hpp"
 #include "attention/quantise/quantised.cuh"
 #include "common/sums.cuh"
 #include "ptx/sync.cuh"
@@ -26,8 +26,8 @@ class CentreTerm {
       for (int copy = 0; copy < (Config::int8 ? 0 : Config::query_copies); ++copy)
         row_sum += params.buffers.row_sums[first_row + row + copy * params.buffers.summed_queries];
       weight_[half] = params.scoring.scale * (grad_lse - row_sum);
-      centre_[half] = params.key_centres +
-                      centre_offset<Config::head_size>(params.scoring, place.batch, place.head / sizes.group, query);
+      centre_[half] = params.key_centres + centre_offset<Config::head_size>(params.scoring, place.batch,
+                                                                            place.head / sizes.gqa_group, query);
     }
   }
 
@@ -90,9 +90,9 @@ extern "C" __global__ void __launch_bounds__(128)
     const u32 block = blockIdx.x / 2;
     const int slot = int(block / (Config::tile_keys / 64));
     const int row_in_tile = int(block % (Config::tile_keys / 64)) * 64 + 16 * warp_in_group();
-    const int matrix = (schedule.whole_units + slot) / schedule.key_tiles;
-    const int first_key = (schedule.whole_units + slot) % schedule.key_tiles * Config::tile_keys + row_in_tile;
-    const int key_heads = sizes.heads / sizes.group;
+    const int matrix = (schedule.unsplit + slot) / schedule.key_tiles;
+    const int first_key = (schedule.unsplit + slot) % schedule.key_tiles * Config::tile_keys + row_in_tile;
+    const int key_heads = sizes.heads / sizes.gqa_group;
     const Place place{matrix / key_heads, matrix % key_heads, {first_key, sizes.keys}};
     const i64 row = i64(slot) * schedule.copies * Config::tile_keys + row_in_tile;
     const Copies copies{schedule.copies, Config::tile_keys};

@@ -1,8 +1,8 @@
 // Runs before the backward's main kernel: writes the RowStatistics, and zeroes what that kernel adds to. One block for
-// each RowStatistics, with four threads a row. Config gives `element`, `head_size`, `value_size` and
-// `query_copies`.
+// each RowStatistics, with four threads a row.
 #pragma once
 
+#include "attention/params.hpp"
 #include "attention/softmax.cuh"
 #include "common/row_dot.cuh"
 #include "ptx/sync.cuh"

@@ -1,9 +1,8 @@
-// Softmax over a row's tiles, one after another.
+// Online softmax, with conditional rescaling.
 //
-// Softmax needs some reference near the row's maximum, not the maximum itself. So most tiles take the quick step, which
-// keeps the reference and saves the maximum and the rescaling. Its sums show afterwards whether a weight grew too
-// large; then the kernel computes the tile's products again and takes the careful step, which is the usual online
-// softmax.
+// Softmax needs some reference near the row's maximum, not the maximum itself. So most tiles take the skip-rescale
+// step, which keeps the reference and saves the maximum and the rescaling. Its sums show afterwards whether a weight
+// grew too large; then the kernel computes the tile's products again and takes the usual online step.
 #pragma once
 
 #include "attention/quantise/quantised.cuh"
@@ -17,12 +16,12 @@ constexpr float kModerateScore = 1024.f;
 template <DType Element>
 class Softmax {
  public:
-  /// Whether the next tile may take the quick step.
-  DEVICE bool settled() const { return settled_; }
+  /// Whether the next tile may take the skip-rescale step.
+  DEVICE bool may_skip_rescale() const { return may_skip_rescale_; }
 
-  /// Part of the quick step: turns the products from `From` up to `To` into weights, and sums them by row.
+  /// Part of the skip-rescale step: turns the products from `From` up to `To` into weights, and sums them by row.
   template <int From, int To, int Columns>
-  DEVICE void quick_part(Fragment<Columns>& x, const float (&scale)[2], float (&sum)[2]) const {
+  DEVICE void skip_rescale_part(Fragment<Columns>& x, const float (&scale)[2], float (&sum)[2]) const {
 #pragma unroll
     for (int i = From; i < To; ++i) {
       x[i] = ptx::exp2(fmaf(x[i], scale[half_of(i)] * kLog2e, lifted(reference_[half_of(i)] * -kLog2e)));
@@ -30,7 +29,8 @@ class Softmax {
     }
   }
 
-  /// Ends the quick step. Returns false, with the state untouched, if a weight may be too large to round to Element.
+  /// Ends the skip-rescale step. Returns false, with the state untouched, if a weight may be too large to round to
+  /// Element.
   template <int Columns>
   DEVICE bool accept(const Fragment<Columns>& x, const float (&sum)[2]) {
     if constexpr (Element == DType::float8) {
@@ -49,27 +49,27 @@ class Softmax {
     return true;
   }
 
-  /// Turns masked scores into weights. Whatever was summed with earlier weights must be multiplied by `shrink`.
+  /// Turns masked scores into weights. Whatever was summed with earlier weights must be multiplied by `rescale`.
   template <int Columns>
-  DEVICE void careful_step(Fragment<Columns>& x, float (&shrink)[2]) {
+  DEVICE void online_step(Fragment<Columns>& x, float (&rescale)[2]) {
     float top[2] = {reference_[0], reference_[1]};
 #pragma unroll
     for (int i = 0; i < Fragment<Columns>::size; ++i) top[half_of(i)] = fmaxf(top[half_of(i)], x[i]);
 
-    bool restless = false;
+    bool unstable = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float previous = reference_[half];
       reference_[half] = quad_max(top[half]);
       top[half] = reference_[half] == -infinity() ? 0.f : reference_[half];
-      shrink[half] = ptx::exp2((previous - top[half]) * kLog2e);
-      sum_[half] *= shrink[half];
-      lost_[half] *= shrink[half];
-      // Scores that climb along the keys would fail one quick step after another.
+      rescale[half] = ptx::exp2((previous - top[half]) * kLog2e);
+      sum_[half] *= rescale[half];
+      lost_[half] *= rescale[half];
+      // Scores that climb along the keys would fail one skip-rescale step after another.
       const bool climbing = previous != -infinity() && reference_[half] > previous + 1.f;
-      restless |= climbing || fabsf(reference_[half]) > kModerateScore;
+      unstable |= climbing || fabsf(reference_[half]) > kModerateScore;
     }
-    settled_ = !any_lane(restless);
+    may_skip_rescale_ = !any_lane(unstable);
 
     // For float32 accuracy over long rows, a tile is summed apart, on top of what the last addition lost.
     constexpr bool kCompensated = Element == DType::float32;
@@ -109,7 +109,7 @@ class Softmax {
   float reference_[2] = {-infinity(), -infinity()};
   float sum_[2] = {};  // this thread's part
   float lost_[2] = {};
-  bool settled_ = false;
+  bool may_skip_rescale_ = false;
 };
 
 }  // namespace anyattn::kernels

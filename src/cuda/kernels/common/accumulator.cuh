@@ -6,20 +6,20 @@
 
 namespace anyattn::kernels {
 
-/// How often float32 sums are deposited, in tokens.
-constexpr int kFloatDepositTokens = 1024;
+/// How often float32 sums are flushed, in tokens.
+constexpr int kFloatFlushTokens = 1024;
 
 /// A thread's memory is `Columns / 8` vectors, `Stride` apart.
 template <int Columns, int Stride>
-class Deposit {
+class TwoLevelAccumulator {
  public:
   DEVICE void scale_rows(const float (&factor)[2]) {
     factor_[0] *= factor[0];
     factor_[1] *= factor[1];
   }
 
-  /// Adds what is deposited to `sums`.
-  DEVICE void withdraw(const float4* memory, Fragment<Columns>& sums) const {
+  /// Adds what was flushed to `sums`.
+  DEVICE void add_flushed(const float4* memory, Fragment<Columns>& sums) const {
     if (!held_) return;
 #pragma unroll
     for (int j = 0; j < Columns / 8; ++j) {
@@ -30,8 +30,8 @@ class Deposit {
     }
   }
 
-  DEVICE void take(float4* memory, Fragment<Columns>& sums) {
-    withdraw(memory, sums);
+  DEVICE void flush(float4* memory, Fragment<Columns>& sums) {
+    add_flushed(memory, sums);
 #pragma unroll
     for (int j = 0; j < Columns / 8; ++j) memory[j * Stride] = sums.block(j);
     sums = {};
@@ -44,35 +44,35 @@ class Deposit {
   bool held_ = false;
 };
 
-/// Deposits `Count` fragments in the thread's local memory, every `Tokens` tokens. With 0 it does nothing.
+/// Flushes `Count` fragments to the thread's local memory, every `Tokens` tokens. With 0 it does nothing.
 template <int Tokens, int Count, int Columns>
-class LocalDeposits {
+class LocalAccumulators {
   static constexpr bool kActive = Tokens > 0;
 
  public:
   using Memory = float4[kActive ? Count * Columns / 8 : 1];
 
   /// The offset is always 0. As the assembler cannot know that, it keeps the memory out of the registers.
-  DEVICE explicit LocalDeposits(Memory& memory) : memory_(kActive ? memory + blockIdx.y : nullptr) {}
+  DEVICE explicit LocalAccumulators(Memory& memory) : memory_(kActive ? memory + blockIdx.y : nullptr) {}
 
-  DEVICE void scale_rows(int m, const float (&factor)[2]) { deposits_[m].scale_rows(factor); }
+  DEVICE void scale_rows(int m, const float (&factor)[2]) { accumulators_[m].scale_rows(factor); }
 
   /// After each tile of tokens.
   template <int TileSize>
-  DEVICE void take_if_due(u32 tile, Fragment<Columns> (&sums)[Count]) {
+  DEVICE void flush_if_due(u32 tile, Fragment<Columns> (&sums)[Count]) {
     if (!kActive || (tile + 1) % (kActive ? Tokens / TileSize : 1) != 0) return;
 #pragma unroll
-    for (int m = 0; m < Count; ++m) deposits_[m].take(memory_ + m * Columns / 8, sums[m]);
+    for (int m = 0; m < Count; ++m) accumulators_[m].flush(memory_ + m * Columns / 8, sums[m]);
   }
 
-  DEVICE void withdraw(Fragment<Columns> (&sums)[Count]) const {
+  DEVICE void add_flushed(Fragment<Columns> (&sums)[Count]) const {
 #pragma unroll
-    for (int m = 0; m < (kActive ? Count : 0); ++m) deposits_[m].withdraw(memory_ + m * Columns / 8, sums[m]);
+    for (int m = 0; m < (kActive ? Count : 0); ++m) accumulators_[m].add_flushed(memory_ + m * Columns / 8, sums[m]);
   }
 
  private:
   float4* memory_;
-  Deposit<Columns, 1> deposits_[Count];
+  TwoLevelAccumulator<Columns, 1> accumulators_[Count];
 };
 
 }  // namespace anyattn::kernels

@@ -1,7 +1,7 @@
 // Matrices of 16 rows that one warp holds in registers, in the layout of the tensor cores.
 #pragma once
 
-#include "ptx/math.cuh"
+#include "common/view.cuh"
 
 namespace anyattn::kernels {
 

@@ -1,9 +1,9 @@
-// How the warpgroups of a block hand work to each other.
+// How a block's producer and consumer warpgroups hand work to each other, from sm_90 on.
 #pragma once
 
 #include "ptx/sync.cuh"
 
-namespace anyattn::kernels::hopper {
+namespace anyattn::kernels {
 
 /// One thread's position in a ring.
 template <int Stages>
@@ -20,8 +20,8 @@ struct Cursor {
   DEVICE void keep_uniform() { count = u32(uniform(int(count))); }
 };
 
-/// The barriers of a ring of buffers that writers fill and readers drain in order. Every reading thread arrives, which
-/// costs no more than one for each warp and lets racecheck follow the order.
+/// The barriers of a ring of buffers that producers fill and consumers drain in order. Every reading thread arrives,
+/// which costs no more than one for each warp and lets racecheck follow the order.
 template <int Stages>
 struct Ring {
   using Position = Cursor<Stages>;
@@ -56,9 +56,9 @@ struct Ring {
 
 /// Makes warpgroups start their products in turn, so that one's exponentials run beside another's products.
 template <int Warpgroups, bool Enabled>
-class Turns {
+class PingPong {
  public:
-  DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+  DEVICE explicit PingPong(int warpgroup) : warpgroup_(warpgroup) {
     if (warpgroup == Warpgroups - 1) pass();
   }
   DEVICE void wait() const {
@@ -76,4 +76,4 @@ class Turns {
 /// The registers that each thread of a block starts with, and that its warpgroups then share out.
 DEVICE constexpr int launch_registers(int warpgroups) { return smaller(512 / warpgroups / 8 * 8, 248); }
 
-}  // namespace anyattn::kernels::hopper
+}  // namespace anyattn::kernels

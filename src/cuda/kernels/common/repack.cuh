@@ -1,7 +1,8 @@
 // Copies a tensor with any strides into aligned rows that are padded with zeros to a multiple of 8 channels.
-// Each thread writes 8 channels. Config gives `element`.
+// Each thread writes 8 channels.
 #pragma once
 
+#include "common/view.cuh"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels {

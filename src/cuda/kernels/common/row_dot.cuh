@@ -1,7 +1,7 @@
 // Dot products of rows in global memory.
 #pragma once
 
-#include "ptx/math.cuh"
+#include "common/view.cuh"
 
 namespace anyattn::kernels {
 

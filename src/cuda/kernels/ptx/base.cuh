@@ -1,7 +1,7 @@
 // Types and constants for all device code, which has no standard library under NVRTC.
 #pragma once
 
-#include "attention/params.hpp"
+#include "ptx/types.hpp"
 
 #define DEVICE __device__ __forceinline__
 
@@ -66,11 +66,6 @@ DEVICE float warp_max(float x) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
   return x;
-}
-
-template <class T>
-DEVICE T* row_of(const View& view, int batch, int head, int token) {
-  return static_cast<T*>(view.data) + batch * view.batch_stride + head * view.head_stride + token * view.token_stride;
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

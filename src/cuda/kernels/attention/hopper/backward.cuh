@@ -1,5 +1,6 @@
-// The backward's main kernel on Hopper. Blocks are persistent and draw jobs from a counter. Each block has three roles:
-// one thread that loads tiles (here), the warpgroups that own keys, and one that makes the queries' gradient.
+// The backward's main kernel on Hopper. Blocks are persistent and draw work tiles from a counter. Each block has three
+// roles: a producer thread that loads tiles (here), the consumer warpgroups that own keys, and one that makes the
+// queries' gradient.
 #pragma once
 
 #include "attention/hopper/backward_keys.cuh"
@@ -12,55 +13,55 @@ struct Backward {
   using Layout = BackwardLayout<Config>;
   using Shared = typename Layout::Shared;
 
-  DEVICE static void load(const TmaBackwardParams& params, Shared& shared) {
-    Cursor<Layout::kJobStages> job_at;
+  DEVICE static void produce(const TmaBackwardParams& params, Shared& shared) {
+    Cursor<Layout::kWorkStages> work_at;
     Cursor<Layout::kQueryStages> query_at;
-    // A job that others wait for must never belong to a block that has not started.
-    const u32 assigned = Ordering<Config>::kActive ? 0 : gridDim.x;
+    // A work tile that others wait for must never belong to a block that has not started.
+    const u32 assigned = OrderedAdd<Config>::kActive ? 0 : gridDim.x;
     const auto draw = [&] { return assigned + atomicAdd(params.buffers.counters, 1); };
-    for (u32 index = assigned > 0 ? blockIdx.x : draw();; index = draw(), job_at.advance()) {
-      const auto job = BackwardJob<Config>::at(index, params);
-      shared.job_ring.wait_empty(job_at);
-      shared.job[job_at.stage()] = job;
-      constexpr int kJobBytes = Layout::KeyTile::bytes + Layout::ValueTile::bytes +
-                                (Config::int8 ? Layout::KeyFactor::bytes + Layout::kKeys * sizeof(float) : 0);
-      ptx::Barrier& job_full = shared.job_ring.expect(job_at, job.steps > 0 ? kJobBytes : 0);
-      if (job.steps < 0) return;
-      if (job.steps == 0) continue;
+    for (u32 index = assigned > 0 ? blockIdx.x : draw();; index = draw(), work_at.advance()) {
+      const auto work = BackwardWork<Config>::at(index, params);
+      shared.work_ring.wait_empty(work_at);
+      shared.work[work_at.stage()] = work;
+      constexpr int kWorkBytes = Layout::KeyTile::bytes + Layout::ValueTile::bytes +
+                                 (Config::int8 ? Layout::KeyFactor::bytes + Layout::kKeys * sizeof(float) : 0);
+      ptx::Barrier& work_full = shared.work_ring.expect(work_at, work.steps > 0 ? kWorkBytes : 0);
+      if (work.steps < 0) return;
+      if (work.steps == 0) continue;
 
-      const int key_head = job.key_head(params);
+      const int key_head = work.key_head(params);
       if constexpr (Config::int8) {
-        shared.key_bytes[job_at.stage()].load(params.key_bytes_map, job_full, job.batch, key_head, job.first_key);
-        ptx::load_bulk(shared.key_scales[job_at.stage()], job.key_scales(params), job_full);
+        shared.key_bytes[work_at.stage()].load(params.key_bytes_map, work_full, work.batch, key_head, work.first_key);
+        ptx::load_bulk(shared.key_scales[work_at.stage()], work.key_scales(params), work_full);
       }
-      shared.key[job_at.stage()].load(params.key_map, job_full, job.batch, key_head, job.first_key);
-      shared.value[job_at.stage()].load(params.value_map, job_full, job.batch, key_head, job.first_key);
+      shared.key[work_at.stage()].load(params.key_map, work_full, work.batch, key_head, work.first_key);
+      shared.value[work_at.stage()].load(params.value_map, work_full, work.batch, key_head, work.first_key);
 
 #pragma unroll 1
-      for (int step = 0; step < job.steps; ++step, query_at.advance()) {
-        const int query = job.first_query(step);
-        if constexpr (Config::int8) load_factor(params, shared, job, query, {query_at.count});
+      for (int step = 0; step < work.steps; ++step, query_at.advance()) {
+        const int query = work.first_query(step);
+        if constexpr (Config::int8) load_factor(params, shared, work, query, {query_at.count});
         shared.query_ring.wait_empty(query_at);
         ptx::Barrier& full =
             shared.query_ring.expect(query_at, Layout::QueryTile::bytes + Layout::GradOutputTile::bytes +
                                                    (Config::int8 ? 0 : sizeof(RowStatistics)));
 
-        shared.query[query_at.stage()].load(params.query_map, full, job.batch, job.head, query);
-        shared.grad_output[query_at.stage()].load(params.grad_output_map, full, job.batch, job.head, query);
+        shared.query[query_at.stage()].load(params.query_map, full, work.batch, work.head, query);
+        shared.grad_output[query_at.stage()].load(params.grad_output_map, full, work.batch, work.head, query);
         if constexpr (!Config::int8)
-          ptx::load_bulk(shared.statistics[query_at.stage()], job.statistics(query, params), full);
+          ptx::load_bulk(shared.statistics[query_at.stage()], work.statistics(query, params), full);
       }
     }
   }
 
-  DEVICE static void load_factor(const TmaBackwardParams& params, Shared& shared, const BackwardJob<Config>& job,
+  DEVICE static void load_factor(const TmaBackwardParams& params, Shared& shared, const BackwardWork<Config>& work,
                                  int query, const Cursor<Layout::kFactorStages>& at) {
     shared.factor_ring.wait_empty(at);
     ptx::Barrier& full = shared.factor_ring.expect(
         at, Layout::QueryFactor::bytes + sizeof(shared.query_scales[0]) + sizeof(RowStatistics));
-    shared.query_bytes[at.stage()].load(params.query_bytes_map, full, job.batch, job.head, query);
-    ptx::load_bulk(shared.query_scales[at.stage()], job.query_scales(query, params), full);
-    ptx::load_bulk(shared.statistics[at.stage()], job.statistics(query, params), full);
+    shared.query_bytes[at.stage()].load(params.query_bytes_map, full, work.batch, work.head, query);
+    ptx::load_bulk(shared.query_scales[at.stage()], work.query_scales(query, params), full);
+    ptx::load_bulk(shared.statistics[at.stage()], work.statistics(query, params), full);
   }
 
   DEVICE static void run(const TmaBackwardParams& params) {
@@ -70,13 +71,13 @@ struct Backward {
       ptx::prefetch(params.key_map);
       ptx::prefetch(params.value_map);
       ptx::prefetch(params.grad_output_map);
-      shared.job_ring.init(1, 4 * (Layout::kKeyWarpgroups + 1));
+      shared.work_ring.init(1, 4 * (Layout::kKeyWarpgroups + 1));
       shared.query_ring.init(1, 4 * Layout::kKeyWarpgroups);
       shared.scores_ring.init(Layout::kKeys / 16, 4);
       if constexpr (Config::int8) shared.factor_ring.init(1, 4 * Layout::kKeyWarpgroups);
       ptx::fence_async();
     }
-    if (Ordering<Config>::kActive && threadIdx.x < 4) shared.mailboxes[threadIdx.x] = 0;
+    if (OrderedAdd<Config>::kActive && threadIdx.x < 4) shared.mailboxes[threadIdx.x] = 0;
     if constexpr (Config::centred) shared.ones.template fill<Config::element>();
     __syncthreads();
     // Started early, the next kernel would crowd onto the few multiprocessors that this one leaves free.
@@ -84,20 +85,20 @@ struct Backward {
 
     const int warpgroup = uniform(int(threadIdx.x / 128));
     if (warpgroup == 0) {
-      ptx::set_registers<Layout::kLaunchRegisters, Layout::kLoadRegisters>();
-      if (threadIdx.x == 0) load(params, shared);
-      if (Ordering<Config>::kActive && threadIdx.x / 4 == 8) QueryWorker<Config>::deliver_turns(params, shared);
+      ptx::set_registers<Layout::kLaunchRegisters, Layout::kProducerRegisters>();
+      if (threadIdx.x == 0) produce(params, shared);
+      if (OrderedAdd<Config>::kActive && threadIdx.x / 4 == 8) QueryConsumer<Config>::forward_signals(params, shared);
     } else if (warpgroup == 1) {
       ptx::set_registers<Layout::kLaunchRegisters, Layout::kQueryRegisters>();
-      QueryWorker<Config>(params, shared).run();
+      QueryConsumer<Config>(params, shared).run();
     } else {
       ptx::set_registers<Layout::kLaunchRegisters, Layout::kKeyRegisters>();
       if constexpr (!Layout::kSplitRoles) {
-        KeyWorker<Config, true, true>(params, shared, warpgroup - 2).run();
+        KeyConsumer<Config, true, true>(params, shared, warpgroup - 2).run();
       } else if (warpgroup == 2) {
-        KeyWorker<Config, true, false>(params, shared, 0).run();
+        KeyConsumer<Config, true, false>(params, shared, 0).run();
       } else {
-        KeyWorker<Config, false, true>(params, shared, 1).run();
+        KeyConsumer<Config, false, true>(params, shared, 1).run();
       }
     }
   }

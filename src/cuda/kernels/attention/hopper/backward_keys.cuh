@@ -1,5 +1,5 @@
-// The backward's warpgroups that own 64 keys each and sum their gradients. They also put dS in shared memory, for the
-// warpgroup that makes the queries' gradient.
+// The backward's consumer warpgroups that own 64 keys each and sum their gradients. They also put dS in shared memory,
+// for the warpgroup that makes the queries' gradient.
 #pragma once
 
 #include "attention/backward_step.cuh"
@@ -8,7 +8,7 @@
 namespace anyattn::kernels::hopper {
 
 template <class Config, bool SumsKeys, bool SumsValues>
-class KeyWorker {
+class KeyConsumer {
   using Layout = BackwardLayout<Config>;
   using Shared = typename Layout::Shared;
   static constexpr DType kElement = Config::element;
@@ -19,27 +19,28 @@ class KeyWorker {
 
   /// Wide heads leave registers for only one float32 tile. Then V dO^T starts once P is rounded, beside P dO, and dS is
   /// made from the rounded P.
-  static constexpr bool kLean = Config::lean && SumsKeys;
-  static constexpr bool kEarlyGradWeights = SumsKeys && !kLean;
+  static constexpr bool kOneScoreTile = Config::one_score_tile && SumsKeys;
+  static constexpr bool kEarlyGradWeights = SumsKeys && !kOneScoreTile;
 
+  using Mask = ElementMask<Config>;
   using Step = BackwardStep<Config, false>;
   static_assert(!Step::kTwoWeights || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
 
  public:
-  DEVICE KeyWorker(const BackwardParams& params, Shared& shared, int warpgroup)
+  DEVICE KeyConsumer(const BackwardParams& params, Shared& shared, int warpgroup)
       : params_(params), shared_(shared), first_row_(Layout::kSplitRoles ? 0 : 64 * warpgroup) {}
 
   DEVICE void run() {
-    for (;; job_at_.advance()) {
-      shared_.job_ring.wait_full(job_at_);
-      const int steps = uniform(job().steps);
+    for (;; work_at_.advance()) {
+      shared_.work_ring.wait_full(work_at_);
+      const int steps = uniform(work().steps);
       if (steps < 0) return;
       GradKey grad_key{};
       GradValue grad_value{};
       if (steps > 0) accumulate(steps, grad_key, grad_value);
 
-      const BackwardJob<Config> done = job();
-      shared_.job_ring.release(job_at_);
+      const BackwardWork<Config> done = work();
+      shared_.work_ring.release(work_at_);
       if constexpr (SumsValues)
         done.deliver_grad_value(grad_value, first_row_of_warp(), {0, Config::value_size}, params_);
       if constexpr (SumsKeys) done.deliver_grad_key(grad_key, first_row_of_warp(), {0, Config::head_size}, params_);
@@ -47,12 +48,12 @@ class KeyWorker {
   }
 
  private:
-  DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
+  DEVICE const BackwardWork<Config>& work() const { return shared_.work[work_at_.stage()]; }
   DEVICE Step step_at(int step) const {
-    Step result{params_, job(), shared_.statistics[statistics_at().stage()], step, first_row_of_warp()};
+    Step result{params_, work(), shared_.statistics[statistics_at().stage()], step, first_row_of_warp()};
     if constexpr (Config::int8) {
       result.query_scales = shared_.query_scales[statistics_at().stage()];
-      result.key_scales = shared_.key_scales[job_at_.stage()];
+      result.key_scales = shared_.key_scales[work_at_.stage()];
     }
     return result;
   }
@@ -60,17 +61,15 @@ class KeyWorker {
   DEVICE auto previous() const { return query_at_.previous(); }
   DEVICE int first_row_of_warp() const { return first_row_ + 16 * warp_in_group(); }
 
-  /// A hidden key's weight is 0, but 0 times a NaN or an overflow in its row of K or V would still spoil dQ. A dense
-  /// mask may hide a key from only some queries; those that see a NaN have it in their lse, so it can go all the same.
   DEVICE void clean_hidden_keys() {
     if constexpr (SumsKeys) {
       const int row = first_row_ + int(threadIdx.x % 64);
-      const bool hidden = Config::key_mask && job().mask(params_).key_bias()[job().first_key + row] == -infinity();
+      const bool hidden = work().mask(params_).hides_key(work().first_key + row);
       const auto clean = [&](auto& tile) {
         tile.edit_row(row, [&](uint4& run) { run = hidden ? uint4{} : without_nans<kElement>(run); });
       };
-      if (warp_in_group() < 2 && (hidden || Config::dense_mask)) clean(shared_.key[job_at_.stage()]);
-      if (warp_in_group() >= 2 && hidden) clean(shared_.value[job_at_.stage()]);
+      if (warp_in_group() < 2 && (hidden || Mask::kCleansKeys)) clean(shared_.key[work_at_.stage()]);
+      if (warp_in_group() >= 2 && hidden) clean(shared_.value[work_at_.stage()]);
       ptx::fence_async();
     }
     ptx::named_sync(1, 128 * Layout::kKeyWarpgroups);
@@ -79,12 +78,12 @@ class KeyWorker {
   DEVICE void accumulate(int steps, GradKey& grad_key, GradValue& grad_value) {
     query_at_.keep_uniform();
     scores_at_.keep_uniform();
-    const bool partial = any_lane(job().partial != 0);
-    if (Config::dense_mask || (Config::key_mask && partial)) clean_hidden_keys();
+    const bool partial = any_lane(work().partial != 0);
+    if (Mask::kCleansKeys || (Mask::kHidesKeys && partial)) clean_hidden_keys();
     ResidentRows<Operands<Config>::of_scores, typename Layout::KeyFactor, Config::keys_in_registers> keys(
-        shared_.key_factor(job_at_.stage()), first_row_);
+        shared_.key_factor(work_at_.stage()), first_row_);
     ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(
-        shared_.value[job_at_.stage()], first_row_);
+        shared_.value[work_at_.stage()], first_row_);
 
     Scores scores, grad_weights;
     Packed weights, grad_scores;
@@ -103,19 +102,19 @@ class KeyWorker {
       ptx::wgmma_commit();
       if constexpr (kEarlyGradWeights) start_grad_weights();
     };
-    const auto needs_care = [&](int step) { return step_at(step).needs_care(extreme) || partial; };
-    const auto weigh_scores = [&](int step, bool careful) {
+    const auto needs_general_step = [&](int step) { return step_at(step).needs_general_step(extreme) || partial; };
+    const auto to_weights = [&](int step, bool general) {
       Scores value_weights;
       pin(scores);
-      step_at(step).weigh(scores, value_weights, careful);
+      step_at(step).to_weights(scores, value_weights, general);
       if constexpr (Step::kTwoWeights && SumsValues) scores = value_weights;
       pin(scores);
     };
     // Leaves the operands of start_sums in `weights` and `grad_scores`.
     const auto differentiate = [&](int step) {
       if constexpr (Config::int8 && !kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
-      if constexpr (SumsValues || kLean) weights.round_from(scores);
-      if constexpr (kLean) {
+      if constexpr (SumsValues || kOneScoreTile) weights.round_from(scores);
+      if constexpr (kOneScoreTile) {
         pin(weights);
         if constexpr (SumsValues) {
           pin(grad_value);
@@ -132,9 +131,10 @@ class KeyWorker {
       }
       if constexpr (SumsKeys) {
         pin(grad_weights);
-        step_at(step).differentiate(grad_weights, [&](int i) { return kLean ? weights.widened(i) : scores[i]; });
+        step_at(step).differentiate(grad_weights,
+                                    [&](int i) { return kOneScoreTile ? weights.widened(i) : scores[i]; });
         step_at(step).add_to_mask(grad_weights);
-        if constexpr (kLean && SumsValues) {
+        if constexpr (kOneScoreTile && SumsValues) {
           pin(grad_weights);
           ptx::wgmma_wait<0>();
           ptx::scheduling_fence();
@@ -146,13 +146,14 @@ class KeyWorker {
       query_at_.advance();
     };
     const auto pin_sums = [&] {
-      if constexpr (SumsValues && !kLean) pin(grad_value, weights);
+      if constexpr (SumsValues && !kOneScoreTile) pin(grad_value, weights);
       if constexpr (SumsKeys) pin(grad_key, grad_scores);
     };
     const auto start_sums = [&] {
       pin_sums();
       ptx::wgmma_fence();
-      if constexpr (SumsValues && !kLean) start_adding(grad_value, weights, shared_.grad_output[previous().stage()]);
+      if constexpr (SumsValues && !kOneScoreTile)
+        start_adding(grad_value, weights, shared_.grad_output[previous().stage()]);
       if constexpr (SumsKeys) start_adding(grad_key, grad_scores, shared_.query[previous().stage()]);
       ptx::wgmma_commit();
     };
@@ -168,7 +169,7 @@ class KeyWorker {
       ptx::wgmma_wait<0>();
       pin_sums();
       shared_.query_ring.release(previous());
-      if constexpr (Config::lean) {
+      if constexpr (Config::one_score_tile) {
         ptx::scheduling_fence();
         pin(scores);
       }
@@ -176,7 +177,7 @@ class KeyWorker {
 
     start_scores();
     ptx::wgmma_wait<int(kEarlyGradWeights)>();
-    weigh_scores(0, needs_care(0));
+    to_weights(0, needs_general_step(0));
     ptx::wgmma_wait<0>();
     differentiate(0);
 
@@ -185,10 +186,10 @@ class KeyWorker {
     for (int step = 1; step < steps; ++step) {
       start_scores();
       start_sums();
-      const bool careful = needs_care(step);
+      const bool general = needs_general_step(step);
       publish();
       ptx::wgmma_wait<int(kEarlyGradWeights) + 1>();
-      weigh_scores(step, careful);
+      to_weights(step, general);
       finish_sums();
       differentiate(step);
     }
@@ -200,7 +201,7 @@ class KeyWorker {
   const BackwardParams& params_;
   Shared& shared_;
   int first_row_;
-  Cursor<Layout::kJobStages> job_at_;
+  Cursor<Layout::kWorkStages> work_at_;
   Cursor<Layout::kQueryStages> query_at_;
   Cursor<Layout::kScoreStages> scores_at_;
 };

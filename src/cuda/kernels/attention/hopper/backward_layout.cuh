@@ -1,8 +1,7 @@
-// The tiles, shared memory and register budget of the backward. Config holds a hopper::BackwardTuning and what
-// plan.cpp adds.
+// The tiles, shared memory and register budget of the backward.
 #pragma once
 
-#include "attention/backward_job.cuh"
+#include "attention/backward_work.cuh"
 #include "attention/hopper/tile.cuh"
 #include "attention/quantise/quantised.cuh"
 #include "common/pipeline.cuh"
@@ -25,8 +24,8 @@ struct BackwardLayout {
   static constexpr int kPieceColumns = kKeyColumns <= 96 ? kKeyColumns : 64;
 
   static constexpr int kLaunchRegisters = launch_registers(kKeyWarpgroups + 2);
-  static constexpr int kLoadRegisters = 24;
-  static constexpr int kSpareRegisters = (kKeyWarpgroups + 2) * kLaunchRegisters - kLoadRegisters;
+  static constexpr int kProducerRegisters = 24;
+  static constexpr int kSpareRegisters = (kKeyWarpgroups + 2) * kLaunchRegisters - kProducerRegisters;
   static constexpr int kKeyRegisters = (kSpareRegisters - kPieceColumns / 2 - 26) / kKeyWarpgroups / 8 * 8;
   static constexpr int kQueryRegisters = kSpareRegisters - kKeyWarpgroups * kKeyRegisters;
 
@@ -37,7 +36,7 @@ struct BackwardLayout {
   using GradScoresTile = Tile<kKeys, kStatisticsRows, 128>;
   using StagedPiece = SumBlock[Config::one_key_tile ? 1 : kPieceColumns / 8];
 
-  static constexpr int kJobStages = Config::job_stages;
+  static constexpr int kWorkStages = Config::work_stages;
   static constexpr int kScoreStages = 2;
 
   // What K Q^T is made of. In 8 bits these are further tiles. The queries' bytes then come first, with the statistics
@@ -47,9 +46,9 @@ struct BackwardLayout {
   static constexpr int kFactorStages = kKeyColumns <= 128 ? 3 : 2;
 
   struct Factors {
-    KeyFactor key_bytes[kJobStages];
+    KeyFactor key_bytes[kWorkStages];
     QueryFactor query_bytes[kFactorStages];
-    float key_scales[kJobStages][kKeys];
+    float key_scales[kWorkStages][kKeys];
     float query_scales[kFactorStages][kStatisticsRows];
     Ring<kFactorStages> factor_ring;
   };
@@ -57,28 +56,29 @@ struct BackwardLayout {
   using Extras = Either<Config::int8, Factors, Nothing>;
 
   // Queries take the memory that the rest leaves.
-  static constexpr int kRoom = kHopperSharedBytes - 512 - kJobStages * int(sizeof(KeyTile) + sizeof(ValueTile)) -
+  static constexpr int kRoom = kHopperSharedBytes - 512 - kWorkStages * int(sizeof(KeyTile) + sizeof(ValueTile)) -
                                kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece)) -
                                int(sizeof(Extras) + (Config::int8 ? kFactorStages * sizeof(RowStatistics) : 0));
   static constexpr int kQueryStages =
       smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + (Config::int8 ? 0 : sizeof(RowStatistics))), 6);
-  static_assert(kQueryStages >= (Config::int8 && Config::lean ? 1 : 2), "the tiles do not fit in shared memory");
+  static_assert(kQueryStages >= (Config::int8 && Config::one_score_tile ? 1 : 2),
+                "the tiles do not fit in shared memory");
   static constexpr int kStatisticsStages = Config::int8 ? kFactorStages : kQueryStages;
 
   struct Shared : Extras {
-    KeyTile key[kJobStages];
-    ValueTile value[kJobStages];
+    KeyTile key[kWorkStages];
+    ValueTile value[kWorkStages];
     QueryTile query[kQueryStages];
     GradOutputTile grad_output[kQueryStages];
     GradScoresTile grad_scores[kScoreStages];
     StagedPiece staged[4];  // one for each warp
     Ones ones;
     RowStatistics statistics[kStatisticsStages];
-    BackwardJob<Config> job[kJobStages];
-    Ring<kJobStages> job_ring;      // job, key and value
+    BackwardWork<Config> work[kWorkStages];
+    Ring<kWorkStages> work_ring;    // work tile, key and value
     Ring<kQueryStages> query_ring;  // query and grad_output
     Ring<kScoreStages> scores_ring;
-    u64 mailboxes[4];  // where jobs are ordered, each warp's latest turn to pass
+    u64 mailboxes[4];  // where work tiles are ordered, each warp's latest signal
 
     DEVICE KeyFactor& key_factor(u32 stage) {
       if constexpr (Config::int8)

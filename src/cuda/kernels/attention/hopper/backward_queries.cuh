@@ -1,34 +1,34 @@
-// The backward's warpgroup that makes the queries' gradient: dQ += dS^T K, over all keys of the job.
+// The backward's consumer warpgroup that makes the queries' gradient: dQ += dS^T K, over all keys of the work tile.
 //
 // As a warpgroup of its own it lets the others run out of step, and keeps the traffic to global memory off their path.
 #pragma once
 
 #include "attention/hopper/backward_layout.cuh"
-#include "attention/ordering.cuh"
+#include "attention/ordered_add.cuh"
 
 namespace anyattn::kernels::hopper {
 
 template <class Config>
-class QueryWorker {
+class QueryConsumer {
   using Layout = BackwardLayout<Config>;
   using Shared = typename Layout::Shared;
-  using Order = Ordering<Config>;
+  using Order = OrderedAdd<Config>;
 
  public:
-  DEVICE QueryWorker(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
+  DEVICE QueryConsumer(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   DEVICE void run() {
-    for (;; job_at_.advance()) {
-      shared_.job_ring.wait_full(job_at_);
-      const int steps = uniform(job().steps);
+    for (;; work_at_.advance()) {
+      shared_.work_ring.wait_full(work_at_);
+      const int steps = uniform(work().steps);
       if (steps < 0) break;
-      Order order(job(), warp_in_group(), params_);
+      Order order(work(), warp_in_group(), params_);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, scores_at_.advance()) {
-        if constexpr (Order::kActive) pass_turn(step, order);
+        if constexpr (Order::kActive) signal_added(step, order);
         pieces_from<0>(step, order);
       }
-      shared_.job_ring.release(job_at_);
+      shared_.work_ring.release(work_at_);
       if (Order::kActive && lane() == 0) {
         ptx::wait_bulk<0>();
         ptx::fence_async_global();
@@ -39,8 +39,9 @@ class QueryWorker {
     ptx::wait_bulk_read();
   }
 
-  /// Passing a turn takes a fence that lasts about as long as a step, so four idle lanes do it for the four warps.
-  DEVICE static void deliver_turns(const BackwardParams& params, Shared& shared) {
+  /// A signal to the next work tile takes a fence that lasts about as long as a step, so four idle lanes do it for the
+  /// four warps.
+  DEVICE static void forward_signals(const BackwardParams& params, Shared& shared) {
     constexpr u32 kLanes = 0xf;
     for (bool open = true; __any_sync(kLanes, open) != 0; ptx::sleep(100)) {
       const u64 message = ptx::exchange(shared.mailboxes[lane()], 0);
@@ -55,15 +56,15 @@ class QueryWorker {
   static constexpr u64 kClosed = 1;
 
   DEVICE u64& mailbox() const { return shared_.mailboxes[warp_in_group()]; }
-  DEVICE const BackwardJob<Config>& job() const { return shared_.job[job_at_.stage()]; }
+  DEVICE const BackwardWork<Config>& work() const { return shared_.work[work_at_.stage()]; }
 
   /// Runs while the step's dS is still being made.
-  DEVICE void pass_turn(int step, Order& order) const {
+  DEVICE void signal_added(int step, Order& order) const {
     constexpr int kPending = Layout::kKeyColumns <= 64 ? 1 : 0;  // steps this short end before their additions do
     if (lane() == 0) {
-      order.look_ahead(job().first_query(step));
+      order.look_ahead(work().first_query(step));
       ptx::wait_bulk<kPending * ceil_div(Layout::kKeyColumns, Layout::kPieceColumns)>();
-      if (step > kPending) ptx::exchange(mailbox(), order.message(job().first_query(step - 1 - kPending), params_));
+      if (step > kPending) ptx::exchange(mailbox(), order.message(work().first_query(step - 1 - kPending), params_));
     }
     __syncwarp();
   }
@@ -86,7 +87,7 @@ class QueryWorker {
     if constexpr (kSumsRows)
       start_column_sums<Config::element>(row_sums, shared_.grad_scores[scores_at_.stage()], shared_.ones);
     start_transposed_product<Config::element>(piece, shared_.grad_scores[scores_at_.stage()],
-                                              shared_.key[job_at_.stage()], Column);
+                                              shared_.key[work_at_.stage()], Column);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     pin(piece);
@@ -94,23 +95,23 @@ class QueryWorker {
     if constexpr (kLast) shared_.scores_ring.release(scores_at_);
 
     if constexpr (Order::kActive && Column == 0) {
-      if (lane() == 0) order.wait(job().first_query(step));
+      if (lane() == 0) order.wait(work().first_query(step));
       __syncwarp();
     }
     if constexpr (kSumsRows) {
-      job().add_row_sums(row_sums[0], row_sums[2], job().first_query(step) + 16 * warp_in_group(), params_);
+      work().add_row_sums(row_sums[0], row_sums[2], work().first_query(step) + 16 * warp_in_group(), params_);
       if constexpr (Order::kActive) __threadfence();
     }
-    deliver<Column>(piece, job().first_query(step) + 16 * warp_in_group());
+    deliver<Column>(piece, work().first_query(step) + 16 * warp_in_group());
     if constexpr (!kLast) pieces_from<Column + kColumns>(step, order);
   }
 
   template <int Column, int Columns>
   DEVICE void deliver(Fragment<Columns>& piece, int query) {
     if constexpr (Config::one_key_tile) {
-      job().store_grad_query(piece, query, {Column, Config::head_size}, params_);
+      work().store_grad_query(piece, query, {Column, Config::head_size}, params_);
     } else {
-      SumBlock* sums = job().query_slab(query, params_) + Column / 8;
+      SumBlock* sums = work().query_slab(query, params_) + Column / 8;
       auto& staged = shared_.staged[warp_in_group()];
       ptx::wait_bulk_read();
       __syncwarp();
@@ -124,7 +125,7 @@ class QueryWorker {
 
   const BackwardParams& params_;
   Shared& shared_;
-  Cursor<Layout::kJobStages> job_at_;
+  Cursor<Layout::kWorkStages> work_at_;
   Cursor<Layout::kScoreStages> scores_at_;
 };
 

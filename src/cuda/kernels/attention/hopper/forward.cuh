@@ -1,12 +1,10 @@
-// The forward on Hopper. A job is 64 queries for each computing warpgroup. Blocks are persistent, and one thread of an
-// extra warpgroup loads tiles ahead, across the ends of jobs. Config holds a hopper::ForwardTuning and what plan.cpp
-// adds.
+// The forward on Hopper. A work tile is 64 queries for each consumer warpgroup. Blocks are persistent, and one thread
+// of a producer warpgroup loads tiles ahead, across the ends of work tiles.
 #pragma once
 
-#include "attention/forward_job.cuh"
-#include "common/accumulator.cuh"
-
+#include "attention/forward_work.cuh"
 #include "attention/hopper/tile.cuh"
+#include "common/accumulator.cuh"
 #include "common/pipeline.cuh"
 
 namespace anyattn::kernels::hopper {
@@ -19,10 +17,10 @@ struct Forward {
   static constexpr int kThreads = 128 * (kWarpgroups + 1);
 
   static constexpr int kLaunchRegisters = launch_registers(kWarpgroups + 1);
-  static constexpr int kComputeRegisters =
+  static constexpr int kConsumerRegisters =
       smaller(((kWarpgroups + 1) * kLaunchRegisters - 24) / kWarpgroups / 8 * 8, 240);
-  static constexpr int kLoadRegisters =
-      smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kComputeRegisters, 40);
+  static constexpr int kProducerRegisters =
+      smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kConsumerRegisters, 40);
 
   using Output = Fragment<round_up(Config::value_size, 8)>;
 
@@ -30,9 +28,9 @@ struct Forward {
   using KeyTile = Tile<kKeys, Operands<Config>::key_columns, Config::swizzle>;
   using ValueTile = Either<Config::float8, Tile<2 * Output::size, kKeys / 2, float8_swizzle(kKeys)>,
                            Tile<kKeys, Config::value_size, Config::swizzle>>;
-  static constexpr int kKeysPerDeposit = 2048;
+  static constexpr int kFlushKeys = 2048;
 
-  struct Deposits {
+  struct SecondLevel {
     float4 of_warp[4 * kWarpgroups][Output::size / 4][32];
   };
 
@@ -40,7 +38,7 @@ struct Forward {
   // softmax.
   static constexpr int kQueryStages = Config::query_stages;
   static constexpr int kRoom = kHopperSharedBytes - (Config::int8 ? 3072 : 1024) -
-                               kQueryStages * int(sizeof(QueryTile)) - (Config::float8 ? int(sizeof(Deposits)) : 0);
+                               kQueryStages * int(sizeof(QueryTile)) - (Config::float8 ? int(sizeof(SecondLevel)) : 0);
   static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTile) + sizeof(ValueTile)), 4);
   static constexpr int kKeyStages = smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTile)), 4);
   static_assert(kValueStages >= 2, "the tiles do not fit in shared memory");
@@ -53,13 +51,13 @@ struct Forward {
     Ring<kKeyStages> key_ring;
     Ring<kValueStages> value_ring;
     alignas(16) float key_scales[kKeyStages][Config::int8 ? kKeys : 1];
-    Either<Config::float8, Deposits, Nothing> deposits;
+    Either<Config::float8, SecondLevel, Nothing> second_level;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-  using Job = ForwardJob<Config>;
+  using Work = ForwardWork<Config>;
 
-  DEVICE static void load(const TmaForwardParams& params, Shared& shared) {
+  DEVICE static void produce(const TmaForwardParams& params, Shared& shared) {
     Cursor<kQueryStages> query_at;
     Cursor<kKeyStages> key_at;
     Cursor<kValueStages> value_at;
@@ -69,89 +67,89 @@ struct Forward {
       tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes + more_bytes), batch, head, token);
       at.advance();
     };
-    for (u32 ticket = blockIdx.x; ticket < params.tickets.count; ticket += gridDim.x) {
-      const Job job(params.tickets.job(ticket), params);
-      const auto walk = job.mask(params).key_walk(job.first_query);
-      const int key_head = job.key_head(params);
+    for (u32 index = blockIdx.x; index < params.scheduler.count; index += gridDim.x) {
+      const Work work(params.scheduler.work(index), params);
+      const auto walk = work.mask(params).key_walk(work.first_query);
+      const int key_head = work.key_head(params);
       const auto fill_keys = [&](int position) {
         const int tile = walk[position].tile;
         const u32 stage = key_at.stage();
-        fill(shared.key, shared.key_ring, key_at, params.key_map, job.batch, key_head, tile * kKeys,
+        fill(shared.key, shared.key_ring, key_at, params.key_map, work.batch, key_head, tile * kKeys,
              Config::int8 ? sizeof(shared.key_scales[0]) : 0);
         if constexpr (Config::int8)
-          ptx::load_bulk(shared.key_scales[stage], job.key_scales(tile, params), shared.key_ring.full[stage]);
+          ptx::load_bulk(shared.key_scales[stage], work.key_scales(tile, params), shared.key_ring.full[stage]);
       };
       if (walk.first == walk.end) continue;
 
       // In the order of use: each tile's values come after the next tile's keys.
-      fill(shared.query, shared.query_ring, query_at, params.query_map, job.batch, job.head, job.first_query);
+      fill(shared.query, shared.query_ring, query_at, params.query_map, work.batch, work.head, work.first_query);
       fill_keys(walk.first);
 #pragma unroll 1
       for (int position = walk.first; position < walk.end; ++position) {
         if (position + 1 < walk.end) fill_keys(position + 1);
         const int tile = walk[position].tile;
         if constexpr (Config::float8) {
-          fill(shared.value, shared.value_ring, value_at, params.value_map, job.key_matrix(params), tile, 0);
+          fill(shared.value, shared.value_ring, value_at, params.value_map, work.key_matrix(params), tile, 0);
         } else {
-          fill(shared.value, shared.value_ring, value_at, params.value_map, job.batch, key_head, tile * kKeys);
+          fill(shared.value, shared.value_ring, value_at, params.value_map, work.batch, key_head, tile * kKeys);
         }
       }
     }
   }
 
-  /// One computing warpgroup.
-  class Worker {
+  /// One warpgroup.
+  class Consumer {
    public:
-    DEVICE Worker(const TmaForwardParams& params, Shared& shared, int warpgroup)
-        : params_(params), shared_(shared), warpgroup_(warpgroup), turns_(warpgroup) {}
+    DEVICE Consumer(const TmaForwardParams& params, Shared& shared, int warpgroup)
+        : params_(params), shared_(shared), warpgroup_(warpgroup), ping_pong_(warpgroup) {}
 
     DEVICE void run() {
-      for (u32 ticket = blockIdx.x; ticket < params_.tickets.count; ticket += gridDim.x) {
-        const Job job(params_.tickets.job(ticket), params_);
-        if (!params_.tickets.includes(ticket, warpgroup_)) return stand_by(job);
+      for (u32 index = blockIdx.x; index < params_.scheduler.count; index += gridDim.x) {
+        const Work work(params_.scheduler.work(index), params_);
+        if (!params_.scheduler.includes(index, warpgroup_)) return stand_by(work);
         Output output{};
         RowSoftmax softmax;
-        attend(job, output, softmax);
-        // Finding the job again is cheaper than holding it in registers.
-        Job(params_.tickets.job(ptx::opaque(int(ticket))), params_)
+        attend(work, output, softmax);
+        // Finding the work tile again is cheaper than holding it in registers.
+        Work(params_.scheduler.work(ptx::opaque(int(index))), params_)
             .store(output, softmax, params_, first_row(), {0, Config::value_size});
       }
     }
 
    private:
-    using RowSoftmax = typename Job::RowSoftmax;
+    using RowSoftmax = typename Work::RowSoftmax;
     using Scores = Fragment<kKeys>;
     using Weights = PackedFragment<Operands<Config>::of_output, kKeys>;
-    static constexpr int kEarly = Scores::size * Config::early_eighths / 8;
+    static constexpr int kOverlapped = Scores::size * Config::overlapped_eighths / 8;
 
     DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
 
-    /// Lets the tiles and turns of the block's last job go by.
-    DEVICE void stand_by(const Job& job) {
+    /// Lets the tiles and the ping-pong of the block's last work tile go by.
+    DEVICE void stand_by(const Work& work) {
       const auto let_go = [](auto& ring, auto& at) {
         ring.wait_full(at);
         release(ring, at);
       };
-      const auto walk = job.mask(params_).key_walk(job.first_query);
+      const auto walk = work.mask(params_).key_walk(work.first_query);
       if (walk.first == walk.end) return;
       let_go(shared_.key_ring, key_at_);
 #pragma unroll 1
       for (int position = walk.first + 1; position < walk.end; ++position) {
-        turns_.wait();
-        turns_.pass();
+        ping_pong_.wait();
+        ping_pong_.pass();
         let_go(shared_.key_ring, key_at_);
         let_go(shared_.value_ring, value_at_);
       }
     }
 
-    DEVICE void attend(const Job& job, Output& output, RowSoftmax& softmax) {
-      const auto walk = job.mask(params_).key_walk(job.first_query);
-      const Span common = job.mask(params_).common_keys(job.first_query + first_row());
+    DEVICE void attend(const Work& work, Output& output, RowSoftmax& softmax) {
+      const auto walk = work.mask(params_).key_walk(work.first_query);
+      const Span common = work.mask(params_).common_keys(work.first_query + first_row());
       const int end = uniform(walk.end);
       int position = uniform(walk.first);
       if (position == end) return;
 
-      const ProductScales<Config, false> scales(job, first_row(), params_);
+      const ProductScales<Config, false> scales(work, first_row(), params_);
       shared_.query_ring.wait_full(query_at_);
       ResidentRows<Operands<Config>::of_scores, QueryTile, Config::query_in_registers> query(
           shared_.query[query_at_.stage()], 64 * warpgroup_);
@@ -159,8 +157,8 @@ struct Forward {
 
       Scores scores;
       Weights weights;
-      Deposit<2 * Output::size, 32> deposit;
-      float shrink[2];
+      TwoLevelAccumulator<2 * Output::size, 32> accumulator;
+      float rescale[2];
       const auto key_scales = [&] { return shared_.key_scales[key_at_.stage()]; };
       const auto start_scores = [&] {
         ptx::wgmma_fence();
@@ -179,11 +177,11 @@ struct Forward {
         pin(output, weights);
         release(shared_.value_ring, value_at_);
       };
-      const auto needs_mask = [&](const Visit& visit) { return any_lane(Job::needs_mask(visit, common)); };
-      const auto careful_step = [&](bool masked) {
+      const auto needs_mask = [&](const Visit& visit) { return any_lane(TileWalk<Config>::needs_mask(visit, common)); };
+      const auto online_step = [&](bool masked) {
         // Opaque, or the entry's address is kept in registers for this.
-        const int tile = walk[Config::key_mask ? ptx::opaque(position) : position].tile;
-        job.weigh(scores, softmax, shrink, params_, first_row(), tile, masked);
+        const int tile = walk[TileWalk<Config>::kSkipsKeyTiles ? ptx::opaque(position) : position].tile;
+        work.to_weights(scores, softmax, rescale, params_, first_row(), tile, masked);
       };
 
       // The first tile sets the reference.
@@ -194,53 +192,55 @@ struct Forward {
       pin(scores);
       scales.apply(scores, key_scales());
       release(shared_.key_ring, key_at_);
-      careful_step(masked);
+      online_step(masked);
       weights.round_from(scores);
 
-      // Each later tile's quick step starts beside the product of the tile before with its values.
+      // Each later tile's skip-rescale step starts beside the product of the tile before with its values.
 #pragma unroll 1
       while (++position < end) {
         const Visit visit = walk[position];  // early, to hide the load
         shared_.key_ring.wait_full(key_at_);
-        turns_.wait();
+        ping_pong_.wait();
         start_scores();
         start_values();
-        turns_.pass();
+        ping_pong_.pass();
         masked = needs_mask(visit);
         ptx::wgmma_wait<1>();
         pin(scores);
 
-        bool careful = !Mask<Config>::kQuick || masked || !softmax.settled();
+        bool online = !ScoreTransform<Config>::kPlain || masked || !softmax.may_skip_rescale();
         float sum[2] = {};
-        if (!careful) scales.template quick_part<0, kEarly>(softmax, scores, key_scales(), params_.scoring.scale, sum);
+        if (!online)
+          scales.template skip_rescale_part<0, kOverlapped>(softmax, scores, key_scales(), params_.scoring.scale, sum);
         pin(scores);
         finish_values();
         // Opaque, or the compiler merges the two tests, and with two places that wait it copies the output's registers.
-        if (Mask<Config>::kQuick && ptx::opaque(int(careful)) == 0) {
-          scales.template quick_part<kEarly, Scores::size>(softmax, scores, key_scales(), params_.scoring.scale, sum);
+        if (ScoreTransform<Config>::kPlain && ptx::opaque(int(online)) == 0) {
+          scales.template skip_rescale_part<kOverlapped, Scores::size>(softmax, scores, key_scales(),
+                                                                       params_.scoring.scale, sum);
           weights.round_from(scores);
-          careful = !softmax.accept(scores, sum);
-          if (careful) query.warp_product(scores, shared_.key[key_at_.stage()]);
+          online = !softmax.accept(scores, sum);
+          if (online) query.warp_product(scores, shared_.key[key_at_.stage()]);
         }
-        if (Config::int8 && careful) scales.apply(scores, key_scales());
+        if (Config::int8 && online) scales.apply(scores, key_scales());
         release(shared_.key_ring, key_at_);
-        if (careful) {
-          careful_step(masked);
-          output.scale_rows(shrink);
-          deposit.scale_rows(shrink);
+        if (online) {
+          online_step(masked);
+          output.scale_rows(rescale);
+          accumulator.scale_rows(rescale);
           weights.round_from(scores);
         }
         if constexpr (Config::float8) {
-          if (u32(position) % (kKeysPerDeposit / kKeys) == 0) deposit.take(deposit_memory(), output);
+          if (u32(position) % (kFlushKeys / kKeys) == 0) accumulator.flush(flush_memory(), output);
         }
       }
       if constexpr (!Config::query_in_registers) release(shared_.query_ring, query_at_);
       start_values();
       finish_values();
-      if constexpr (Config::float8) deposit.withdraw(deposit_memory(), output);
+      if constexpr (Config::float8) accumulator.add_flushed(flush_memory(), output);
     }
 
-    DEVICE float4* deposit_memory() const { return shared_.deposits.of_warp[first_row() / 16][0] + lane(); }
+    DEVICE float4* flush_memory() const { return shared_.second_level.of_warp[first_row() / 16][0] + lane(); }
 
     template <int Stages>
     DEVICE static void release(Ring<Stages>& ring, Cursor<Stages>& at) {
@@ -251,7 +251,7 @@ struct Forward {
     const TmaForwardParams& params_;
     Shared& shared_;
     int warpgroup_;
-    Turns<kWarpgroups, Config::turns> turns_;
+    PingPong<kWarpgroups, Config::ping_pong> ping_pong_;
     Cursor<kQueryStages> query_at_;
     Cursor<kKeyStages> key_at_;
     Cursor<kValueStages> value_at_;
@@ -273,11 +273,11 @@ struct Forward {
 
     const int warpgroup = uniform(int(threadIdx.x / 128));
     if (warpgroup == 0) {
-      ptx::set_registers<kLaunchRegisters, kLoadRegisters>();
-      if (threadIdx.x == 0) load(params, shared);
+      ptx::set_registers<kLaunchRegisters, kProducerRegisters>();
+      if (threadIdx.x == 0) produce(params, shared);
     } else {
-      ptx::set_registers<kLaunchRegisters, kComputeRegisters>();
-      Worker(params, shared, warpgroup - 1).run();
+      ptx::set_registers<kLaunchRegisters, kConsumerRegisters>();
+      Consumer(params, shared, warpgroup - 1).run();
     }
   }
 };

@@ -1,6 +1,7 @@
 // Tiles in shared memory, and the warpgroup products over them.
 #pragma once
 
+#include "attention/hopper/params.hpp"
 #include "common/fragment.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/mma/engine.cuh"
-#include "attention/mma/sizes.hpp"
+#include "attention/mma/params.hpp"
 #include "attention/quantise/quantised.cuh"
 #include "ptx/copy.cuh"
 
@@ -168,11 +168,11 @@ DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& le
   }
 }
 
-/// The channels of one slice of a head.
-template <int Width, int Slices>
-DEVICE Span slice_channels(int slice) {
-  constexpr int kColumns = slice_width(Width, Slices);
-  return {slice * kColumns, min((slice + 1) * kColumns, Width)};
+/// The channels of one split of a head.
+template <int Width, int Splits>
+DEVICE Span split_channels(int split) {
+  constexpr int kColumns = split_width(Width, Splits);
+  return {split * kColumns, min((split + 1) * kColumns, Width)};
 }
 
 /// Runs a block through a sequence of loads. With two stages, the next load runs beside the work on the last one.

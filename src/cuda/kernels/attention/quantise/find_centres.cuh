@@ -1,5 +1,4 @@
-// Joins the surveys into the Centres. One block for each Segment, with a thread for each channel. Config is
-// survey.cuh's.
+// Joins the ColumnStats into the Centres. One block for each Segment, with a thread for each channel.
 #pragma once
 
 #include "attention/quantise/segment.cuh"
@@ -8,11 +7,11 @@
 namespace anyattn::kernels {
 
 template <int Width>
-DEVICE void find_centre(const Survey* surveys, int parts, float* centres, float* reach) {
+DEVICE void find_centre(const ColumnStats* stats, int parts, float* centres, float* reach) {
   constexpr int kChannels = round_up(Width, 8);
   if (threadIdx.x >= kChannels) return;
-  const Survey* own = surveys + i64(blockIdx.x) * parts * kChannels + threadIdx.x;
-  Survey total = own[0];
+  const ColumnStats* own = stats + i64(blockIdx.x) * parts * kChannels + threadIdx.x;
+  ColumnStats total = own[0];
 #pragma unroll 8
   for (int part = 1; part < parts; ++part) total = joined(total, own[part * kChannels]);
   const float centre = total.weight > 0 ? total.sum / total.weight : 0.f;
@@ -25,9 +24,9 @@ extern "C" __global__ void __launch_bounds__(512)
     anyattn_find_centres(const __grid_constant__ FindCentresParams params) {
   const Centres& centres = params.centres;
   ptx::follow_previous_kernel();
-  find_centre<Config::head_size>(params.key_surveys, params.parts, centres.key, nullptr);
+  find_centre<Config::head_size>(params.key_stats, params.parts, centres.key, nullptr);
   if constexpr (Config::float8)
-    find_centre<Config::value_size>(params.value_surveys, params.parts, centres.value, centres.value_reach);
+    find_centre<Config::value_size>(params.value_stats, params.parts, centres.value, centres.value_reach);
 }
 
 }  // namespace anyattn::kernels

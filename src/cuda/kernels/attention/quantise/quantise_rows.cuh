@@ -1,5 +1,5 @@
 // Centres the keys, and rotates queries and keys and rounds them to int8 with one scale for each token, in one pass.
-// One block for every 64 tokens, with four threads a token. Config gives `element` and `head_size`.
+// One block for every 64 tokens, with four threads a token.
 #pragma once
 
 #include "attention/quantise/quantised.cuh"
@@ -128,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const bool keys = blockIdx.x >= params.query_blocks;
   const QuantisedRows& result = keys ? params.quantised.key : params.quantised.query;
   const int tokens = keys ? sizes.keys : sizes.queries;
-  const u32 heads = keys ? sizes.heads / sizes.group : sizes.heads;
+  const u32 heads = keys ? sizes.heads / sizes.gqa_group : sizes.heads;
 
   // Neighbouring blocks take neighbouring heads, which most callers keep side by side.
   const u32 block = blockIdx.x - (keys ? params.query_blocks : 0);
@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(256)
 
   QuarterRow row(row_of<u16>(keys ? params.key : params.query, batch, head, token));
   const float* centre =
-      params.key_centres + centre_offset<Config::head_size>(scoring, batch, keys ? head : head / sizes.group,
+      params.key_centres + centre_offset<Config::head_size>(scoring, batch, keys ? head : head / sizes.gqa_group,
                                                             keys ? sizes.queries + token : token);
   if (keys) {
     row.beside(centre, [](float& x, float mean) { x -= mean; });

@@ -1,5 +1,4 @@
-// Makes the FP8 values. A thread takes 16 keys of 4 channels. Config gives `element`, `value_size`, `tile_keys` and
-// what the mask hook reads.
+// Makes the FP8 values. A thread takes 16 keys of 4 channels.
 //
 // An 8-bit operand must have the summed axis along its rows, so each tile of keys is stored transposed. Within every
 // 16, the keys are in the order in which a thread holds their weights.
@@ -17,7 +16,7 @@ class ValuePatch {
  public:
   /// Neighbouring threads take 32 adjacent keys, and so write whole sectors.
   DEVICE ValuePatch(const QuantiseValuesParams& params, i64 thread) : params_(params), scoring_(params.scoring) {
-    const u32 key_heads = scoring_.sizes.heads / scoring_.sizes.group;
+    const u32 key_heads = scoring_.sizes.heads / scoring_.sizes.gqa_group;
     const u32 strip = u32(thread / (2 * kQuads));
     const u32 strips_of_head = params.tiles * (Config::tile_keys / 32);
     channel_ = int(thread / 2 % kQuads) * 4;
@@ -84,7 +83,7 @@ class ValuePatch {
 
 extern "C" __global__ void __launch_bounds__(128)
     anyattn_quantise_values(const __grid_constant__ QuantiseValuesParams params) {
-  // Backwards, to start with what the survey left in L2.
+  // Backwards, to start with what column_stats.cuh left in L2.
   const ValuePatch patch(params, i64(gridDim.x - 1 - blockIdx.x) * 128 + threadIdx.x);
   ptx::follow_previous_kernel();
   if (patch.exists()) patch.round();

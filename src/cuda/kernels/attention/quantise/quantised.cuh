@@ -6,6 +6,7 @@
 // Softmax does not see the keys' centre, so only the log-sum-exp has to be shifted by it.
 #pragma once
 
+#include "attention/quantise/params.hpp"
 #include "common/fragment.cuh"
 
 namespace anyattn::kernels {
@@ -38,7 +39,7 @@ DEVICE float dequantise(float bits, float short_scale) {
 template <int Width, bool MayBePacked = true>
 DEVICE i64 centre_offset(const Scoring& scoring, int batch, int key_head, int token) {
   const int segment = MayBePacked && scoring.sequence_of != nullptr ? scoring.sequence_of[token] : batch;
-  return (i64(segment) * (scoring.sizes.heads / scoring.sizes.group) + key_head) * round_up(Width, 8);
+  return (i64(segment) * (scoring.sizes.heads / scoring.sizes.gqa_group) + key_head) * round_up(Width, 8);
 }
 
 /// Adds to a number that is held as a float and its residual, without losing either.

@@ -1,31 +1,30 @@
-// The keys that share one row of the Centres. Config gives what the mask hook reads.
+// The keys that share one row of the Centres.
 #pragma once
 
-#include "attention/visibility/mask.cuh"
+#include "attention/quantise/params.hpp"
+#include "attention/thresholds.hpp"
+#include "attention/visibility/element_mask.cuh"
 
 namespace anyattn::kernels {
 
-/// Padding is often hidden with a finite bias such as -10000. A key with less than this counts towards no centre.
-constexpr float kHidingBias = -1000;
-
-/// The largest bias with which a query under this key head sees the key; -inf if none does. Under a dense mask only the
-/// first, the middle and the last query are asked.
+/// The largest bias with which a query under this key head sees the key; -inf if none does. Under a dense mask only a
+/// few queries are asked.
 DEVICE float largest_bias(const Scoring& scoring, int batch, int key_head, int key) {
-  const int first_head = key_head * scoring.sizes.group;
-  const Span queries = Mask<Config>(scoring, batch, first_head).queries_of(key);
+  const int first_head = key_head * scoring.sizes.gqa_group;
+  const Span queries = ElementMask<Config>(scoring, batch, first_head).queries_of(key);
   if (queries.first >= queries.end) return -infinity();
   if constexpr (!Config::key_mask && !Config::dense_mask) return 0;
   float bias = -infinity();
-  for (int head = 0; head < (scoring.mask.head_stride != 0 ? scoring.sizes.group : 1); ++head) {
-    const Mask<Config> mask(scoring, batch, first_head + head);
+  for (int head = 0; head < (scoring.mask.head_stride != 0 ? scoring.sizes.gqa_group : 1); ++head) {
+    const ElementMask<Config> mask(scoring, batch, first_head + head);
 #pragma unroll
-    for (int i = 0; i < (Config::dense_mask ? 3 : 1); ++i)
-      bias = fmaxf(bias, mask.bias_at(queries.first + (queries.end - 1 - queries.first) * i / 2, key));
+    for (int i = 0; i < (Config::dense_mask ? kMaskProbes : 1); ++i)
+      bias = fmaxf(bias, mask.bias_at(probed_query(queries.first, queries.end - 1, i), key));
   }
   return bias;
 }
 
-DEVICE Survey joined(const Survey& a, const Survey& b) {
+DEVICE ColumnStats joined(const ColumnStats& a, const ColumnStats& b) {
   return {a.sum + b.sum, a.weight + b.weight, fminf(a.low, b.low), fmaxf(a.high, b.high)};
 }
 
@@ -36,9 +35,9 @@ struct Segment {
 
   DEVICE Segment(const FindCentresParams& params, int row) {
     const Sizes& sizes = params.scoring.sizes;
-    const int index = row / (sizes.heads / sizes.group);
+    const int index = row / (sizes.heads / sizes.gqa_group);
     batch = Config::packed ? 0 : index;
-    key_head = row % (sizes.heads / sizes.group);
+    key_head = row % (sizes.heads / sizes.gqa_group);
     keys = {0, sizes.keys};
     if constexpr (Config::packed) {
       keys.first = min(max(params.key_starts[index], 0), sizes.keys);

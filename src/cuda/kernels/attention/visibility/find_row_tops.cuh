@@ -1,14 +1,14 @@
 // For each row of a dense additive mask, finds a bias that one of its visible keys has. map_mask.cuh skips tiles that
-// lie far below those. One warp for each row. Config gives what the mask hook reads.
+// lie far below those. One warp for each row.
 #pragma once
 
-#include "attention/visibility/mask.cuh"
+#include "attention/thresholds.hpp"
+#include "attention/visibility/element_mask.cuh"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels {
 
 extern "C" __global__ void __launch_bounds__(256) anyattn_find_row_tops(const __grid_constant__ MapMaskParams params) {
-  constexpr float kHighEnough = -64;  // a higher one would hardly let more be skipped
   constexpr int kKeysAtOnce = 256;
   const int queries = params.scoring.sizes.queries;
   const u32 blocks_of_matrix = ceil_div(queries, 8);
@@ -17,10 +17,10 @@ extern "C" __global__ void __launch_bounds__(256) anyattn_find_row_tops(const __
   ptx::follow_previous_kernel();
   if (query >= queries) return;
 
-  const Mask<Config> mask(params.scoring, matrix / params.heads, matrix % params.heads);
+  const ElementMask<Config> mask(params.scoring, matrix / params.heads, matrix % params.heads);
   const Span keys = mask.keys_of(query);
   float top = -infinity();
-  for (int first = keys.first; first < keys.end && top < kHighEnough; first += kKeysAtOnce) {
+  for (int first = keys.first; first < keys.end && top < kHighEnoughBias; first += kKeysAtOnce) {
 #pragma unroll
     for (int i = 0; i < kKeysAtOnce; i += 32)
       top = fmaxf(top, mask.bias_at(query, min(first + i + lane(), keys.end - 1)));

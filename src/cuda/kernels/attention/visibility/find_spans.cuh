@@ -2,6 +2,7 @@
 // One thread for each token. Whatever the caller's offsets hold, every span lies within the tensors.
 #pragma once
 
+#include "attention/visibility/params.hpp"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels {

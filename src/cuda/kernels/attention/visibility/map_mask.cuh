@@ -1,8 +1,8 @@
-// Writes a mask's TileMap, and a key mask's biases. One block for each line. Config gives `mask_element` and
-// `key_mask`.
+// Writes a mask's TileMap, and a key mask's biases. One block for each line.
 #pragma once
 
-#include "attention/visibility/mask.cuh"
+#include "attention/thresholds.hpp"
+#include "attention/visibility/element_mask.cuh"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels {
@@ -17,7 +17,7 @@ class MaskMapper {
         counts_(params.scoring.map.lines + i64(blockIdx.x) * (2 * tiles_ + 1)) {}
 
   DEVICE void run() {
-    const float gap = params_.norms != nullptr ? fatal_gap() : 0.f;
+    const float gap = params_.norms != nullptr ? gap_to_underflow() : 0.f;
     const float top = Config::key_mask && params_.norms != nullptr ? top_of_keys() : -infinity();
     for (int tile = int(threadIdx.x / 32); tile < tiles_; tile += int(blockDim.x / 32)) classify(tile, top, gap);
     __syncthreads();
@@ -31,10 +31,8 @@ class MaskMapper {
     return bias_in<Config::mask_element>(params_.scoring.mask, batch_, head_, query, key);
   }
 
-  /// A key whose bias lies this far below that of a visible one has a weight of exactly 0, whatever the query: scores
-  /// differ by at most twice |scale| |q| |k|, and exp(-128) is 0 in float32. So masks of 0 and -10000 can skip tiles.
-  /// Each warp works these three out for itself.
-  DEVICE float fatal_gap() const {
+  /// No score exceeds |scale| |q| |k|. Each warp works these three out for itself.
+  DEVICE float gap_to_underflow() const {
     float query = 0;
     float key = 0;
     for (int i = lane(); i < params_.norm_count; i += 32) {
@@ -42,7 +40,7 @@ class MaskMapper {
       key = fmaxf(key, params_.norms[i].key);
     }
     const float bound = fabsf(params_.scoring.scale) * sqrtf(warp_max(query)) * sqrtf(warp_max(key));
-    return 2.01f * bound + 128.f;
+    return underflow_gap(bound);
   }
 
   DEVICE float top_of_keys() const {
@@ -67,7 +65,7 @@ class MaskMapper {
     const int first_key = (params_.along_queries ? line : tile) * params_.tile_keys;
     const int query_end = Config::key_mask ? 1 : min(first_query + params_.tile_queries, sizes.queries);
     if (params_.row_tops != nullptr) top = lowest_row_top(first_query, query_end);
-    const float cutoff = fmaxf(top - fabsf(top) * 1e-3f - gap, -infinity());  // with room for rounding, and never NaN
+    const float cutoff = fmaxf(top - fabsf(top) * kBiasRounding - gap, -infinity());  // never NaN
     bool visible = false;
     bool partial = false;
     for (int key = first_key + lane(); key < first_key + params_.tile_keys; key += 32) {

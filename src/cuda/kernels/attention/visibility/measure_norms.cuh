@@ -1,7 +1,7 @@
 // Finds the longest query and key, which bound every score. Four threads a row; rows are aligned to 16 bytes.
-// Config gives `element` and `head_size`.
 #pragma once
 
+#include "attention/visibility/params.hpp"
 #include "common/row_dot.cuh"
 #include "ptx/sync.cuh"
 
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   const Sizes& sizes = params.sizes;
   ptx::follow_previous_kernel();
   const Norms own{longest(params.query, sizes.batch, sizes.heads, sizes.queries),
-                  longest(params.key, sizes.batch, sizes.heads / sizes.group, sizes.keys)};
+                  longest(params.key, sizes.batch, sizes.heads / sizes.gqa_group, sizes.keys)};
   if (lane() == 0) by_warp[threadIdx.x / 32] = own;
   __syncthreads();
   const Norms all{warp_max(by_warp[lane()].query), warp_max(by_warp[lane()].key)};

@@ -1,5 +1,5 @@
 // One pass over the visible keys and, for FP8, the values. One block for each tensor, Segment and stretch of it; a
-// thread keeps to 8 channels. Config gives `element`, `head_size`, `value_size`, `float8` and what the mask hook reads.
+// thread keeps to 8 channels.
 //
 // A sample would centre the scores well enough, but not dQ: on a long, flat row its error would outweigh the gradient.
 #pragma once
@@ -9,7 +9,7 @@
 
 namespace anyattn::kernels {
 
-constexpr int kSurveyThreads = 256;
+constexpr int kStatsThreads = 256;
 
 struct alignas(16) EightElements {
   Bits<Config::element> x[8];
@@ -18,17 +18,17 @@ struct alignas(16) EightElements {
 /// `table` has 8 entries for each thread. Elements that are not finite stay out of the mean, so that they spoil only
 /// the rows that see them.
 template <int Width>
-DEVICE void survey(const FindCentresParams& params, const View& view, const Segment& segment, int part, Survey* table,
-                   Survey* results) {
+DEVICE void gather_stats(const FindCentresParams& params, const View& view, const Segment& segment, int part,
+                         ColumnStats* table, ColumnStats* results) {
   constexpr int kVectors = ceil_div(Width, 8);
-  constexpr int kRows = kSurveyThreads / kVectors;
+  constexpr int kRows = kStatsThreads / kVectors;
   constexpr int kUnroll = 128 / sizeof(EightElements);
   const int vector = int(threadIdx.x % kVectors);
   const int row = int(threadIdx.x / kVectors);
   const Span keys = segment.stretch(part, params.parts);
   const float share = 1.f / float(segment.keys.end - segment.keys.first);
 
-  Survey own[8];
+  ColumnStats own[8];
 #pragma unroll
   for (int c = 0; c < 8; ++c) own[c] = {0, 0, infinity(), -infinity()};
   for (int first = keys.first + row; first < keys.end; first += kUnroll * kRows) {
@@ -45,7 +45,7 @@ DEVICE void survey(const FindCentresParams& params, const View& view, const Segm
       const float bias =
           key < keys.end ? largest_bias(params.scoring, segment.batch, segment.key_head, key) : -infinity();
       if (bias == -infinity()) continue;
-      const float weight = bias > kHidingBias ? share : 0.f;
+      const float weight = bias > kPaddingBias ? share : 0.f;
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
         const float x = value_of<Config::element>(loaded[i].x[c]);
@@ -55,19 +55,19 @@ DEVICE void survey(const FindCentresParams& params, const View& view, const Segm
   }
 
 #pragma unroll
-  for (int c = 0; c < 8; ++c) table[c * kSurveyThreads + threadIdx.x] = own[c];
+  for (int c = 0; c < 8; ++c) table[c * kStatsThreads + threadIdx.x] = own[c];
   __syncthreads();
-  for (int channel = int(threadIdx.x); channel < 8 * kVectors; channel += kSurveyThreads) {
-    const Survey* column = table + channel / kVectors * kSurveyThreads + channel % kVectors;
-    Survey total = column[0];
+  for (int channel = int(threadIdx.x); channel < 8 * kVectors; channel += kStatsThreads) {
+    const ColumnStats* column = table + channel / kVectors * kStatsThreads + channel % kVectors;
+    ColumnStats total = column[0];
     for (int other = 1; other < kRows; ++other) total = joined(total, column[other * kVectors]);
     results[part * 8 * kVectors + channel % kVectors * 8 + channel / kVectors] = total;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kSurveyThreads)
-    anyattn_survey(const __grid_constant__ FindCentresParams params) {
-  __shared__ Survey table[8 * kSurveyThreads];
+extern "C" __global__ void __launch_bounds__(kStatsThreads)
+    anyattn_column_stats(const __grid_constant__ FindCentresParams params) {
+  __shared__ ColumnStats table[8 * kStatsThreads];
   ptx::follow_previous_kernel();
 
   // Neighbouring blocks take neighbouring heads, which most callers keep side by side.
@@ -76,11 +76,11 @@ extern "C" __global__ void __launch_bounds__(kSurveyThreads)
   const Segment segment(params, row);
   const i64 first = i64(row) * params.parts;
   if (!Config::float8 || part < params.parts) {
-    survey<Config::head_size>(params, params.key, segment, part, table,
-                              params.key_surveys + first * round_up(Config::head_size, 8));
+    gather_stats<Config::head_size>(params, params.key, segment, part, table,
+                                    params.key_stats + first * round_up(Config::head_size, 8));
   } else {
-    survey<Config::value_size>(params, params.value, segment, part - params.parts, table,
-                               params.value_surveys + first * round_up(Config::value_size, 8));
+    gather_stats<Config::value_size>(params, params.value, segment, part - params.parts, table,
+                                     params.value_stats + first * round_up(Config::value_size, 8));
   }
 }
 

@@ -5,19 +5,21 @@
 // and at the end O /= sum.
 #pragma once
 
+#include "attention/params.hpp"
 #include "attention/softmax.cuh"
-#include "attention/visibility/mask.cuh"
+#include "attention/visibility/element_mask.cuh"
 
 namespace anyattn::kernels {
 
 template <class Config>
-struct ForwardJob {
+struct ForwardWork {
   using RowSoftmax = Softmax<Operands<Config>::of_output>;
 
   int batch, head, first_query;
 
-  /// Jobs that run at the same time share a head, so that its keys and values stay in L2. Long causal ones go first.
-  DEVICE ForwardJob(u32 index, const ForwardParams& params) {
+  /// Work tiles that run at the same time share a head, so that its keys and values stay in L2. Long causal ones go
+  /// first.
+  DEVICE ForwardWork(u32 index, const ForwardParams& params) {
     const u32 matrix = params.query_tiles.quotient(index);
     const u32 position = params.query_tiles.remainder(index);
     batch = int(params.heads.quotient(matrix));
@@ -25,40 +27,34 @@ struct ForwardJob {
     first_query = int(Config::banded ? params.query_tiles.value - 1 - position : position) * Config::tile_queries;
   }
 
-  DEVICE Mask<Config> mask(const ForwardParams& params) const { return {params.scoring, batch, head}; }
+  DEVICE ElementMask<Config> mask(const ForwardParams& params) const { return {params.scoring, batch, head}; }
 
-  DEVICE int key_head(const ForwardParams& params) const { return int(u32(head) / params.scoring.sizes.group); }
+  DEVICE int key_head(const ForwardParams& params) const { return int(u32(head) / params.scoring.sizes.gqa_group); }
   DEVICE int key_matrix(const ForwardParams& params) const {
-    return int(u32(batch * params.scoring.sizes.heads + head) / params.scoring.sizes.group);
+    return int(u32(batch * params.scoring.sizes.heads + head) / params.scoring.sizes.gqa_group);
   }
   DEVICE const float* key_scales(int tile, const ForwardParams& params) const {
     const QuantisedRows& keys = params.quantised.key;
     return keys.scales + i64(key_matrix(params)) * keys.pitch + tile * Config::tile_keys;
   }
 
-  /// Whether a tile of keys needs masking for queries that all see `common`.
-  DEVICE static bool needs_mask(const Visit& visit, const Span& common) {
-    if constexpr (Config::key_mask && !Config::banded && !Config::packed) return visit.partial;
-    const int first_key = visit.tile * Config::tile_keys;
-    return visit.partial || first_key < common.first || first_key + Config::tile_keys > common.end;
-  }
-
-  /// The careful step, from products to weights, for 16 queries from the job's row `row` on.
+  /// The online step, from products to weights, for 16 queries from the work tile's row `row` on.
   template <int Columns>
-  DEVICE void weigh(Fragment<Columns>& x, RowSoftmax& softmax, float (&shrink)[2], const ForwardParams& params, int row,
-                    int tile, bool masked) const {
-    const Mask<Config> hook = mask(params);
-    hook.squash(x);
+  DEVICE void to_weights(Fragment<Columns>& x, RowSoftmax& softmax, float (&rescale)[2], const ForwardParams& params,
+                         int row, int tile, bool masked) const {
+    const ScoreTransform<Config> transform(params.scoring, batch, head);
+    transform.squash(x);
     if (masked) {
-      hook.template apply<false>(x, first_query + row, tile * Config::tile_keys);
+      mask(params).template apply<false>(x, transform, first_query + row, tile * Config::tile_keys);
     } else {
-      hook.scale(x);
+      transform.scale(x);
     }
-    softmax.careful_step(x, shrink);
-    hook.template for_dropped<false, Columns>(first_query + row, tile * Config::tile_keys, [&](int i) { x[i] = 0; });
+    softmax.online_step(x, rescale);
+    transform.template for_dropped<false, Columns>(first_query + row, tile * Config::tile_keys,
+                                                   [&](int i) { x[i] = 0; });
   }
 
-  /// Normalises and writes those queries' output. The job that holds the first channel also writes their lse.
+  /// Normalises and writes those queries' output. The work tile that holds the first channel also writes their lse.
   template <int Columns>
   DEVICE void store(Fragment<Columns>& output, const RowSoftmax& softmax, const ForwardParams& params, int row,
                     const Span& channels) const {
@@ -74,8 +70,8 @@ struct ForwardJob {
         shift_exactly(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
       if (writes && params.lse != nullptr) params.lse[at] = result.lse;
       if (writes && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
-      normaliser[half] =
-          result.normaliser * (Config::float8 ? 1 / kLargestFloat8 : Mask<Config>::kept_factor(params.scoring));
+      normaliser[half] = result.normaliser *
+                         (Config::float8 ? 1 / kLargestFloat8 : ScoreTransform<Config>::kept_factor(params.scoring));
     }
     output.scale_rows(normaliser);
     if constexpr (Config::float8) restore_values(output, normaliser, params, row);
@@ -109,24 +105,24 @@ class ProductScales {
  public:
   ProductScales() = default;
 
-  DEVICE ProductScales(const ForwardJob<Config>& job, int row, const ForwardParams& params) {
+  DEVICE ProductScales(const ForwardWork<Config>& work, int row, const ForwardParams& params) {
     if constexpr (Config::int8) {
       const QuantisedRows& queries = params.quantised.query;
-      const float* scales = queries.scales + i64(job.batch * params.scoring.sizes.heads + job.head) * queries.pitch;
+      const float* scales = queries.scales + i64(work.batch * params.scoring.sizes.heads + work.head) * queries.pitch;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        queries_[half] = scales[min(job.first_query + row + thread_row() + 8 * half, queries.pitch - 1)];
+        queries_[half] = scales[min(work.first_query + row + thread_row() + 8 * half, queries.pitch - 1)];
     }
   }
 
   template <int From, int To, DType Element, int Columns>
-  DEVICE void quick_part(const Softmax<Element>& softmax, Fragment<Columns>& x, const float* key_scales, float scale,
-                         float (&sum)[2]) const {
+  DEVICE void skip_rescale_part(const Softmax<Element>& softmax, Fragment<Columns>& x, const float* key_scales,
+                                float scale, float (&sum)[2]) const {
     scale_by_keys<From, To>(x, key_scales);
-    softmax.template quick_part<From, To>(x, {scale * queries_[0], scale * queries_[1]}, sum);
+    softmax.template skip_rescale_part<From, To>(x, {scale * queries_[0], scale * queries_[1]}, sum);
   }
 
-  /// Before the careful step.
+  /// Before the online step.
   template <int Columns>
   DEVICE void apply(Fragment<Columns>& x, const float* key_scales) const {
     scale_by_keys<0, Fragment<Columns>::size>(x, key_scales);

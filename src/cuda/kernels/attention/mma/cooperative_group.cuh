@@ -1,26 +1,27 @@
-// Blocks that make different slices of one job's gradients all need the same P and dS. A team of them takes the job's
-// steps in rounds: each member makes one step's, and hands it to the others through global memory.
+// Blocks that make different splits of one work tile's gradients all need the same P and dS. A group of them takes the
+// work tile's steps in rounds: each member makes one step's, and hands it to the others through global memory.
 //
 // Members wait for each other, so all must be running. Blocks draw their indices in the order in which they start, and
-// the planner keeps a team far smaller than the card.
+// the planner keeps a group far smaller than the card.
 #pragma once
 
+#include "attention/params.hpp"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels::mma {
 
 /// `Share` is what one thread hands over in a round. Every thread of the block calls each function.
 template <int Size, int Threads, class Share>
-class Team {
+class CooperativeGroup {
   static constexpr int kVectors = sizeof(Share) / sizeof(uint4);
 
  public:
-  /// There is memory for only some teams, so this one waits for the team that had its part before.
-  DEVICE Team(u32 block, const TeamBuffers& buffers)
-      : counters_(buffers.counters + block / Size * kTeamCounters),
+  /// There is memory for only some groups, so this one waits for the group that had its part before.
+  DEVICE CooperativeGroup(u32 block, const GroupBuffers& buffers)
+      : counters_(buffers.counters + block / Size * kGroupCounters),
         memory_(static_cast<uint4*>(buffers.memory) +
                 i64(block / Size % buffers.places) * (2 * Size * kVectors * Threads) + threadIdx.x) {
-    if (block / Size >= buffers.places) await(counters_ - buffers.places * kTeamCounters + kDepartures, Size);
+    if (block / Size >= buffers.places) await(counters_ - buffers.places * kGroupCounters + kDepartures, Size);
   }
 
   DEVICE void write(int round, int member, const Share& share) const {

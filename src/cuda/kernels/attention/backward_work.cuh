@@ -1,56 +1,58 @@
-// How the backward's work is cut into jobs, and where a job's results go.
+// The backward's work tiles, and where their results go.
 #pragma once
 
-#include "attention/visibility/mask.cuh"
+#include "attention/params.hpp"
+#include "attention/visibility/element_mask.cuh"
 #include "common/sums.cuh"
 
 namespace anyattn::kernels {
 
-/// One tile of keys under one query head, against a range of query tiles. It takes them last first; see ordering.cuh.
+/// One tile of keys under one query head, against a range of query tiles. It takes them last first; see
+/// ordered_add.cuh.
 template <class Config>
-struct BackwardJob {
+struct BackwardWork {
   int batch, head, first_key;
-  int steps;     // negative when no job is left
+  int steps;     // negative when no work tile is left
   int sum_slot;  // the tile of key and value sums to add to; negative to write the gradients directly
   int partial;   // whether a key mask or the end of the keys hides or biases any of them
-  Walk<Config, Config::dense_mask> walk;
+  typename TileWalk<Config>::QueryWalk walk;
 
-  /// Jobs that run at the same time share a head and a part, so that its queries and their sums stay in L2.
-  DEVICE static BackwardJob at(u32 index, const BackwardParams& params) {
+  /// Work tiles that run at the same time share a head and a split, so that its queries and their sums stay in L2.
+  DEVICE static BackwardWork at(u32 index, const BackwardParams& params) {
     const BackwardSchedule& schedule = params.schedule;
     const Sizes& sizes = params.scoring.sizes;
-    const u32 whole = schedule.whole_units;
-    const u32 cut_units = schedule.units - whole;
-    if (index >= whole + cut_units * schedule.parts) return {.steps = -1};
+    const u32 unsplit = schedule.unsplit;
+    const u32 split_tiles = schedule.work_tiles - unsplit;
+    if (index >= unsplit + split_tiles * schedule.splits) return {.steps = -1};
 
-    const bool cut = index >= whole;
-    const u32 position = cut ? whole + (index - whole) % cut_units : index;
-    const u32 unit = Config::ordered ? interleaved(position, schedule) : position;
-    const u32 part = cut ? (index - whole) / cut_units : 0;
-    const u32 matrix = unit / schedule.key_tiles;
-    const int key_tile = int(unit % schedule.key_tiles);
-    BackwardJob job{int(matrix / sizes.heads), int(matrix % sizes.heads), key_tile * Config::tile_keys};
-    job.sum_slot = cut ? int(matrix / sizes.group * schedule.key_tiles + key_tile - whole) : -1;
-    if (Config::deterministic && cut)
-      job.sum_slot = job.sum_slot * schedule.copies + int(matrix % sizes.group * schedule.parts + part);
+    const bool is_split = index >= unsplit;
+    const u32 position = is_split ? unsplit + (index - unsplit) % split_tiles : index;
+    const u32 work_tile = Config::ordered ? interleaved(position, schedule) : position;
+    const u32 split = is_split ? (index - unsplit) / split_tiles : 0;
+    const u32 matrix = work_tile / schedule.key_tiles;
+    const int key_tile = int(work_tile % schedule.key_tiles);
+    BackwardWork work{int(matrix / sizes.heads), int(matrix % sizes.heads), key_tile * Config::tile_keys};
+    work.sum_slot = is_split ? int(matrix / sizes.gqa_group * schedule.key_tiles + key_tile - unsplit) : -1;
+    if (Config::deterministic && is_split)
+      work.sum_slot = work.sum_slot * schedule.copies + int(matrix % sizes.gqa_group * schedule.splits + split);
 
-    const auto tile = job.mask(params).key_tile(job.first_key);
-    job.partial = int(tile.partial);
-    if (tile.hidden && !Config::one_key_tile) return job;  // the only tile must run, as nothing else writes dQ
+    const auto tile = work.mask(params).key_tile(work.first_key);
+    work.partial = int(tile.partial);
+    if (tile.hidden && !Config::one_key_tile) return work;  // the only tile must run, as nothing else writes dQ
 
-    job.walk = job.mask(params).query_walk(job.first_key);
-    const u32 tiles = job.walk.end - job.walk.first;
-    if (cut) {
-      job.walk.end = job.walk.first + int(tiles * (part + 1) / schedule.parts);
-      job.walk.first += int(tiles * part / schedule.parts);
+    work.walk = work.mask(params).query_walk(work.first_key);
+    const u32 tiles = work.walk.end - work.walk.first;
+    if (is_split) {
+      work.walk.end = work.walk.first + int(tiles * (split + 1) / schedule.splits);
+      work.walk.first += int(tiles * split / schedule.splits);
     }
-    job.steps = job.walk.end - job.walk.first;
-    return job;
+    work.steps = work.walk.end - work.walk.first;
+    return work;
   }
 
-  DEVICE Mask<Config> mask(const BackwardParams& params) const { return {params.scoring, batch, head}; }
+  DEVICE ElementMask<Config> mask(const BackwardParams& params) const { return {params.scoring, batch, head}; }
   DEVICE int matrix(const BackwardParams& params) const { return batch * params.scoring.sizes.heads + head; }
-  DEVICE int key_head(const BackwardParams& params) const { return int(u32(head) / params.scoring.sizes.group); }
+  DEVICE int key_head(const BackwardParams& params) const { return int(u32(head) / params.scoring.sizes.gqa_group); }
   DEVICE Visit visit(int step) const { return walk[walk.end - 1 - step]; }
   DEVICE int first_query(int step) const { return visit(step).tile * Config::tile_queries; }
 
@@ -74,7 +76,7 @@ struct BackwardJob {
   }
   DEVICE const float* key_scales(const BackwardParams& params) const {
     const QuantisedRows& keys = params.quantised.key;
-    return keys.scales + i64(u32(matrix(params)) / params.scoring.sizes.group) * keys.pitch + first_key;
+    return keys.scales + i64(u32(matrix(params)) / params.scoring.sizes.gqa_group) * keys.pitch + first_key;
   }
 
   /// Adds a warp's sums of dS for 16 queries, which the first lane of each row holds.
@@ -94,7 +96,7 @@ struct BackwardJob {
                                                      {batch, head, {query, params.scoring.sizes.queries}, channels});
   }
 
-  /// These two take a warp's sums for 16 keys, from the job's row `row` on.
+  /// These two take a warp's sums for 16 keys, from the work tile's row `row` on.
   template <int Columns>
   DEVICE void deliver_grad_key(Fragment<Columns>& x, int row, const Span& channels,
                                const BackwardParams& params) const {
@@ -104,25 +106,25 @@ struct BackwardJob {
   template <int Columns>
   DEVICE void deliver_grad_value(Fragment<Columns>& x, int row, const Span& channels,
                                  const BackwardParams& params) const {
-    const float factor = Mask<Config>::kept_factor(params.scoring);
+    const float factor = ScoreTransform<Config>::kept_factor(params.scoring);
     x.scale_rows({factor, factor});
     deliver<Config::value_size>(x, row, channels, params.grad_value, params.buffers.value_sums, params);
   }
 
  private:
-  /// Where the head starts in the job's copy of the queries' sums.
+  /// Where the head starts in the work tile's copy of the queries' sums.
   DEVICE i64 first_summed_row(const BackwardParams& params) const {
     const u32 copy = u32(first_key) / Config::tile_keys % Config::query_copies;
     return i64(matrix(params)) * params.buffers.row_blocks * kStatisticsRows + copy * params.buffers.summed_queries;
   }
 
-  /// An ordered job runs some steps behind the one with the key tile before, and no unit is cut into parts. Taking
+  /// An ordered work tile runs some steps behind the one with the key tile before, and none is split. Taking
   /// several heads in turn lets that much time pass between the two.
   DEVICE static u32 interleaved(u32 position, const BackwardSchedule& schedule) {
     const u32 group = schedule.interleaved_heads;
     const u32 tiles = schedule.key_tiles;
     const u32 first_matrix = position / (group * tiles) * group;
-    const u32 heads = min(group, schedule.units / tiles - first_matrix);
+    const u32 heads = min(group, schedule.work_tiles / tiles - first_matrix);
     const u32 offset = position - first_matrix * tiles;
     return (first_matrix + offset % heads) * tiles + offset / heads;
   }

@@ -1,0 +1,43 @@
+// The parts that the attention kernels' Configs are made of. They hold sizes of heads and tiles and which options are
+// on, but never a length or a batch size.
+#pragma once
+
+#include "attention/problem.hpp"
+#include "cuda/kernels/attention/params.hpp"
+#include "cuda/runtime/config.hpp"
+
+namespace anyattn::cuda {
+
+ANYATTN_CONFIG(HeadConfig, ANYATTN_HEAD_FIELDS);
+ANYATTN_CONFIG(MaskConfig, ANYATTN_MASK_FIELDS);
+ANYATTN_CONFIG(PrecisionConfig, ANYATTN_PRECISION_FIELDS);
+
+enum class Pass { forward, backward };
+
+inline bool uses_int8(const Problem& problem) { return problem.precision != Precision::exact; }
+inline bool uses_float8(const Problem& problem, Pass pass) {
+  return problem.precision == Precision::int8_fp8 && pass == Pass::forward;
+}
+
+/// The larger of the two head sizes, by which tiles are chosen.
+inline int64_t width_of(const Problem& problem) { return std::max(problem.head_size, problem.value_size); }
+
+inline HeadConfig head_config(const Problem& problem) {
+  return {problem.dtype(), int(problem.head_size), int(problem.value_size)};
+}
+
+inline PrecisionConfig precision_config(const Problem& problem, Pass pass) {
+  return {uses_int8(problem), uses_float8(problem, pass)};
+}
+
+/// For kernels that read the caller's own mask, under any band.
+inline MaskConfig raw_mask_config(const Problem& problem) {
+  const Visibility& visibility = problem.visibility;
+  return {.key_mask = problem.has_mask(MaskKind::key),
+          .dense_mask = problem.has_mask(MaskKind::dense),
+          .mask_element = visibility.mask.present() ? visibility.mask.dtype : DType::boolean,
+          .packed = visibility.packing.has_value(),
+          .banded = true};
+}
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,55 @@
+// The arguments and tunings of the Hopper kernels.
+#pragma once
+
+#include "attention/params.hpp"
+
+#define ANYATTN_HOPPER_FORWARD_FIELDS(X)                                                 \
+  X(int, warpgroups, 1) /* consumers, of 64 queries each */                              \
+  X(int, keys, 128)                                                                      \
+  X(int, swizzle, 64) /* bytes of a row in each chunk of a shared tile: 32, 64 or 128 */ \
+  X(int, query_stages, 2)                                                                \
+  X(bool, query_in_registers, true)                                                      \
+  X(bool, ping_pong, true)                                                               \
+  X(int, overlapped_eighths, 4) /* the share of exponentials that run beside the last P V */
+
+#define ANYATTN_HOPPER_BACKWARD_FIELDS(X)                                       \
+  X(int, keys, 128) /* or 64, where one warpgroup cannot hold both gradients */ \
+  X(int, swizzle, 64)                                                           \
+  X(int, work_stages, 1)                                                        \
+  X(bool, keys_in_registers, true)                                              \
+  X(bool, values_in_registers, false)                                           \
+  X(bool, one_score_tile, true) /* hold one float32 tile of scores at a time, not two */
+
+namespace anyattn::kernels {
+
+/// A persistent block takes every gridDim.x-th index. The first `unsplit` work tiles have one index each. Those of the
+/// last wave have `splits`, whose blocks share out the work tile's warpgroups.
+struct TileScheduler {
+  unsigned count, unsplit;
+  Divisor splits;
+
+  unsigned work(unsigned index) const {
+    const unsigned whole = index < unsplit ? index : unsplit;
+    return whole + splits.quotient(index - whole);
+  }
+  bool includes(unsigned index, int warpgroup) const {
+    return index < unsplit || splits.remainder(index - unsplit) == splits.remainder(warpgroup);
+  }
+};
+
+struct TmaForwardParams : ForwardParams {
+  TileScheduler scheduler;
+  TensorMap query_map, key_map, value_map;
+};
+
+struct TmaBackwardParams : BackwardParams {
+  TensorMap query_map, key_map, value_map, grad_output_map, query_bytes_map, key_bytes_map;
+};
+
+/// The swizzle of a transposed tile of FP8 values on sm_90.
+constexpr int float8_swizzle(int tile_keys) { return tile_keys % 128 == 0 ? 128 : tile_keys % 64 == 0 ? 64 : 32; }
+
+/// The shared memory that a block may use on sm_90.
+constexpr int kHopperSharedBytes = 227 * 1024;
+
+}  // namespace anyattn::kernels

@@ -1,0 +1,31 @@
+// The tuning of the mma kernels, and the sizes of their tiles.
+#pragma once
+
+#define ANYATTN_MMA_TUNING_FIELDS(X)                                                                     \
+  X(int, warps, 4) /* they share out a tile's queries in the forward, and its keys in the backward */    \
+  X(int, queries, 64)                                                                                    \
+  X(int, keys, 128)                                                                                      \
+  X(int, split, 128) /* the most channels that a block makes */                                          \
+  X(int, stages, 1)                                                                                      \
+  X(int, blocks, 1)             /* that a multiprocessor has registers for */                            \
+  X(bool, whole_queries, false) /* whether a forward with head splits holds all splits of its queries */ \
+  X(int, max_group_blocks, 8)   /* see cooperative_group.cuh; 0 stands for 8 */
+
+#define ANYATTN_MMA_LAYOUT_FIELDS(X) \
+  X(int, head_splits, 1)             \
+  X(int, shared_bytes, 0)            \
+  X(int, group_blocks, 1)            \
+  X(int, group_bytes, 0)
+
+namespace anyattn::kernels::mma {
+
+/// An odd multiple of 16 bytes, so that eight rows start in different banks.
+constexpr int row_bytes(int columns, int element_bytes) { return (columns * element_bytes / 16 | 1) * 16; }
+
+/// A head too wide for registers or shared memory is split into parts of this many channels.
+constexpr int split_width(int width, int head_splits) { return (width + 8 * head_splits - 1) / (8 * head_splits) * 8; }
+
+/// Whether the backward makes each step's dQ during the next step. That takes a second tile of dS, and saves a barrier.
+constexpr bool makes_grad_query_late(int stages, int head_splits) { return stages == 2 && head_splits == 1; }
+
+}  // namespace anyattn::kernels::mma

@@ -1,0 +1,83 @@
+// The arguments and Config fields that say which keys a query sees, and how a product becomes a score.
+#pragma once
+
+#include "attention/dropout.hpp"
+#include "common/params.hpp"
+
+#define ANYATTN_HEAD_FIELDS(X)       \
+  X(DType, element, DType::bfloat16) \
+  X(int, head_size, 72)              \
+  X(int, value_size, 72)
+
+#define ANYATTN_MASK_FIELDS(X)           \
+  X(bool, key_mask, true)                \
+  X(bool, dense_mask, false)             \
+  X(DType, mask_element, DType::boolean) \
+  X(bool, packed, false)                 \
+  X(bool, banded, true)
+
+#define ANYATTN_SCORE_FIELDS(X) \
+  X(bool, softcap, false)       \
+  X(bool, dropout, false)
+
+namespace anyattn::kernels {
+
+struct Sizes {
+  int batch, heads, gqa_group;  // gqa_group: query heads for each key head
+  int queries, keys;
+};
+
+/// Lists the tiles that a mask leaves visible. A line runs along the axis that a kernel loops over. It holds
+/// `tiles + 1` counts of the visible tiles before each tile, then 2 * index + (it needs masking) for each visible one.
+struct TileMap {
+  int* lines;  // null if every tile needs masking
+  int tiles;
+  int batch_stride, head_stride;  // in lines; a dense mask has one line for each tile of the other axis
+};
+
+/// Everything that turns products into weights.
+struct Scoring {
+  float scale, softcap;
+  Sizes sizes;
+  int left, right;            // the band
+  const Span* keys_of_query;  // these three for packed sequences
+  const Span* queries_of_key;
+  const int* sequence_of;  // each query's, then each key's
+  View mask;
+  float* key_bias;  // a key mask as [line][tiles * keys a tile]: -inf for a hidden key and past the last one
+  TileMap map;
+  Dropout dropout;
+  const unsigned long long* dropout_seed;
+};
+
+/// The largest squared lengths of a query and of a key that one block has seen.
+struct Norms {
+  float query, key;
+};
+
+struct MeasureNormsParams {
+  View query, key;
+  Sizes sizes;
+  Norms* norms;  // one for each block
+};
+
+struct MapMaskParams {
+  Scoring scoring;
+  int heads, lines;             // lines: for each batch and head; heads: 1 if the mask is broadcast over them
+  int tile_queries, tile_keys;  // for a key mask, one query
+  bool along_queries;
+  const Norms* norms;  // if not null, a key whose bias leaves it no weight counts as hidden
+  int norm_count;
+  float* row_tops;  // with norms and a dense mask: [batch][heads][queries]
+};
+
+struct FindSpansParams {
+  Scoring scoring;
+  const int* query_starts;
+  const int* key_starts;
+  int sequences;
+  Span* spans;  // the queries', then the keys'
+  int* sequence_of;
+};
+
+}  // namespace anyattn::kernels
