@@ -6,8 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 # A wheel cannot hold symbolic links, so the package's copy of the library has no version in its name.
 add_anyattn_library(anyattn_bundled)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/calls.cpp binding/modes.cpp binding/module.cpp
-                    binding/torch.cpp)
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/attention.cpp binding/devices.cpp binding/module.cpp
+                    binding/tensors.cpp)
 target_link_libraries(_native PRIVATE anyattn_bundled)
 if(APPLE)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "@loader_path")

@@ -8,7 +8,9 @@ import torch
 from hypothesis import HealthCheck, Phase, register_random, settings
 
 import anyattn
+from anyattn import _native
 from anyattn._attention.explain import cpu_targets
+from anyattn._switching import settings as switching
 from rigs import FUSED_GPUS, QUANTISED_GPUS, USUAL, cpu_has_int8
 
 settings.register_profile(
@@ -105,10 +107,20 @@ def rig(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def seen_options(monkeypatch):
+    """The options of each forward that reaches the binding."""
+    seen, forward = [], _native.forward
+    monkeypatch.setattr(_native, "forward", lambda call, *rest: seen.append(call.options) or forward(call, *rest))
+    return seen
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
     anyattn.stats(reset=True)
+    yield
+    switching.change(remove=switching.stack().blocks)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import math
 import warnings
+from unittest import mock
 
 import torch
 
@@ -62,7 +63,7 @@ def check_exact(
     if dropout_p := options.pop("dropout_p", 0):
         options["dropout_factors"] = next_dropout_factors((*query.shape[:3], key.shape[2]), dropout_p, query.device)
     with poisoned():
-        output, lse = (attend or anyattn.attention)(*leaves, **given)
+        output, lse = (attend or (anyattn.attention if lse_gradient else _as_models_call))(*leaves, **given)
         if grad_output is None:
             grad_output = torch.randn(output.shape, device=output.device).to(output.dtype)
         grad_lse = torch.randn_like(lse) if lse_gradient else None
@@ -71,6 +72,15 @@ def check_exact(
         assert tensor is None or torch.allclose(tensor, copy, 0, 0, equal_nan=True), f"{name} was written to"
     (judge or assert_exact)(results, inputs, grad_output, grad_lse, **options)
     return results
+
+
+def _as_models_call(*leaves, return_lse, **options):
+    """Models do not ask for the lse, so the output that is differentiated comes from a call that does not."""
+    with torch.random.fork_rng([leaves[0].device] if leaves[0].is_cuda else []), mock.patch("anyattn._stats.count"):
+        with_lse, lse = anyattn.attention(*leaves, return_lse=return_lse, **options)
+    output = anyattn.attention(*leaves, **options)
+    assert torch.allclose(output, with_lse, 0, 0, equal_nan=True), "asking for the lse changed the output"
+    return output, lse
 
 
 def check_packed(query, key, value, query_starts, key_starts, *, is_causal=False, window=None, **options):

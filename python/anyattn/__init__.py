@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from anyattn._attention.merge import merge
     from anyattn._attention.varlen import attention_varlen
     from anyattn._audit.watch import Audit, audit
-    from anyattn._switching import disable, enable
+    from anyattn._switching.enable import disable, enable
 else:
     # These need torch, which is imported only when one of them is first used.
     _MODULES = {
@@ -26,8 +26,8 @@ else:
         "merge": "_attention.merge",
         "Plan": "_attention.explain",
         "explain": "_attention.explain",
-        "disable": "_switching",
-        "enable": "_switching",
+        "disable": "_switching.enable",
+        "enable": "_switching.enable",
     }
 
     def __getattr__(name):

@@ -1,56 +1,41 @@
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
-from anyattn._attention.call import Call, Options
+from ._attention.call import Call, Gradients
 
-BACKENDS: dict[str, int]
-PRECISIONS: dict[str, int]
+BACKENDS: tuple[str, ...]
+PRECISIONS: tuple[str, ...]
 CAUSAL: int
 HAS_SCALE: int
-HAS_WINDOW: int
-NEEDS_BACKWARD: int
-MASK_GRADIENT: int
-DETERMINISTIC: int
-CENTRE_KEYS: int
 
 def version() -> str: ...
 def cpu_targets() -> str: ...
 def cuda_status() -> str: ...
 def set_nvrtc_path(path: str, /) -> None: ...
 
-# These must come before every function below.
-def bind_modes() -> None: ...
-def bind_torch(parallel_for: int, exchange_api: object, /) -> None: ...
+# This must come before every function below. `parallel_for` is the address of torch_parallel_for, or 0. `exchange_api`
+# is the capsule of torch's DLPack C functions; with anything else, tensors are read through their Python methods.
+def bind_torch(parallel_for: int, exchange_api: object, current_stream: Callable[[int], int], /) -> None: ...
+def check_storage(name: str, tensor: Tensor, /) -> None: ...
 
-# See binding/modes.hpp.
-def is_watched() -> bool: ...
-def is_plain_backward(grad_output: Tensor | None, grad_lse: Tensor | None, /) -> bool: ...
-
-# These give the back end and the precision, and explain adds the reasons.
-def plan(call: Call, /) -> tuple[int, int]: ...
-def explain(call: Call, architecture: int, /) -> tuple[int, int, str]: ...
+# It gives the back end, the precision and the reasons.
+def explain(call: Call, architecture: int, /) -> tuple[str, str, str]: ...
 def compile(call: Call, architecture: int, /) -> str: ...
 
-# lse is (2, B, H, L), the log-sum-exp and then its residual; grad_lse is (1, B, H, L).
-# They give the output, and the gradients of query, key and value.
-def forward(call: Call, seed: Tensor | None, lse: Tensor | None, /) -> Tensor: ...
+# Each validates, plans, allocates and runs; see `passes.state_planes` for the state. The forward gives the output, the
+# state, the back end and the precision. On "sliced" it leaves those tensors unwritten, and the backward gives None.
+def forward(
+    call: Call, planes: int, empty_in_order: Callable[[Tensor, int], Tensor], /
+) -> tuple[Tensor, Tensor | None, str, str]: ...
 def backward(
     call: Call,
-    seed: Tensor | None,
     output: Tensor,
-    lse: Tensor,
+    state: Tensor,
+    planes: int,
     grad_output: Tensor,
     grad_lse: Tensor | None,
     grad_mask: Tensor | None,
+    empty_in_order: Callable[[Tensor, int], Tensor],
     /,
-) -> tuple[Tensor, Tensor, Tensor]: ...
-
-# Plans and runs a forward without dropout, from a Call's fields. It gives the output, the lse (None unless the call
-# needs a backward), the back end and the precision; or None if the call is wrong or has no fused kernel.
-def attend(
-    call: tuple[Tensor, Tensor, Tensor, Tensor | None, Options, None, None], enable_gqa: bool, /
-) -> tuple[Tensor, Any, int, int] | None: ...
-
-# A method for the autograd node that _shortcut records: the gradients of that node's four inputs.
-def differentiate(node: Any, grad_output: Tensor, /) -> tuple[Tensor | None, ...]: ...
+) -> Gradients | None: ...

@@ -1,18 +1,22 @@
 """Counts calls by back end and precision."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
 
-from . import _native
+Group = tuple[str, str, str]  # back end, precision, and why the call did not get the kernel that it asked for
 
-BACKEND_NAMES = {number: name for name, number in _native.BACKENDS.items()}
-PRECISION_NAMES = {number: name for name, number in _native.PRECISIONS.items()}
+# `anyattn run` sets it, and is shown each call's group and query. Only then are the planner's reasons sought.
+reporter: Callable[[Group, Any], None] | None = None
+quiet = False  # `anyattn run --quiet` sets it
 
 _calls: defaultdict[tuple[str, str], int] = defaultdict(int)
-_before_reset: Counter[tuple[str, str]] = Counter()
 
 
-def count(backend: str, precision: str) -> None:
+def count(backend: str, precision: str, reason: str = "", query: Any = None) -> None:
     _calls[backend, precision] += 1
+    if reporter is not None:
+        reporter((backend, precision, reason), query)
 
 
 def stats(*, reset: bool = False) -> Counter[tuple[str, str]]:
@@ -23,10 +27,4 @@ def stats(*, reset: bool = False) -> Counter[tuple[str, str]]:
     calls = Counter(_calls)
     if reset:
         _calls.clear()
-        _before_reset.update(calls)
     return calls
-
-
-def totals() -> Counter[tuple[str, str]]:
-    """Every call of this process, whatever `stats` has reset."""
-    return _before_reset + stats()

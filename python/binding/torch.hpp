@@ -2,10 +2,9 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include <cstdint>
-#include <memory>
-#include <vector>
 
 #include "anyattn/anyattn.h"
 
@@ -13,62 +12,53 @@ namespace anyattn::python {
 
 namespace nb = nanobind;
 
-struct ManagedTensor;
-
-/// Looks up torch's types and functions. `parallel_for` is the address of torch_parallel_for, or 0. `exchange_api` is
-/// the capsule of torch's DLPack C functions; with anything else, tensors are read through their Python methods.
-void bind_torch(uintptr_t parallel_for, nb::handle exchange_api);
-
-/// Turns torch tensors into views, which stay valid as long as both the tensors and the reader.
-class TensorReader {
- public:
-  /// Without `needs_data` it also reads tensors that have no memory, such as meta and vmap's.
-  explicit TensorReader(bool needs_data) : needs_data_(needs_data) {}
-
-  /// None gives an absent tensor.
-  anyattn_tensor operator()(const char* name, nb::handle tensor);
-
- private:
-  bool needs_data_;
-  std::vector<nb::object> copies_;
+/// DLPack's DLManagedTensorVersioned.
+struct ManagedTensor {
+  uint32_t major, minor;
+  void* owner;
+  void (*release)(ManagedTensor*);
+  uint64_t flags;
+  nb::dlpack::dltensor tensor;
 };
 
-/// A new tensor on the device of `like`, which `like_view` describes.
-struct Result {
-  /// With the sizes and the memory order of `like`, but for its channels.
-  Result(nb::handle like, const anyattn_tensor& like_view, int64_t channels);
-  /// Float32, shaped (2, batch, heads, tokens).
-  static Result lse(nb::handle like, const anyattn_tensor& like_view);
-
-  nb::object tensor;
-  anyattn_tensor view{};
-
- private:
-  explicit Result(nb::object made);
+/// The table of DLPack 1.x's C exchange protocol.
+struct ExchangeApi {
+  uint32_t major, minor;
+  const ExchangeApi* previous;
+  int (*allocate)(nb::dlpack::dltensor* prototype, ManagedTensor** result, void* error_context,
+                  void (*set_error)(void* context, const char* kind, const char* message));
+  int (*export_tensor)(void* object, ManagedTensor** result);
+  int (*import_tensor)(ManagedTensor* tensor, void** object);
+  int (*view)(void* object, nb::dlpack::dltensor* result);  // may be null
 };
 
-/// The address of `count` contiguous integers on the device of `like`. `dtype` is their type's name in torch.
-const void* read_integers(const char* name, nb::handle tensor, const char* dtype, int64_t count, nb::handle like);
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                                void* argument);
 
-/// The current stream of a CUDA tensor's device, or torch's threads for a CPU tensor.
-anyattn_context context_for(const anyattn_tensor& tensor);
-
-/// Memory from torch's allocator, which orders its reuse on the stream.
-class Scratch {
- public:
-  /// On the device of `like`, which `view` describes.
-  Scratch(nb::handle like, const anyattn_tensor& view, size_t bytes);
-
-  void* data() const { return data_; }
-
- private:
-  struct Release {
-    void operator()(ManagedTensor* tensor) const;
-  };
-
-  std::unique_ptr<ManagedTensor, Release> managed_;
-  nb::object tensor_;  // where DLPack's allocator is missing or fails
-  void* data_ = nullptr;
+/// These references are never released, as static destructors run after the interpreter has gone.
+struct Torch {
+  nb::handle module, tensor_type, is_neg, untyped_storage, storage_offset, nbytes, int32;
+  nb::handle get_num_threads, is_deterministic, current_stream, empty_like, new_empty_strided, dtype_keyword;
+  bool is_rocm = false;  // ROCm builds call their devices "cuda" too
+  const ExchangeApi* exchange_api = nullptr;
+  ParallelFor parallel_for = nullptr;
 };
+inline Torch torch;
+
+/// Raises the Python exception that goes with a status.
+inline void check(anyattn_status status) {
+  if (status == ANYATTN_OK) return;
+  PyObject* type = PyExc_RuntimeError;
+  if (status == ANYATTN_INVALID_ARGUMENT) type = PyExc_ValueError;
+  if (status == ANYATTN_UNSUPPORTED) type = PyExc_NotImplementedError;
+  PyErr_SetString(type, anyattn_last_error());
+  throw nb::python_error();
+}
+
+template <class Function, class... Arguments>
+anyattn_status without_gil(Function function, Arguments... arguments) {
+  const nb::gil_scoped_release release;
+  return function(arguments...);
+}
 
 }  // namespace anyattn::python

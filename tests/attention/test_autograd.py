@@ -1,5 +1,6 @@
 """Autograd, autocast, checkpointing and torch.func."""
 
+import contextlib
 import functools
 
 import pytest
@@ -128,7 +129,7 @@ def test_second_derivative_of_a_fused_call():
     wanted = penalty_gradients(lambda *tensors: plain_attention(*(tensor.double() for tensor in tensors))[0])
     torch.testing.assert_close(penalty_gradients(anyattn.attention), wanted, rtol=1e-4, atol=1e-4)
     assert anyattn.stats() == {("cpu", "exact"): 1}
-    with pytest.raises(NotImplementedError, match="create_graph"):
+    with pytest.raises(NotImplementedError, match="a second derivative"):
         penalty_gradients(functools.partial(anyattn.attention, backend="cpu"))
 
 
@@ -168,16 +169,15 @@ BACKWARD_TRANSFORMS = {
     "dual": through(tangents_of),
     "functionalize": through(lambda backward, directions: torch.func.functionalize(backward)(directions[0])),
 }
-each_route = pytest.mark.parametrize("route", ["shortcut", "general", "lse", "traced"])
+each_route = pytest.mark.parametrize("route", ["plain", "mask", "lse", "traced"])
 each_backward_transform = pytest.mark.parametrize("transform", BACKWARD_TRANSFORMS.values(), ids=BACKWARD_TRANSFORMS)
 
 
 def attend_by(route):
     """Gives a fused result, the same from float64, and the leaves that both depend on."""
-    inputs = leaves(2, 2, 9, 8) + ([] if route == "shortcut" else [torch.randn(2, 1, 9, 9, requires_grad=True)])
-    if route == "traced":
-        inputs[0] = torch.nn.Parameter(inputs[0])  # as any subclass
-    result = anyattn.attention(*inputs, return_lse=True)[1] if route == "lse" else anyattn.attention(*inputs)
+    inputs = leaves(2, 2, 9, 8) + ([] if route == "plain" else [torch.randn(2, 1, 9, 9, requires_grad=True)])
+    with torch.device("cpu") if route == "traced" else contextlib.nullcontext():  # as any function mode
+        result = anyattn.attention(*inputs, return_lse=True)[1] if route == "lse" else anyattn.attention(*inputs)
     assert anyattn.stats() == {("cpu", "exact"): 1}
     exact = plain_attention(*(tensor.double() for tensor in inputs))[route == "lse"].float()
     return result, exact, inputs[:2] + inputs[3:] if route == "lse" else inputs
@@ -209,10 +209,16 @@ def test_a_gradient_of_zeros_that_has_no_memory(route):
 
 
 @each_backward_transform
-def test_a_forced_back_end_refuses_a_transformed_backward(transform):
-    inputs = leaves(1, 2, 9, 8)
-    with pytest.raises(NotImplementedError, match="cannot run a backward under"):
-        transform(anyattn.attention(*inputs, backend="cpu"), inputs, torch.randn(2, 1, 2, 9, 8))
+def test_a_forced_back_end_runs_a_transformed_backward_or_refuses(transform, monkeypatch):
+    monkeypatch.delattr("anyattn._attention.sliced.backward")
+    inputs, directions = leaves(1, 2, 9, 8), torch.randn(2, 1, 2, 9, 8)
+    output = anyattn.attention(*inputs, backend="cpu")
+    if transform in (BACKWARD_TRANSFORMS["is_grads_batched"], BACKWARD_TRANSFORMS["vmap"]):
+        wanted = transform(plain_attention(*inputs)[0], inputs, directions)
+        torch.testing.assert_close(transform(output, inputs, directions), wanted)
+    else:
+        with pytest.raises(NotImplementedError, match='"cpu" cannot run'):
+            transform(output, inputs, directions)
 
 
 def test_a_plain_backward_stays_fused_while_other_tensors_have_tangents():

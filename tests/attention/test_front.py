@@ -21,12 +21,6 @@ from exactness import assert_exact
 TORCH_SDPA = functional.scaled_dot_product_attention
 
 
-@pytest.fixture(autouse=True)
-def _routing_off():
-    yield
-    anyattn.disable()
-
-
 def test_import_needs_neither_torch_nor_cuda():
     script = """
 import sys, anyattn
@@ -61,7 +55,7 @@ def test_explain_tells_where_the_call_then_runs(dtype, options, backend, reason,
 
 
 def test_explain_takes_the_arguments_of_attention():
-    assert inspect.signature(_arguments.first_call).parameters == inspect.signature(anyattn.attention).parameters
+    assert inspect.signature(_arguments.read_call).parameters == inspect.signature(anyattn.attention).parameters
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -153,19 +147,21 @@ def test_enable_leaves_nested_tensors_to_torch():
     nested = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
     with anyattn.enable():
         outputs = functional.scaled_dot_product_attention(nested, nested, nested).unbind()
-    assert ("torch", "exact") in anyattn.stats()
     for output, row in zip(outputs, rows, strict=True):
         torch.testing.assert_close(output, TORCH_SDPA(*[row.transpose(0, 1)] * 3))
 
 
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
 @pytest.mark.parametrize(
-    ("make", "queries", "diagonal"), [(causal_upper_left, 5, 0), (causal_upper_left, 12, 0), (causal_lower_right, 5, 4)]
+    ("make", "queries", "diagonal"),
+    [(causal_upper_left, 5, 0), (causal_upper_left, 12, 0), (causal_lower_right, 5, 4), (causal_lower_right, 12, -3)],
 )
 def test_causal_bias(make, queries, diagonal):
     inputs = [torch.randn(2, 2, length, 8) for length in (queries, 9, 9)]
     with anyattn.enable():
         output = functional.scaled_dot_product_attention(*inputs, make(queries, 9))
-    assert_exact({"output": output}, (*inputs, torch.ones(queries, 9, dtype=torch.bool).tril(diagonal)))
+    for result in output, anyattn.attention(*inputs, make(queries, 9)):
+        assert_exact({"output": result}, (*inputs, torch.ones(queries, 9, dtype=torch.bool).tril(diagonal)))
     with pytest.raises(ValueError, match=f"CausalBias for {queries} queries and 20 keys"):
         anyattn.attention(*inputs, make(queries, 20))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._attention import dispatch as _dispatch
+from anyattn._attention import passes
 from anyattn._attention.arguments import first_call
 from exactness import assert_exact
 from rigs import CPU, HOPPER, MMA, MMA_FLOAT32, on
@@ -39,11 +39,11 @@ def test_the_backward_of_each_part_takes_the_merged_results(rig):
     query, key, value = inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 70, 256)]
     grad_output = rig.randn(1, 2, 70, 64)
     halves = zip(key.chunk(2, 2), value.chunk(2, 2), strict=True)
-    calls = [first_call(query, *half, backend=rig.backend) for half in halves]
+    calls = [first_call(query, *half, backend=rig.backend, centre_keys=False) for half in halves]
     with torch.no_grad():
         output, lse = attend_in_parts(128, 128)(*inputs, None, return_lse=True, backend=rig.backend)
-        merged = output, torch.stack((lse, torch.zeros_like(lse)))
-        first, second = (_dispatch.backward(c, _dispatch.plan(c), None, *merged, grad_output, None) for c in calls)
+        state = torch.stack((lse, torch.zeros_like(lse))).view(torch.int32)
+        first, second = (passes.backward(call, output, state, grad_output, None) for call in calls)
     gradients = {
         "grad_query": first[0] + second[0],
         "grad_key": torch.cat((first[1], second[1]), 2),

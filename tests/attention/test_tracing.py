@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import anyattn
-from anyattn._native import BACKENDS, DETERMINISTIC, MASK_GRADIENT, NEEDS_BACKWARD
+from anyattn._attention.call import Options
 from exactness import assert_exact, packed_mask
 from philox import next_dropout_factors
 from rigs import CPU, HOPPER, HOPPER_FLOAT16, MMA, SLICED, on
@@ -125,21 +125,20 @@ def test_opcheck(rig, feature):
     """The calls are deterministic, as it compares the results of two with a tolerance meant for equal ones."""
     assert anyattn.attention  # its first use registers the operators
     inputs = [tensor.requires_grad_() for tensor in rig.inputs(1, 2, 9, 131)]
-    flags, backend = NEEDS_BACKWARD | DETERMINISTIC, BACKENDS[rig.backend]
     seed, mask, starts, dropout_p = None, rig.randn(1, 1, 1, 131), (None, None), 0.0
     if feature == "mask_gradient":
-        mask, flags = rig.randn(1, 2, 131, 9).mT.requires_grad_(), flags | MASK_GRADIENT
+        mask = rig.randn(1, 2, 131, 9).mT.requires_grad_()
     if feature == "packed_dropout":
         seed, mask, dropout_p = torch.tensor([5], device=rig.device), None, 0.2
         starts = rig.starts(0, 4, 9), rig.starts(0, 100, 131)
-    arguments = (seed, *inputs, mask, *starts, flags, backend, 0, 0.0, 0.0, dropout_p, -1, -1)
+    arguments = (*inputs, mask, *starts, seed, *Options(dropout_p, deterministic=True, backend=rig.backend))
     assert set(torch.library.opcheck(torch.ops.anyattn.forward, arguments).values()) == {"SUCCESS"}
 
 
 def test_opcheck_with_unlike_odd_head_sizes():
     assert anyattn.attention
     inputs = [tensor.requires_grad_() for tensor in CPU.inputs(2, 2, 9, 11, 7, value_size=5)]
-    arguments = (None, *inputs, None, None, None, NEEDS_BACKWARD, 0, 0, 0.0, 0.0, 0.0, -1, -1)
+    arguments = (*inputs, None, None, None, None, *Options(return_lse=True))
     assert set(torch.library.opcheck(torch.ops.anyattn.forward, arguments).values()) == {"SUCCESS"}
 
 
@@ -187,14 +186,13 @@ def test_subclasses_and_parameters():
 
 
 @on(CPU, HOPPER)
-@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=["shortcut", "general"])
-def test_compiled_autograd_takes_an_eager_forward_in_one_graph(rig, options):
+def test_compiled_autograd_takes_an_eager_forward_in_one_graph(rig):
     from torch._dynamo import compiled_autograd
 
     inputs = rig.inputs(1, 2, 30, 40)
     leaves, grad_output = [tensor.detach().requires_grad_() for tensor in inputs], rig.randn(1, 2, 30, 64)
-    output = anyattn.attention(*leaves, backend=rig.backend, **options)
+    output = anyattn.attention(*leaves, backend=rig.backend)
     with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
         output.backward(grad_output)
     gradients = {name: leaf.grad for name, leaf in zip(GRADIENTS, leaves, strict=True)}
-    assert_exact({"output": output.detach(), **gradients}, inputs, grad_output, **options)
+    assert_exact({"output": output.detach(), **gradients}, inputs, grad_output)

@@ -53,11 +53,11 @@ def test_it_tells_the_modules_apart_and_measures_each_precision(rig, routed):
 
 
 @on(CPU_INT8)
-def test_it_shows_where_centring_helps_and_where_8_bits_would_not_run(rig):
+def test_it_shows_accurate_gradients_and_where_8_bits_would_not_run(rig):
     with anyattn.audit() as audit:
         anyattn.attention(*draw(rig, "offset", 1, 2, 50, 721, 64)[:3])
     (layer,) = audit.layers
-    assert layer.errors["centred"].grad_query < 5 < layer.errors["exact"].grad_query
+    assert layer.errors["centred"].grad_query < 1 and layer.errors["exact"].grad_query < 1
     assert (layer.module, layer.declined) == ("(no module)", {"int8"})
     assert "* would be no faster" in str(audit)
 
@@ -154,7 +154,7 @@ def test_calls_without_data_pass_through():
     inputs = CPU.inputs(1, 2, 9, 11)
     with anyattn.audit() as audit:
         for attend in Attend(), anyattn.attention:
-            compiled = torch.compile(attend, backend="eager", fullgraph=True)
+            compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
             torch.testing.assert_close(compiled(*inputs), torch.vmap(attend)(*inputs))
             assert attend(*(tensor.to("meta") for tensor in inputs)).is_meta
         with pytest.raises(ValueError, match="head size"):

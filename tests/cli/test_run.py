@@ -27,6 +27,7 @@ def run(tmp_path):
     return run
 
 
+FIRST = f"anyattn {anyattn.__version__}: the first attention call"
 PLAIN = """
 import sys
 print(__name__, sys.argv[1:], "torch" in sys.modules, sys.modules["sitecustomize"].MINE)
@@ -57,7 +58,10 @@ def test_a_signal_ends_the_program_itself(run):
 def test_under_a_shell_script_the_outermost_python_reports(run, tmp_path):
     script = '"$0" -c pass; "$0" -c "$1"'
     result = run("sh", "-c", script, sys.executable, "import anyattn._stats as s; s.count('mma', 'int8')")
-    assert (result.returncode, result.stderr) == (0, "anyattn: attention calls: 1 on mma (int8)\n")
+    assert (result.returncode, result.stderr) == (
+        0,
+        f"{FIRST} ran on mma (int8)\nanyattn: attention calls: 1 on mma (int8)\n",
+    )
     assert not list(tmp_path.glob("anyattn-run-*"))
 
 

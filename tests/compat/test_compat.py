@@ -8,7 +8,6 @@ import torch
 from torch.nn.functional import pad
 
 import anyattn
-from anyattn import _native
 from anyattn.compat import flash_attn, sageattention
 from anyattn.compat import flash_attn_interface as flash_3
 from anyattn.compat.flash_attn import bert_padding, cute, flash_attn_interface
@@ -328,12 +327,11 @@ def test_sageattn_varlen(rig):
 
 
 @pytest.mark.parametrize("name", [name for name in sageattention.__all__ if "varlen" not in name])
-def test_sageattn_allows_8_bits(name, monkeypatch):
-    plans, inputs = [], CPU.inputs(1, 2, 20, 20)
-    monkeypatch.setattr(_native, "plan", lambda call, plan=_native.plan: plans.append(call.options) or plan(call))
+def test_sageattn_allows_8_bits(name, seen_options):
+    inputs = CPU.inputs(1, 2, 20, 20)
     options = {"tensor_layout": "NHD", "is_causal": True, "sm_scale": 0.1, "pv_accum_dtype": "fp32"}
     output, lse = getattr(sageattention, name)(*(x.transpose(1, 2) for x in inputs), return_lse=True, **options)
-    assert plans[0].precision == _native.PRECISIONS["int8_fp8" if "fp8" in name else "int8"]
+    assert seen_options[0].precision == ("int8_fp8" if "fp8" in name else "int8")
     wanted = plain_attention(*inputs, is_causal=True, scale=0.1)
     torch.testing.assert_close((output.transpose(1, 2), lse), wanted, rtol=0, atol=0.1)
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import anyattn
-from anyattn import _native
 from anyattn.integrations.comfyui import NODE_CLASS_MAPPINGS, attention_override
 from exactness import assert_exact, run_both_ways
 from rigs import CPU, HOPPER, on
@@ -66,11 +65,9 @@ def test_scale_grouped_heads_and_a_mask_of_another_dtype():
     ("options", "precision"),
     [({}, "int8"), ({"low_precision_attention": False}, "exact"), ({"attn_precision": torch.float32}, "exact")],
 )
-def test_a_layer_may_refuse_8_bits(options, precision, monkeypatch):
-    plans, attend = [], _native.attend
-    monkeypatch.setattr(_native, "attend", lambda call, *rest: plans.append(call[4]) or attend(call, *rest))
+def test_a_layer_may_refuse_8_bits(options, precision, seen_options):
     attention_override("int8")(None, *torch.randn(3, 1, 9, 16), 2, **options)
-    assert plans[0].precision == _native.PRECISIONS[precision]
+    assert seen_options[0].precision == (precision)
 
 
 def test_an_unknown_keyword_goes_back_to_comfyui():

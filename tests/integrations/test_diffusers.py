@@ -1,12 +1,14 @@
 """diffusers' own model classes, small but with their real head sizes, through each way into anyattn."""
 
 import copy
+import itertools
 import threading
 
 import pytest
 import torch
 
 import anyattn
+from anyattn._attention import api
 from anyattn._measure.models.architectures import ARCHITECTURES
 from rigs import CPU, HOPPER, HOPPER_FLOAT16, MMA, MMA_FLOAT32, SLICED, Rig, on
 from whole_models import CountCalls, Reference, results
@@ -15,7 +17,6 @@ diffusers = pytest.importorskip("diffusers")
 
 from diffusers.models import attention_dispatch, attention_processor  # noqa: E402
 
-from anyattn.integrations import diffusers as integration  # noqa: E402
 from anyattn.integrations.diffusers import (  # noqa: E402
     register,
     switch,
@@ -52,17 +53,8 @@ def predict(model, inputs):
         return model(**inputs)[0]
 
 
-@pytest.fixture
-def precisions(monkeypatch):
-    """The precision that each call through the integration allows."""
-    seen = []
-
-    def attention(*arguments, precision, **options):
-        seen.append(precision)
-        return anyattn.attention(*arguments, precision=precision, **options)
-
-    monkeypatch.setattr(integration, "attention", attention)
-    return seen
+def precisions(seen_options):
+    return [options.precision for options in seen_options]
 
 
 @on(CPU, HOPPER, MMA, in_turn=(Rig("cpu", "cpu", torch.bfloat16), HOPPER_FLOAT16, SLICED, MMA_FLOAT32))
@@ -94,15 +86,13 @@ def test_the_comparison_notices_a_lost_query_gradient(monkeypatch):
     model, inputs = build("pixart")
     reference = Reference(model, inputs, torch.float32)
     monkeypatch.setattr(
-        integration,
-        "attention",
-        lambda q, *rest, **named: anyattn.attention(0.9 * q + 0.1 * q.detach(), *rest, **named),
+        api, "run", lambda call, run=api.run: run(call._replace(query=0.9 * call.query + 0.1 * call.query.detach()))
     )
     with switch(model), pytest.raises(AssertionError, match="is off by"):
         reference.check(model, inputs, "cpu")
 
 
-def test_the_named_back_ends(precisions):
+def test_the_named_back_ends(seen_options):
     register()
     register()
     model, inputs = build("flux")
@@ -113,7 +103,7 @@ def test_the_named_back_ends(precisions):
         for name in ("anyattn_int8", "anyattn_int8_fp8"):
             model.set_attention_backend(name)
             predict(model, inputs)
-    assert precisions == ["exact"] * 2 + ["int8"] * 2 + ["int8_fp8"] * 2
+    assert precisions(seen_options) == ["exact"] * 2 + ["int8"] * 2 + ["int8_fp8"] * 2
 
 
 @pytest.mark.parametrize(
@@ -156,14 +146,14 @@ def test_switch_reaches_one_model_in_any_thread_and_is_undone(name):
 
 
 @pytest.mark.parametrize("name", ["sd3", "wan"])
-def test_precision_by_module_holds_with_a_shared_processor_and_under_enable(name, precisions):
+def test_precision_by_module_holds_with_a_shared_processor_and_under_enable(name, seen_options):
     model, inputs = build(name)
     model.set_attn_processor(layers(model)[0].processor)
     switch(model, {"*blocks": "int8", "*blocks.1": "exact"})
     with anyattn.enable("int8_fp8"):
         predict(model, inputs)
     half = len(layers(model)) // 2
-    assert precisions == ["int8"] * half + ["exact"] * half
+    assert precisions(seen_options) == ["int8"] * half + ["exact"] * half
 
 
 @on(Rig("cpu", "cpu", torch.bfloat16), HOPPER)
@@ -204,7 +194,7 @@ def test_switch_reaches_a_processor_with_weights():
     assert not weights
 
 
-def test_switch_takes_a_pipeline_with_its_text_encoder_and_vae(tmp_path, precisions):
+def test_switch_takes_a_pipeline_with_its_text_encoder_and_vae(tmp_path, seen_options):
     pytest.importorskip("transformers")
     from pipelines import tiny_pipeline
 
@@ -219,20 +209,18 @@ def test_switch_takes_a_pipeline_with_its_text_encoder_and_vae(tmp_path, precisi
     with switch(pipeline, {"unet": "int8"}):
         pictures, left = draw()
     torch.testing.assert_close(pictures, wanted, atol=1e-4, rtol=0)
-    assert (anyattn.stats().total(), left, draw()[1]) == (calls, 0, calls)
-    assert (set(precisions[:-1]), precisions[-1]) == ({"int8"}, "exact")
+    assert (anyattn.stats().total(), left, draw()[1]) == (calls, calls, calls)
+    assert [name for name, _ in itertools.groupby(precisions(seen_options))] == ["exact", "int8", "exact"]
 
 
 def test_bad_requests_name_the_cause_and_change_nothing():
     model, inputs = build("pixart")
     with pytest.raises(ValueError, match="precision is 'int4'"):
         switch(model, {"transformer_blocks.1": "int4"})
-    with pytest.raises(ValueError, match="'unet', which has no attention layer"):
+    with pytest.raises(ValueError, match="'unet', which is no module"):
         switch(model, {"unet": "int8"})
     with pytest.raises(ValueError, match="backend is 'gpu'"):
         switch(model, backend="gpu")
-    with pytest.raises(ValueError, match="Linear has no attention layer"):
-        switch(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="not a str"):
         switch("unet")
     predict(model, inputs)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import anyattn
 from anyattn import _native
-from anyattn._attention.arguments import read_arguments
+from anyattn._attention.arguments import first_call
 from anyattn._attention.explain import compile_for
 from anyattn._torch.libraries import find_nvrtc
 from exactness import check_exact
@@ -69,7 +69,7 @@ def compile_kernels():
         compile_for(75, *unaligned, dropout_p=0.1),
     ]
     starts = torch.empty(5, dtype=torch.int32, device="meta")
-    (call,), _ = read_arguments(*aligned, None, 0.0, False, None, False, None, False, None, None, None, None)
+    call = first_call(*aligned)
     reports.append(_native.compile(call._replace(query_starts=starts, key_starts=starts), 90))
     print(*re.findall(r"'(anyattn_\w+)' for", "".join(reports)))
     # A system toolkit may exist, so this looks at what the process has loaded.

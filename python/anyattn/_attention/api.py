@@ -1,65 +1,45 @@
-"""`attention`, and the choice of a route to the back ends."""
+"""`attention`, and the choice between its two paths."""
 
 from collections.abc import Callable
-from typing import Literal, overload
+from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
-from anyattn._attention import dispatch as _dispatch
-from anyattn._attention import function as _autograd
-from anyattn._attention import operator as _operators
-from anyattn._attention import shortcut as _shortcut
-from anyattn._attention import sliced as _sliced
-from anyattn._attention.arguments import read_arguments
+from anyattn._attention import operator
+from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call
 from anyattn._attention.dropout import draw_seed
-from anyattn._native import is_watched
+from anyattn._attention.function import differentiable
+from anyattn._attention.layout import evaluate
+from anyattn._torch.private import is_jit_tracing
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # Set during an audit, and shown each call that is not being compiled.
 observer: Callable[[Call], None] | None = None
 
 
-@overload
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = ...,
-    dropout_p: float = ...,
-    is_causal: bool = ...,
-    *,
-    scale: float | None = ...,
-    enable_gqa: bool = ...,
-    precision: str | None = ...,
-    centre_keys: bool = ...,
-    deterministic: bool | None = ...,
-    window: tuple[int, int] | None = ...,
-    softcap: float | None = ...,
-    return_lse: Literal[False] = ...,
-    backend: str | None = ...,
-) -> Tensor: ...
+class Keywords(TypedDict, total=False):
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+    precision: str | None
+    centre_keys: bool | None
+    deterministic: bool | None
+    window: tuple[int, int] | None
+    softcap: float | None
+    backend: str | None
 
 
 @overload
+def attention(*arguments: object, return_lse: Literal[False] = ..., **options: "Unpack[Keywords]") -> Tensor: ...
+@overload
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = ...,
-    dropout_p: float = ...,
-    is_causal: bool = ...,
-    *,
-    scale: float | None = ...,
-    enable_gqa: bool = ...,
-    precision: str | None = ...,
-    centre_keys: bool = ...,
-    deterministic: bool | None = ...,
-    window: tuple[int, int] | None = ...,
-    softcap: float | None = ...,
-    return_lse: Literal[True],
-    backend: str | None = ...,
+    *arguments: object, return_lse: Literal[True], **options: "Unpack[Keywords]"
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -74,7 +54,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     precision: str | None = None,
-    centre_keys: bool = False,
+    centre_keys: bool | None = None,
     deterministic: bool | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -88,54 +68,29 @@ def attention(
     Args:
         precision: The lowest precision allowed: "exact" (the default), "int8" or "int8_fp8".
         centre_keys: Keep an offset that the keys share from magnifying rounding errors in the query's gradient.
-            It slows the backward a little. The 8-bit precisions always do it.
+            It is on by default in float16 and bfloat16. The 8-bit precisions always do it.
         deterministic: Give the same bits in every run. Defaults to torch.are_deterministic_algorithms_enabled().
         window: (left, right). Query i sees the keys i - left <= j <= i + right; -1 leaves a side open.
         softcap: Scores become softcap * tanh(score / softcap), before the mask is added.
         return_lse: Also return each row's log-sum-exp: float32, shaped (..., heads, queries), and differentiable.
         backend: "hopper", "mma", "cpu" or "sliced". The call runs there or raises.
     """
-    usual = deterministic is None and window is None and softcap is None and not (centre_keys or return_lse)
-    usual = usual and _is_plain_eager(query, key, value, attn_mask) and observer is None
-    if usual and type(dropout_p) is float and dropout_p == 0 and (scale is None or type(scale) is float):
-        result = _shortcut.attend(query, key, value, attn_mask, is_causal, scale, enable_gqa, precision, backend)
-        if result is not None:
-            return result
-    calls, leading = read_arguments(
-        query, key, value, attn_mask, dropout_p, is_causal,
-        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
+    call = read_call(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, precision=precision,
+        centre_keys=centre_keys, deterministic=deterministic, window=window, softcap=softcap, return_lse=return_lse,
+        backend=backend,
     )  # fmt: skip
-    run = choose_route(calls[0])
-    if leading is None:
-        output, lse = run(calls[0], return_lse)
-        return output if lse is None else (output, lse)
-    results = [run(call, return_lse) for call in calls]
-    output = _join([output for output, _ in results], leading)
-    return (output, _join([lse for _, lse in results if lse is not None], leading)) if return_lse else output
+    output, lse = run(call)
+    return output if lse is None else (output, lse[..., 0].contiguous())
 
 
-def choose_route(call: Call) -> Callable[[Call, bool], tuple[Tensor, Tensor | None]]:
-    if not is_compiling() and observer is not None:
+def run(call: Call) -> tuple[Tensor, Tensor | None]:
+    """Gives the output and any log-sum-exp, which has its residual beside it."""
+    compiling = is_compiling()
+    if not compiling and observer is not None:
         observer(call)
-    if _is_plain_eager(call.query, call.key, call.value, call.mask):
-        return _autograd.run
-    return _run_transformed if _autograd.is_transformed() else _operators.run
-
-
-def _is_plain_eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    if is_compiling() or is_watched():
-        return False
-    return type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor)
-
-
-def _run_transformed(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """Forward-mode derivatives and torch.func's transforms follow the torch operations of `sliced`."""
-    _dispatch.require_sliced(call, "under forward-mode AD or a torch.func transform")
-    _dispatch.plan(call._replace(options=call.options._replace(backend=_dispatch.SLICED, precision=0)))
-    output, lse = _sliced.forward(call, draw_seed(call))
-    return output, lse if return_lse else None
-
-
-def _join(parts: list[Tensor], leading: tuple[int, ...]) -> Tensor:
-    whole = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return whole if whole.shape[:2] == leading else whole.reshape(*leading, *whole.shape[2:])
+    if call.options.dropout > 0:
+        call = call._replace(seed=draw_seed(call))
+    if compiling or is_jit_tracing() or has_torch_function(call[:4]):
+        return operator.run(call)
+    return evaluate(call, differentiable)[:2]

@@ -1,89 +1,18 @@
 """Reads the arguments of `attention` and `explain`. The core checks sizes, dtypes, devices and ranges."""
 
+import operator
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn._attention.call import Call, Options, read_backend, read_number, read_precision, read_window
-from anyattn._attention.layout import compact, split_into_calls
-from anyattn._native import CAUSAL, CENTRE_KEYS, DETERMINISTIC, HAS_SCALE, HAS_WINDOW, MASK_GRADIENT, NEEDS_BACKWARD
+from anyattn._attention.call import Call, Options
+from anyattn._attention.layout import autocast, split_into_calls
+from anyattn._native import BACKENDS, PRECISIONS
 
 
-def read_arguments(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-    precision: str | None,
-    centre_keys: bool,
-    deterministic: bool | None,
-    window: tuple[int, int] | None,
-    softcap: float | None,
-    backend: str | None,
-) -> tuple[list[Call], tuple[int, ...] | None]:
-    """Gives what `split_into_calls` does, with None for the shape where the one call's result needs no reshaping."""
-    if type(query) is not Tensor or query.is_nested:
-        check_tensor("query", query)
-    if type(key) is not Tensor or key.is_nested:
-        check_tensor("key", key)
-    if type(value) is not Tensor or value.is_nested:
-        check_tensor("value", value)
-
-    flags = CAUSAL if is_causal else 0
-    left = right = -1
-    if window is not None:
-        flags |= HAS_WINDOW
-        left, right = read_window(window)
-    if mask is not None and (type(mask) is not Tensor or mask.is_nested):
-        if is_causal_bias(mask):
-            flags |= HAS_WINDOW
-            offset = _causal_offset(mask, query, key)
-            mask, right = None, offset if right == -1 else min(right, offset)
-        else:
-            check_tensor("attn_mask", mask)
-
-    device_type = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        query, key, value = _autocast(query, dtype), _autocast(key, dtype), _autocast(value, dtype)
-        if mask is not None and mask.dtype not in (torch.bool, dtype):
-            mask = _autocast(compact(mask), dtype).expand(mask.shape)
-
-    if torch.is_grad_enabled():
-        if mask is not None and mask.requires_grad:
-            flags |= NEEDS_BACKWARD | MASK_GRADIENT
-        elif query.requires_grad or key.requires_grad or value.requires_grad:
-            flags |= NEEDS_BACKWARD
-    if torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic:
-        flags |= DETERMINISTIC
-    if centre_keys:
-        flags |= CENTRE_KEYS
-    options = Options(
-        flags if scale is None else flags | HAS_SCALE,
-        0 if backend is None else read_backend(backend),
-        0 if precision is None else read_precision(precision),
-        0.0 if scale is None else read_number("scale", scale),
-        0.0 if softcap is None else read_number("softcap", softcap),
-        dropout_p if type(dropout_p) is float else read_number("dropout_p", dropout_p),
-        left,
-        right,
-    )
-
-    if query.ndim == 4 and key.ndim == 4 and value.ndim == 4 and (mask is None or mask.ndim == 4):
-        query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
-        same_batch = query_shape[0] == key_shape[0] == value_shape[0]
-        if same_batch and key_shape[1] == value_shape[1] and (enable_gqa or query_shape[1] == key_shape[1]):
-            return [Call(query, key, value, mask, options)], None
-    return split_into_calls(query, key, value, mask, options, enable_gqa)
-
-
-def first_call(
+def read_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -94,42 +23,54 @@ def first_call(
     scale: float | None = None,
     enable_gqa: bool = False,
     precision: str | None = None,
-    centre_keys: bool = False,
+    centre_keys: bool | None = None,
     deterministic: bool | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Call:
+    if type(query) is not Tensor or query.is_nested:
+        check_tensor("query", query)
+    if type(key) is not Tensor or key.is_nested:
+        check_tensor("key", key)
+    if type(value) is not Tensor or value.is_nested:
+        check_tensor("value", value)
+    left, right = (-1, -1) if window is None else read_window(window)
+    if attn_mask is not None and (type(attn_mask) is not Tensor or attn_mask.is_nested):
+        attn_mask, right = _read_unusual_mask(attn_mask, query, key, right)
+    if deterministic is None and torch.are_deterministic_algorithms_enabled():
+        deterministic = True  # it then holds for the backward too
+    options = Options(
+        dropout_p if type(dropout_p) is float else read_number("dropout_p", dropout_p),
+        is_causal if type(is_causal) is bool else read_flag("is_causal", is_causal),
+        None if scale is None else read_number("scale", scale),
+        enable_gqa if type(enable_gqa) is bool else read_flag("enable_gqa", enable_gqa),
+        None if precision is None else read_precision(precision),
+        None if centre_keys is None else read_flag("centre_keys", centre_keys),
+        None if deterministic is None else read_flag("deterministic", deterministic),
+        left,
+        right,
+        0.0 if softcap is None else read_number("softcap", softcap),
+        return_lse if type(return_lse) is bool else read_flag("return_lse", return_lse),
+        None if backend is None else read_backend(backend),
+        *gradients_needed(query, key, value, attn_mask),
+    )
+    return Call(query, key, value, attn_mask, None, None, None, options)
+
+
+def first_call(*arguments: Any, **options: Any) -> Call:
     """Takes the arguments of `attention`. If that makes several calls, they all have the plan of this one."""
-    calls, _ = read_arguments(
-        query, key, value, attn_mask, dropout_p, is_causal,
-        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
-    )  # fmt: skip
-    return calls[0]
+    return split_into_calls(autocast(read_call(*arguments, **options)))[0][0]
 
 
-def is_causal_bias(mask: object) -> bool:
-    # Importing that module takes seconds, and no such mask can exist before something else has.
-    module = sys.modules.get("torch.nn.attention.bias")
-    return module is not None and isinstance(mask, module.CausalBias)
-
-
-def _causal_offset(bias: Any, query: Tensor, key: Tensor) -> int:
-    """How many keys past its own position a query sees."""
-    lengths = (bias.seq_len_q, bias.seq_len_kv)
-    if (*query.shape[-2:-1], *key.shape[-2:-1]) != lengths:
-        raise ValueError(
-            f"attn_mask is a CausalBias for {lengths[0]} queries and {lengths[1]} keys, "
-            f"but query has shape {tuple(query.shape)} and key {tuple(key.shape)}"
-        )
-    offset: int = 0 if bias.variant.name == "UPPER_LEFT" else lengths[1] - lengths[0]
-    if offset < 0:
-        raise NotImplementedError(
-            f"attn_mask is a lower-right CausalBias with more queries ({lengths[0]}) than keys ({lengths[1]}); "
-            "pass it as a boolean mask"
-        )
-    return offset
+def gradients_needed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[bool, bool]:
+    """Whether a backward may follow, and whether it must give the mask's gradient."""
+    if not torch.is_grad_enabled():
+        return False, False
+    if mask is not None and mask.requires_grad:
+        return True, True
+    return query.requires_grad or key.requires_grad or value.requires_grad, False
 
 
 def check_tensor(name: str, tensor: object) -> None:
@@ -139,6 +80,63 @@ def check_tensor(name: str, tensor: object) -> None:
         raise NotImplementedError(f"{name} is a nested tensor; pad it and pass a boolean attn_mask")
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    given = tensor.dtype
-    return tensor.to(dtype) if given != dtype and given != torch.float64 and given.is_floating_point else tensor
+def read_backend(name: str | None) -> str | None:
+    return _read_choice("backend", name, BACKENDS)
+
+
+def read_precision(name: str | None) -> str | None:
+    return _read_choice("precision", name, PRECISIONS)
+
+
+def read_flag(argument: str, value: Any) -> bool:
+    if value is not None and (isinstance(value, float) or getattr(value, "ndim", 0) != 0 or value not in (0, 1)):
+        raise TypeError(f"{argument} is {value!r}; it must be True or False")
+    return bool(value)
+
+
+def read_number(argument: str, value: Any) -> float:
+    if isinstance(value, float):
+        return float(value)
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{argument} requires a gradient, but it is read as a constant; pass a number")
+    if isinstance(value, bool) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
+        raise TypeError(f"{argument} is {value!r}; it must be a number")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{argument} is too large for a float")
+    return float(value)
+
+
+def read_window(window: Any) -> tuple[int, int]:
+    try:
+        left, right = window
+        left, right = operator.index(left), operator.index(right)
+    except (TypeError, ValueError):
+        raise TypeError(f"window is {window!r}; it must be a pair of integers (left, right)") from None
+    if not (-1 <= left < 2**63 and -1 <= right < 2**63):
+        raise ValueError(f"window is {window!r}; each side must be at least 0 and below 2^63, or -1 for no limit")
+    return left, right
+
+
+def _read_choice(argument: str, name: str | None, choices: tuple[str, ...]) -> str | None:
+    if name is not None and (not isinstance(name, str) or name not in choices):
+        raise ValueError(f"{argument} is {name!r}; it must be None or one of {', '.join(choices)}")
+    return name
+
+
+def _read_unusual_mask(mask: Any, query: Tensor, key: Tensor, right: int) -> tuple[Tensor | None, int]:
+    """Gives the mask and the window's right side, which a CausalBias narrows."""
+    # Importing that module takes seconds, and no such mask can exist before something else has.
+    module = sys.modules.get("torch.nn.attention.bias")
+    if module is None or not isinstance(mask, module.CausalBias):
+        check_tensor("attn_mask", mask)
+        return mask, right
+    lengths = (mask.seq_len_q, mask.seq_len_kv)
+    if (*query.shape[-2:-1], *key.shape[-2:-1]) != lengths:
+        raise ValueError(
+            f"attn_mask is a CausalBias for {lengths[0]} queries and {lengths[1]} keys, "
+            f"but query has shape {tuple(query.shape)} and key {tuple(key.shape)}"
+        )
+    offset = 0 if mask.variant.name == "UPPER_LEFT" else lengths[1] - lengths[0]
+    if offset < 0:  # no window ends before its query
+        return torch.ones(lengths, dtype=torch.bool, device=query.device).tril(offset), right
+    return None, offset if right == -1 else min(right, offset)

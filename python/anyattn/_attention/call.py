@@ -1,65 +1,46 @@
-"""An attention call in the form that the C ABI takes."""
+"""An attention call. The binding reads these fields by name, and the operators' schemas are made from them."""
 
-import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from anyattn import _native
-
 
 class Options(NamedTuple):
-    """The scalar fields of anyattn_problem. The binding reads them by position."""
-
-    flags: int
-    backend: int
-    precision: int
-    scale: float
-    softcap: float
-    dropout: float
-    window_left: int
-    window_right: int
+    dropout: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    precision: str | None = None
+    centre_keys: bool | None = None
+    deterministic: bool | None = None
+    window_left: int = -1
+    window_right: int = -1
+    softcap: float = 0.0
+    return_lse: bool = False
+    backend: str | None = None
+    needs_backward: bool = False
+    mask_gradient: bool = False
 
 
 class Call(NamedTuple):
-    """Query, key, value and mask have four axes. The binding reads the fields by position."""
+    """The passes take query, key, value and mask with four axes; `layout.evaluate` brings any others to that."""
 
     query: Tensor
     key: Tensor
     value: Tensor
-    mask: Tensor | None
-    options: Options
+    mask: Tensor | None = None
     query_starts: Tensor | None = None  # both int32, if the sequences are packed
     key_starts: Tensor | None = None
+    seed: Tensor | None = None  # with dropout
+    options: Options = Options()
+
+    def with_options(self, **changes: object) -> "Call":
+        return self._replace(options=self.options._replace(**changes))  # type: ignore[arg-type]
 
 
-def read_backend(name: str | None) -> int:
-    return 0 if name is None else _read_choice("backend", name, _native.BACKENDS)
+TENSORS = len(Call._fields) - 1  # they come first
 
-
-def read_precision(name: str | None) -> int:
-    return 0 if name is None else _read_choice("precision", name, _native.PRECISIONS)
-
-
-def read_number(argument: str, value: Any) -> float:
-    if isinstance(value, (float, int)):
-        return float(value)
-    if getattr(value, "requires_grad", False):
-        raise TypeError(f"{argument} requires a gradient, but it is read as a constant; pass a number")
-    if not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
-        raise TypeError(f"{argument} is {value!r}; it must be a number")
-    return float(value)
-
-
-def read_window(window: Any) -> tuple[int, int]:
-    try:
-        left, right = window
-        return operator.index(left), operator.index(right)
-    except (TypeError, ValueError):
-        raise TypeError(f"window is {window!r}; it must be a pair of integers (left, right)") from None
-
-
-def _read_choice(argument: str, name: str, choices: dict[str, int]) -> int:
-    if not isinstance(name, str) or name not in choices:
-        raise ValueError(f"{argument} is {name!r}; it must be None or one of {', '.join(choices)}")
-    return choices[name]
+# The output; if asked for, the log-sum-exp and its rounding residual along a last axis; and the backward's state.
+Results = tuple[Tensor, Tensor | None, Tensor | None]
+# Of query, key, value and, if asked for, the mask.
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]

@@ -8,10 +8,8 @@ from anyattn._attention.call import Call
 _WORD = 0xFFFFFFFF
 
 
-def draw_seed(call: Call) -> Tensor | None:
+def draw_seed(call: Call) -> Tensor:
     """The seed stays on the device, where each replay of a CUDA graph draws it anew."""
-    if not call.options.dropout > 0:
-        return None
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=call.query.device)
 
 

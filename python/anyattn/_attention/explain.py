@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyattn import _native
+from anyattn._attention import passes
 from anyattn._attention.arguments import first_call
-from anyattn._stats import BACKEND_NAMES, PRECISION_NAMES
 from anyattn._torch.libraries import locate_nvrtc
 
 
@@ -28,8 +28,8 @@ def explain(*arguments: Any, **options: Any) -> Plan:
 
 def explain_for(architecture: int, *arguments: Any, **options: Any) -> Plan:
     """`explain` for a kind of card (90 for sm_90; 0 for the tensors' own), with CPU or meta tensors as stand-ins."""
-    backend, precision, reasons = _native.explain(first_call(*arguments, **options), architecture)
-    return Plan(BACKEND_NAMES[backend], PRECISION_NAMES[precision], tuple(reasons.splitlines()))
+    backend, precision, reasons = passes.explain(first_call(*arguments, **options), architecture)
+    return Plan(backend, precision, tuple(reasons))
 
 
 def compile_for(architecture: int, *arguments: Any, **options: Any) -> str:

@@ -1,68 +1,160 @@
-"""The eager route: an autograd function, which costs less host time than an operator."""
+"""The one autograd function. Eager calls apply it directly, and the traced operator applies it as its own rule."""
 
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from anyattn._attention import dispatch as _dispatch
-from anyattn._attention import operator as _operators
-from anyattn._attention.call import Call
-from anyattn._attention.dropout import draw_seed
-from anyattn._native import NEEDS_BACKWARD, is_plain_backward
+from anyattn._attention import passes, sliced
+from anyattn._attention.arguments import gradients_needed
+from anyattn._attention.call import TENSORS, Call, Options, Results
+from anyattn._attention.layout import map_samples, private_copy
+from anyattn._torch.derivatives import Rule, apply_rule
+from anyattn._torch.private import (
+    are_transforms_active,
+    below_autograd,
+    direct_apply,
+    has_storage,
+    is_dual_level_open,
+    is_functionalizing,
+)
+from anyattn._torch.state import are_plain
 
 
-def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    if call.options.flags & NEEDS_BACKWARD:
-        if not return_lse:
-            return _apply(call.query, call.key, call.value, call.mask, call, False), None
-        output, lse = _apply(call.query, call.key, call.value, call.mask, call, True)
+def differentiable(call: Call) -> Results:
+    """The forward of a call with four axes, recorded for every kind of derivative."""
+    if are_transforms_active():
+        if is_functionalizing():  # it takes no autograd function
+            _require_sliced(call.options, "under torch.func.functionalize")
+            passes.explain(call.with_options(backend="sliced", precision=None))
+            output, lse = sliced.forward(call)
+            return output, lse if call.options.return_lse else None, None
+        # A wrapper hides whether the tensor inside it requires a gradient.
+        call, apply = call.with_options(needs_backward=torch.is_grad_enabled()), Attention.apply
+    elif call.options.needs_backward or is_dual_level_open():
+        apply = _apply
     else:
-        backend = _dispatch.plan(call)
-        if not return_lse:
-            return _dispatch.forward(call, backend, draw_seed(call), None), None
-        lse = _dispatch.empty_lse(call.query)
-        output = _dispatch.forward(call, backend, draw_seed(call), lse)
-    return output, lse[0]
+        return forward_pass(call)
+    if call.options.needs_backward and (call.mask is not None or call.query_starts is not None):
+        call = _with_own_visibility(call)
+    output, lse, (state,) = apply(*call)
+    return output, lse, state
 
 
-def is_transformed() -> bool:
-    return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+def with_gradients_needed(call: Call) -> Call:
+    """A recorded call may be differentiated in more ways than the one that it was recorded from."""
+    backward, mask = gradients_needed(*call[:4])
+    options = call.options
+    if (backward and not options.needs_backward) or (mask and not options.mask_gradient):
+        return call.with_options(needs_backward=True, mask_gradient=mask or options.mask_gradient)
+    return call
 
 
-class _Attention(torch.autograd.Function):
+def forward_pass(call: Call) -> Results:
+    if are_plain(*call[:TENSORS]):
+        return passes.forward(call)
+    with below_autograd():
+        output, lse, state = torch.ops.anyattn.forward.default(*call[:TENSORS], *call.options)
+    return output, lse if call.options.return_lse else None, state
+
+
+class Attention(torch.autograd.Function):
+    """Takes the fields of a `Call`. The state is returned in a tuple, where autograd spends no time on it."""
+
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call, return_lse: bool
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        backend = _dispatch.plan(call)
-        seed, lse = draw_seed(call), _dispatch.empty_lse(query)
-        output = _dispatch.forward(call, backend, seed, lse)
-        # Checkpointing matches saved tensors by order and shape. With lse first, a recomputation that goes through
-        # torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
-        ctx.save_for_backward(lse, output, seed, query, key, value, mask, call.query_starts, call.key_starts)
-        ctx.plan = call.options, backend
-        if not return_lse:
-            return output
+    def forward(*fields: Any) -> tuple[Tensor, Tensor | None, tuple[Tensor | None]]:
+        output, lse, state = forward_pass(Call(*fields))
+        return output, lse, (state,)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        # Checkpointing matches saved tensors by order and shape. With the state first, a recomputation that goes
+        # through torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
+        ctx.save_for_backward(output[2][0], output[0], *inputs[:TENSORS])
+        if is_dual_level_open():
+            ctx.save_for_forward(*inputs[:TENSORS])
+        ctx.options = inputs[TENSORS]
         ctx.set_materialize_grads(False)
-        return output, lse
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        lse, output, seed, query, key, value, mask, query_starts, key_starts = ctx.saved_tensors
-        options, backend = ctx.plan
-        call = Call(query, key, value, mask, options, query_starts, key_starts)
-        if torch.compiler.is_compiling() or not is_plain_backward(grad_output, grad_lse):
-            return (*_operators.backward(call, seed, output, lse, grad_output, grad_lse), None, None)
-        return (*_dispatch.backward(call, backend, seed, output, lse, grad_output, grad_lse), None, None)
+    def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        state, output, *tensors = ctx.saved_tensors
+        options = ctx.options
+        if tensors[3] is not None and ctx.needs_input_grad[3] and not options.mask_gradient:
+            options = options._replace(mask_gradient=True)
+        if grad_output is None:
+            grad_output = torch.zeros_like(output)
+        if grad_lse is not None:
+            grad_lse = grad_lse[..., 0]
+        if is_compiling() or not _is_plain_backward(output, grad_output, grad_lse, tensors):
+            gradients = torch.ops.anyattn.backward.default(*tensors, grad_output, grad_lse, output, state, *options)
+            return *gradients[:3], gradients[3] if options.mask_gradient else None, None, None, None, None
+        return *passes.backward(Call(*tensors, options), output, state, grad_output, grad_lse), None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        options = ctx.options
+        _require_sliced(options, "forward-mode AD")
+
+        def define(*tensors: Any) -> Sequence[Tensor | None]:
+            return sliced.tangents(Call(*tensors[:TENSORS], options), *tensors[TENSORS:])
+
+        output, lse = apply_rule(Rule(define, define, map_samples), *ctx.saved_tensors, *tangents[:4])
+        return output, torch.stack((lse, torch.zeros_like(lse)), -1) if options.return_lse else None, None
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], *fields: Any) -> tuple[Any, Any]:
+        def run(*tensors: Any) -> Sequence[Tensor | None]:
+            call = Call(*tensors, fields[TENSORS]._replace(needs_backward=False, mask_gradient=False))
+            return differentiable(with_gradients_needed(call))[:2]
+
+        # The state has no axis for the samples, so a backward inside vmap makes it again.
+        output, lse = map_samples(run, info.batch_size, axes[:TENSORS], fields[:TENSORS])
+        return (output, lse, (None,)), (0, None if lse is None else 0, (None,))
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Function.apply less its Python wrapper, which serves only torch.func's transforms and costs microseconds."""
-    base: Any = super(torch.autograd.Function, function)
-    return cast(Callable[..., Any], base.apply)
+_apply = direct_apply(Attention)
 
 
-_apply = direct_apply(_Attention)
+def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:
+    """The backward, itself recorded. Takes a call's tensors, then grad_output, grad_lse, output and state."""
+
+    def run(*tensors: Any) -> Sequence[Tensor | None]:
+        grad_output, grad_lse, output, state = tensors[TENSORS:]
+        if are_plain(*tensors) and has_storage(grad_output) and (grad_lse is None or has_storage(grad_lse)):
+            return passes.backward(Call(*tensors[:TENSORS], options), output, state, grad_output, grad_lse)
+        with below_autograd():
+            gradients = torch.ops.anyattn.backward.default(*tensors, *options)
+        return *gradients[:3], gradients[3] if options.mask_gradient else None
+
+    def define(*tensors: Any) -> Sequence[Tensor | None]:
+        _require_sliced(options, "a second derivative")
+        return sliced.backward(Call(*tensors[:TENSORS], options), *tensors[TENSORS:])
+
+    return apply_rule(Rule(run, define, map_samples, aids=2), *tensors)
+
+
+def _is_plain_backward(output: Tensor, grad_output: Tensor, grad_lse: Tensor | None, tensors: list[Tensor]) -> bool:
+    """Whether nothing records, batches or watches the backward. Any of that may have begun since the forward."""
+    if torch.is_grad_enabled() or is_dual_level_open() or are_transforms_active() or not has_storage(grad_output):
+        return False
+    return are_plain(output, grad_output, grad_lse, *tensors) and (grad_lse is None or has_storage(grad_lse))
+
+
+def _with_own_visibility(call: Call) -> Call:
+    """SDPA saves its own copy of a boolean mask, so callers refill theirs, or make it in inference mode."""
+    mask = call.mask
+    if call.query_starts is not None and call.key_starts is not None:
+        call = call._replace(query_starts=call.query_starts.clone(), key_starts=call.key_starts.clone())
+    if mask is not None and (mask.dtype == torch.bool or mask.is_inference()):
+        call = call._replace(mask=private_copy("attn_mask", mask))
+    return call
+
+
+def _require_sliced(options: Options, purpose: str) -> None:
+    if options.backend not in (None, "sliced"):
+        raise NotImplementedError(
+            f'backend "{options.backend}" cannot run {purpose}. Leave backend unset to run it in slices'
+        )

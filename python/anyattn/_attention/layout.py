@@ -1,38 +1,88 @@
-"""Brings SDPA's ranks and broadcasts to the four axes (batch, heads, tokens, channels), and lays out results."""
+"""Brings SDPA's dtypes, ranks and broadcasts to what the passes take, and lays out results.
+
+The passes take four axes: (batch, heads, tokens, channels).
+"""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from anyattn._attention.call import Call, Options
+from anyattn import _native
+from anyattn._attention.call import TENSORS, Call, Results
+from anyattn._torch.state import are_plain, may_be_replayed
+
+_Tensors = Sequence[Tensor | None]
+
+
+def evaluate(call: Call, run: Callable[[Call], Results]) -> Results:
+    """Runs any call as calls with four axes. The state is given only if it had them."""
+    call = autocast(call)
+    query, key, value, mask = call.query.shape, call.key.shape, call.value.shape, call.mask
+    ready = len(query) == len(key) == len(value) == 4 and (mask is None or mask.ndim == 4)
+    ready = ready and query[0] == key[0] == value[0] and key[1] == value[1]
+    if ready and (query[1] == key[1] or (call.options.enable_gqa and key[1] > 0)):
+        return run(call)
+    calls, leading = split_into_calls(call)
+    outputs, lses, _ = zip(*map(run, calls), strict=True)
+    return _join(outputs, leading), _join(lses, leading) if call.options.return_lse else None, None
+
+
+def autocast(call: Call) -> Call:
+    query, key, value, mask = call[:4]
+    device_type = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return call
+    dtype = torch.get_autocast_dtype(device_type)
+    if query.dtype is key.dtype is value.dtype is dtype and (mask is None or mask.dtype in (torch.bool, dtype)):
+        return call
+    check_storage(call)
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+    mask = None if mask is None else cast(compact(mask)).expand(mask.shape)
+    return Call(cast(query), cast(key), cast(value), mask, *call[4:])
 
 
 def empty_in_order(like: Tensor, channels: int) -> Tensor:
     """A dense tensor with unit last stride, whose other axes have the sizes and the memory order of `like`."""
-    strides, shape = like.stride(), like.shape
-    if strides[3] == 1 and shape[3] == channels and strides[0] > 1 and strides[1] > 1 and strides[2] > 1:
-        return torch.empty_like(like)
+    strides = like.stride()
     # Broadcast axes have no order of their own, so they keep their place.
     placed = [axis for axis in range(3) if strides[axis] != 0]
     outermost_first = iter(sorted(placed, key=lambda axis: -strides[axis]))
     order = [next(outermost_first) if axis in placed else axis for axis in range(4)]
-    return torch.empty_permuted((*shape[:3], channels), order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted((*like.shape[:3], channels), order, dtype=like.dtype, device=like.device)
 
 
 def compact(mask: Tensor) -> Tensor:
     """Shrinks expanded axes to size 1, so that a cast or a copy does not write them out."""
-    if 0 not in mask.stride():
+    if may_be_replayed() or 0 not in mask.stride():
         return mask
     if mask.requires_grad and torch.is_grad_enabled():
         return mask  # each element has a gradient of its own
     return mask[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in mask.stride())]
 
 
-def split_into_calls(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, enable_gqa: bool
-) -> tuple[list[Call], tuple[int, ...]]:
+def private_copy(name: str, tensor: Tensor) -> Tensor:
+    """One that the caller cannot change, and that stays expanded."""
+    if are_plain(tensor):
+        _native.check_storage(name, tensor)
+    smaller = compact(tensor)
+    return tensor.clone() if smaller is tensor else smaller.clone().expand(tensor.shape)
+
+
+def check_storage(call: Call) -> None:
+    """The binding checks what it reads, but torch's copies and casts do not."""
+    for name, tensor in zip(("query", "key", "value", "attn_mask"), call[:4], strict=True):
+        if tensor is not None and are_plain(tensor):
+            _native.check_storage(name, tensor)
+
+
+def split_into_calls(call: Call) -> tuple[list[Call], tuple[int, ...]]:
     """Gives calls whose results, joined along the batch, are the whole result, and that result's leading shape."""
+    query, key, value, mask = call[:4]
     given = (query, key, value)
     ranks = (query.ndim, key.ndim, value.ndim)
     if min(ranks) < 2:
@@ -40,17 +90,48 @@ def split_into_calls(
     rank = max(ranks)
     if mask is not None and mask.ndim > rank:
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}, with more axes than {_shapes(*given)}")
+    check_storage(call)
     query, key, value = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
-    query, key, value = _match_heads(query, key, value, enable_gqa, given)
+    query, key, value = _match_heads(query, key, value, call.options.enable_gqa, given)
     batch = [_broadcast(sizes) for sizes in zip(query.shape[:-3], key.shape[:-3], value.shape[:-3], strict=True)]
     if min(batch) < 0:
         raise ValueError(f"{_shapes(*given)} differ in batch size; on each leading axis the sizes must be equal or 1")
     query, key, value = (_with_batch(tensor, batch) for tensor in (query, key, value))
     if mask is not None:
-        _check_mask(mask, (*query.shape[:-1], key.shape[-2])[-rank:])
-        mask = _with_rank(compact(mask), query.ndim)
+        mask = _with_rank(mask, query.ndim)
+        if any(size != 1 and size != wanted for size, wanted in zip(mask.shape, batch, strict=False)):
+            raise ValueError(f"attn_mask has shape {tuple(mask.shape)}, whose batch is not that of {_shapes(*given)}")
+    parts = _flatten_batch(query, key, value, mask)
+    seeds = [call.seed + index if index and call.seed is not None else call.seed for index in range(len(parts))]
+    calls = [Call(*part, *call[4:6], seed, call.options) for part, seed in zip(parts, seeds, strict=True)]
     leading = (*batch, query.shape[-3])
-    return _flatten_batch(query, key, value, mask, options), leading[len(leading) + 2 - rank :]
+    return calls, leading[len(leading) + 2 - rank :]
+
+
+def map_samples(run: Callable[..., _Tensors], count: int, axes: Sequence[int | None], tensors: _Tensors) -> _Tensors:
+    """vmap for a function of a call's tensors, and of others with a batch. The results have the samples first."""
+    stacked = [
+        tensor if tensor is None else tensor.expand(count, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+        for tensor, axis in zip(tensors, axes, strict=True)
+    ]
+    query, mask = stacked[0], stacked[3]
+    assert query is not None
+    batch = query.shape[1]
+    # The samples join the batch, unless that would renumber dropout's draws or write a mask out.
+    joins = all(tensor is None for tensor in stacked[4:TENSORS])
+    if mask is not None and batch > 1 and (axes[3] is None or mask.shape[1] == 1):
+        joins = joins and axes[3] is None and mask.shape[1] == 1 and mask.dtype == torch.bool
+        stacked[3] = mask.expand(-1, batch, -1, -1, -1) if joins else mask
+    if joins:
+        results = run(*(tensor if tensor is None else tensor.flatten(0, 1) for tensor in stacked))
+        return [result if result is None else result.unflatten(0, (count, batch)) for result in results]
+    samples = [run(*(tensor if tensor is None else tensor[index] for tensor in stacked)) for index in range(count)]
+    return [None if parts[0] is None else torch.stack(parts) for parts in zip(*samples, strict=True)]
+
+
+def _join(parts: Sequence[Tensor], leading: tuple[int, ...]) -> Tensor:
+    whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return whole if whole.shape[:2] == leading else whole.reshape(*leading, *whole.shape[2:])
 
 
 def _shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
@@ -99,24 +180,19 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor.repeat_interleave(heads // tensor.shape[-3], dim=-3)
 
 
-def _check_mask(mask: Tensor, full: tuple[int, ...]) -> None:
-    for size, wanted in zip(mask.shape, full[len(full) - mask.ndim :], strict=True):
-        if size != 1 and size != wanted:
-            raise ValueError(
-                f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to (..., heads, queries, keys) = "
-                f"{full}; each of its sizes must be 1 or the full size"
-            )
-
-
-def _flatten_batch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> list[Call]:
+def _flatten_batch(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> list[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
     if query.ndim == 4:
-        return [Call(query, key, value, mask, options)]
-    if mask is None or math.prod(mask.shape[:-3]) in (1, math.prod(query.shape[:-3])):
-        flat_mask = None if mask is None else mask.flatten(0, -4)
-        return [Call(query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), flat_mask, options)]
+        return [(query, key, value, mask)]
+    smaller = None if mask is None else compact(mask)
+    if smaller is None or math.prod(smaller.shape[:-3]) in (1, math.prod(query.shape[:-3])):
+        mask = None if mask is None or smaller is None else smaller.flatten(0, -4).expand(-1, *mask.shape[-3:])
+        return [(query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), mask)]
     # The mask is broadcast along some batch axes only, and flattening them would write it out.
+    assert mask is not None
     masks = mask.expand(query.shape[0], *mask.shape[1:]).unbind()
     if not masks:
-        return _flatten_batch(query, key, value, mask.expand(*query.shape[:-3], -1, -1, -1), options)
+        return _flatten_batch(query, key, value, mask.new_empty(*query.shape[:-3], *mask.shape[-3:]))
     parts = zip(query.unbind(), key.unbind(), value.unbind(), masks, strict=True)
-    return [call for part in parts for call in _flatten_batch(*part, options)]
+    return [call for part in parts for call in _flatten_batch(*part)]

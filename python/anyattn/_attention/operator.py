@@ -1,119 +1,108 @@
-"""The traced route: torch.library operators, which compilers, tracers and tensor subclasses can see."""
+"""The traced path: an operator each way, which compilers, tracers, dispatch modes and tensor subclasses can see.
 
+The forward takes any call that `attention` does, so a graph keeps no fact about the tensors that it was traced from.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from anyattn import _native
-from anyattn._attention import dispatch as _dispatch
-from anyattn._attention.call import Call, Options
-from anyattn._attention.dropout import draw_seed
-from anyattn._attention.layout import empty_in_order
+from anyattn._attention import passes
+from anyattn._attention.call import TENSORS, Call, Options, Results
+from anyattn._attention.function import differentiable, differentiable_backward, with_gradients_needed
+from anyattn._attention.layout import empty_in_order, evaluate
+from anyattn._imports import after_import
+from anyattn._torch.private import TRANSFORMS_KEY, never_compiled
 
-_CALL = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? query_starts, Tensor? key_starts, "
-    "int flags, int backend, int precision, float scale, float softcap, float dropout, "
-    "SymInt window_left, SymInt window_right"
-)
-
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-_is_batched = getattr(torch._C._functorch, "is_legacy_batchedtensor", _is_wrapped)  # by `is_grads_batched`
+_TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}
+_SAVED = TENSORS + 4  # the backward's tensors
 
 
-def run(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    output, lse = _forward(draw_seed(call), *_as_arguments(call))
-    return output, lse[0] if return_lse else None
+def run(call: Call) -> tuple[Tensor, Tensor | None]:
+    # Which gradients are needed is found each time that the graph runs.
+    options = call.options._replace(needs_backward=False, mask_gradient=False)
+    output, lse, _ = torch.ops.anyattn.forward.default(*call[:TENSORS], *options)
+    return output, lse if options.return_lse else None
 
 
-def backward(
-    call: Call, seed: Tensor | None, output: Tensor, lse: Tensor, grad_output: Tensor | None, grad_lse: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """The gradients of query, key, value and mask, after a forward by any route."""
-    if purpose := unfused_purpose(grad_output, grad_lse):
-        _dispatch.require_sliced(call, purpose)
-        return _dispatch.backward(call, _dispatch.SLICED, seed, output, lse, grad_output, grad_lse)
-    return (*_backward(seed, output, lse, grad_output, grad_lse, *_as_arguments(call)), None)[:4]
+def _declare(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{_TYPES[kind]} {name}" for name, kind in fields.items() if kind is not Options)
 
 
-def unfused_purpose(*gradients: Tensor | None) -> str | None:
-    """Names a backward that only `sliced` can run, as autograd or a transform must follow its operations."""
-    if torch.is_grad_enabled():
-        return "a backward with create_graph=True"
-    if torch.compiler.is_compiling():
-        return None
-    for gradient in gradients:
-        if gradient is not None and (_is_batched(gradient) or _is_wrapped(gradient) or _has_tangent(gradient)):
-            return "a backward under is_grads_batched, forward-mode AD or a torch.func transform"
-    return None
+def _filled(results: Sequence[Tensor | None], like: Tensor, *dtypes: torch.dtype) -> tuple[Tensor, ...]:
+    """An operator cannot return None."""
+    pairs = zip(results, dtypes, strict=True)
+    return tuple(like.new_empty(0, dtype=dtype) if result is None else result for result, dtype in pairs)
 
 
-def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
+def _forward_through(run: Callable[[Call], Results]) -> Callable[..., tuple[Tensor, ...]]:
+    def kernel(*arguments: Any) -> tuple[Tensor, ...]:
+        call = Call(*arguments[:TENSORS], Options(*arguments[TENSORS:]))
+        return _filled(evaluate(call, run), call.query, call.query.dtype, torch.float32, torch.int32)
+
+    return never_compiled(kernel)
 
 
-def _as_arguments(call: Call) -> tuple[Any, ...]:
-    return call.query, call.key, call.value, call.mask, call.query_starts, call.key_starts, *call.options
+def _backward_through(run: Callable[..., Sequence[Tensor | None]]) -> Callable[..., tuple[Tensor, ...]]:
+    def kernel(*arguments: Any) -> tuple[Tensor, ...]:
+        return _filled(run(Options(*arguments[_SAVED:]), *arguments[:_SAVED]), arguments[0], *[arguments[0].dtype] * 4)
+
+    return never_compiled(kernel)
 
 
-def _as_call(*arguments: Any) -> Call:
-    query, key, value, mask, query_starts, key_starts, *options = arguments
-    return Call(query, key, value, mask, Options(*options), query_starts, key_starts)
+def _run_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:
+    grad_output, grad_lse, output, state = tensors[TENSORS:]
+    return passes.backward(Call(*tensors[:TENSORS], options), output, state, grad_output, grad_lse)
 
 
-@torch.library.custom_op("anyattn::forward", mutates_args=(), schema=f"(Tensor? seed, {_CALL}) -> (Tensor, Tensor)")
-def _forward(seed: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
-    call = _as_call(*arguments)
-    backend, lse = _dispatch.plan(call), _dispatch.empty_lse(call.query)
-    return _dispatch.forward(call, backend, seed, lse), lse
+def _forward_shapes(call: Call) -> Results:
+    query, rows, planes = call.query, call.query.shape[:3], passes.state_planes(call)
+    return (
+        empty_in_order(query, call.value.shape[3]),
+        query.new_empty((*rows, 2), dtype=torch.float32) if call.options.return_lse else None,
+        query.new_empty((planes, *rows), dtype=torch.int32) if planes else None,
+    )
 
 
-@torch.library.custom_op(
-    "anyattn::backward",
-    mutates_args=(),
-    schema=f"(Tensor? seed, Tensor output, Tensor lse, Tensor? grad_output, Tensor? grad_lse, {_CALL}) -> Tensor[]",
-)
-def _backward(
-    seed: Tensor | None,
-    output: Tensor,
-    lse: Tensor,
-    grad_output: Tensor | None,
-    grad_lse: Tensor | None,
-    *arguments: Any,
-) -> list[Tensor]:
-    call = _as_call(*arguments)
-    gradients = _dispatch.backward(call, _native.plan(call)[0], seed, output, lse, grad_output, grad_lse)
-    return [gradient for gradient in gradients if gradient is not None]
+def _backward_shapes(options: Options, *tensors: Any) -> Sequence[Tensor | None]:
+    grad_mask = tensors[3].new_empty(tensors[3].shape) if options.mask_gradient else None
+    return *(empty_in_order(tensor, tensor.shape[3]) for tensor in tensors[:3]), grad_mask
 
 
-@_forward.register_fake
-def _forward_shapes(seed: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
-    call = _as_call(*arguments)
-    return empty_in_order(call.query, call.value.shape[3]), _dispatch.empty_lse(call.query)
+def _register(name: str, schema: str, through: Any, plain: Any, shapes: Any, recorded: Any) -> None:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, through(plain), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"anyattn::{name}", through(shapes), lib=_library)
+    for key in "Autograd", TRANSFORMS_KEY:  # under torch.func, an autograd function can be applied only at the second
+        _library.impl(name, through(recorded), key)
 
 
-@_backward.register_fake
-def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    query, key, value, mask, options, _, _ = _as_call(*arguments[5:])
-    gradients = [empty_in_order(tensor, tensor.shape[3]) for tensor in (query, key, value)]
-    if mask is not None and options.flags & _native.MASK_GRADIENT:
-        gradients.append(mask.new_empty(mask.shape))
-    return gradients
+def _count_flops() -> None:
+    """As FlopCounterMode counts torch's fused attention. The formulas get shapes for tensors."""
+
+    def flops(output: Sequence[int], key: Sequence[int], head_products: int, value_products: int) -> int:
+        return 2 * math.prod(output[:-1]) * key[-2] * (head_products * key[-1] + value_products * output[-1])
+
+    register = sys.modules["torch.utils.flop_counter"].register_flop_formula
+    register(torch.ops.anyattn.forward)(lambda *shapes, out_shape: flops(out_shape[0], shapes[1], 1, 1))
+    register(torch.ops.anyattn.backward)(lambda *shapes, out_shape: flops(shapes[TENSORS], shapes[1], 3, 2))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], output[0], *inputs[:7])
-    ctx.set_materialize_grads(False)
-    # A traced graph may be differentiated in more ways than the call that it was traced from.
-    flags = inputs[7] | _native.NEEDS_BACKWARD | (_native.MASK_GRADIENT if ctx.needs_input_grad[4] else 0)
-    ctx.options = Options(flags, *inputs[8:])
-
-
-def _differentiate(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    lse, output, seed, *tensors = ctx.saved_tensors
-    gradients = backward(_as_call(*tensors, *ctx.options), seed, output, lse, grad_output, grad_lse)
-    return (None, *gradients, None, None, *[None] * len(ctx.options))
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
+_library = torch.library.Library("anyattn", "DEF")
+_tensors, _options = _declare(Call.__annotations__), _declare(Options.__annotations__)
+_register(
+    "forward", f"({_tensors}, {_options}) -> (Tensor, Tensor, Tensor)", _forward_through,
+    passes.forward, _forward_shapes, lambda call: differentiable(with_gradients_needed(call)),
+)  # fmt: skip
+_register(
+    "backward",
+    f"({_tensors}, Tensor grad_output, Tensor? grad_lse, Tensor? output, Tensor? state, {_options}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _backward_through, _run_backward, _backward_shapes, differentiable_backward,
+)  # fmt: skip
+after_import("torch.utils.flop_counter", _count_flops)

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn._attention.call import Call
+from anyattn._attention.call import Call, Gradients
 from anyattn._attention.dropout import kept_weights
 from anyattn._attention.layout import empty_in_order
-from anyattn._native import CAUSAL, HAS_SCALE, MASK_GRADIENT
 
 # Scores in one slice: few enough for a CPU's cache, and enough to hide an accelerator's launches.
 CPU_SCORES = 1 << 20
@@ -35,9 +34,9 @@ class _Weights(NamedTuple):
     tanh: Tensor | None  # of the scores over the softcap
 
 
-def forward(call: Call, seed: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Gives the output and the log-sum-exp."""
-    query, value = call.query, call.value
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    """Gives the output, and the log-sum-exp with its rounding residual along a last axis."""
+    query, value, seed = call.query, call.value, call.seed
     zero = _zero_from(query, call.key, value, call.mask)
     output = _filled_in_order(zero, query, value.shape[3])
     lse = zero.new_full(query.shape[:3], -math.inf, dtype=torch.float32) + zero.float()
@@ -49,24 +48,58 @@ def forward(call: Call, seed: Tensor | None) -> tuple[Tensor, Tensor]:
                 kept = kept * _dropout_factors(call, part, seed)
             output[part.queries] = _times(kept, _widen(value[part.keys])).to(output.dtype)
             lse[part.queries] = weights.lse.float()
-    return output, lse
+    return output, torch.stack((lse, torch.zeros_like(lse)), -1)
 
 
-def backward(
-    call: Call, seed: Tensor | None, grad_output: Tensor, grad_lse: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def tangents(
+    call: Call, of_query: Tensor | None, of_key: Tensor | None, of_value: Tensor | None, of_mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Gives the tangents of the output and of the log-sum-exp.
+
+    With P the probabilities, F the dropout factors and dS the scores' tangent:
+        dlse = rowsum(P dS)        dO = (F P (dS - dlse)) V + (F P) dV
+    """
+    query, key, value = call[:3]
+    zero = _zero_from(query, of_query, of_key, of_value, of_mask)
+    of_output = _filled_in_order(zero, query, value.shape[3])
+    of_lse = zero.new_zeros(query.shape[:3], dtype=torch.float32)
+    with _without_autocast(query):
+        for part in _slices(call):
+            probabilities, _, hidden, tanh = _weights(call, part)
+            of_scores = torch.zeros_like(probabilities)
+            for rows, columns in (of_query, key), (query, of_key):
+                if rows is not None and columns is not None:
+                    product = _times(_widen(_cut(rows, part.queries)), _widen(_cut(columns, part.keys)).mT)
+                    of_scores = of_scores + product * _scale(call)
+            if tanh is not None:
+                of_scores = of_scores * (1 - tanh.square())
+            if of_mask is not None:
+                of_scores = of_scores + _mask_part(of_mask, part)
+            if hidden is not None:
+                of_scores = of_scores.masked_fill(hidden, 0)
+            mean = (probabilities * of_scores).sum(3, keepdim=True)
+            kept = probabilities if call.seed is None else probabilities * _dropout_factors(call, part, call.seed)
+            of_rows = _times(kept * (of_scores - mean), _widen(value[part.keys]))
+            if of_value is not None:
+                of_rows = of_rows + _times(kept, _widen(_cut(of_value, part.keys)))
+            _cut(of_output, part.queries).copy_(of_rows)
+            _cut(of_lse, part.queries).copy_(mean.squeeze(3))
+    return of_output, of_lse
+
+
+def backward(call: Call, grad_output: Tensor, grad_lse: Tensor | None) -> Gradients:
     """Gives the gradients of query, key, value and, if the call asks for it, the mask.
 
     With P the probabilities and F the dropout factors:
         dV = (P F)^T dO        dP = F (dO V^T)        dS = P (dP - rowsum(P dP) + dlse)
     dS is the mask's gradient. Through the softcap and the scale it gives dQ = dS K and dK = dS^T Q.
     """
-    query, key, value, mask, options, _, _ = call
+    query, key, value, mask, _, _, seed, options = call
     wide = _wide_dtype(query)
     zero = _zero_from(grad_output, grad_lse)
     grad_query = _filled_in_order(zero, query, query.shape[3])
     grad_key, grad_value = zero.new_zeros(key.shape, dtype=wide), zero.new_zeros(value.shape, dtype=wide)
-    grad_mask = zero.new_zeros(mask.shape, dtype=wide) if mask is not None and options.flags & MASK_GRADIENT else None
+    grad_mask = zero.new_zeros(mask.shape, dtype=wide) if mask is not None and options.mask_gradient else None
     # A hidden key has weight 0, which must not meet a NaN in it. A visible NaN has already spoilt the weights.
     finite_key = key.nan_to_num(0.0, 0.0, 0.0)
     with _without_autocast(query):
@@ -173,7 +206,7 @@ def _band(call: Call) -> tuple[int, int]:
     options, queries, keys = call.options, call.query.shape[2], call.key.shape[2]
     left = queries if options.window_left < 0 else options.window_left
     right = keys if options.window_right < 0 else options.window_right
-    return min(left, queries), 0 if options.flags & CAUSAL else min(right, keys)
+    return min(left, queries), 0 if options.is_causal else min(right, keys)
 
 
 def _out_of_reach(call: Call, part: _Slice) -> Tensor | None:
@@ -220,7 +253,7 @@ def _transposed_times(left: Tensor, right: Tensor, kv_heads: int) -> Tensor:
 
 
 def _scale(call: Call) -> float:
-    return call.options.scale if call.options.flags & HAS_SCALE else 1 / math.sqrt(max(1, call.query.shape[3]))
+    return call.options.scale if call.options.scale is not None else 1 / math.sqrt(max(1, call.query.shape[3]))
 
 
 def _wide_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,60 +1,23 @@
 """`attention_varlen`: sequences packed along one token axis."""
 
-from typing import Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
 
-from anyattn._attention.api import choose_route
-from anyattn._attention.arguments import check_tensor, read_arguments
+from anyattn._attention.api import Keywords, run
+from anyattn._attention.arguments import check_tensor, read_call
 from anyattn._attention.call import Call
 
-
-@overload
-def attention_varlen(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int | Tensor | None = ...,
-    max_seqlen_k: int | Tensor | None = ...,
-    *,
-    dropout_p: float = ...,
-    is_causal: bool = ...,
-    scale: float | None = ...,
-    enable_gqa: bool = ...,
-    precision: str | None = ...,
-    centre_keys: bool = ...,
-    deterministic: bool | None = ...,
-    window: tuple[int, int] | None = ...,
-    softcap: float | None = ...,
-    return_lse: Literal[False] = ...,
-    backend: str | None = ...,
-) -> Tensor: ...
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @overload
+def attention_varlen(*tensors: object, return_lse: Literal[False] = ..., **options: "Unpack[Keywords]") -> Tensor: ...
+@overload
 def attention_varlen(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int | Tensor | None = ...,
-    max_seqlen_k: int | Tensor | None = ...,
-    *,
-    dropout_p: float = ...,
-    is_causal: bool = ...,
-    scale: float | None = ...,
-    enable_gqa: bool = ...,
-    precision: str | None = ...,
-    centre_keys: bool = ...,
-    deterministic: bool | None = ...,
-    window: tuple[int, int] | None = ...,
-    softcap: float | None = ...,
-    return_lse: Literal[True],
-    backend: str | None = ...,
+    *tensors: object, return_lse: Literal[True], **options: "Unpack[Keywords]"
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -72,7 +35,7 @@ def attention_varlen(
     scale: float | None = None,
     enable_gqa: bool = True,
     precision: str | None = None,
-    centre_keys: bool = False,
+    centre_keys: bool | None = None,
     deterministic: bool | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -87,9 +50,10 @@ def attention_varlen(
     The longest lengths are not used. The options are those of `attention`; `is_causal` and `window` count from each
     sequence's start, and the log-sum-exp is shaped (heads, tokens).
     """
-    calls, _ = read_arguments(
+    call = read_call(
         _as_batch("query", query), _as_batch("key", key), _as_batch("value", value), None, dropout_p, is_causal,
-        scale, enable_gqa, precision, centre_keys, deterministic, window, softcap, backend,
+        scale=scale, enable_gqa=enable_gqa, precision=precision, centre_keys=centre_keys, deterministic=deterministic,
+        window=window, softcap=softcap, return_lse=return_lse, backend=backend,
     )  # fmt: skip
     query_starts = _read_starts("cu_seqlens_q", cu_seqlens_q, query)
     key_starts = _read_starts("cu_seqlens_k", cu_seqlens_k, query)
@@ -98,11 +62,9 @@ def attention_varlen(
             f"cu_seqlens_q has {len(query_starts)} entries and cu_seqlens_k {len(key_starts)}; "
             "each needs one more than there are sequences"
         )
-    query, key, value, _, options, _, _ = calls[0]
-    call = Call(query, key, value, None, options, query_starts, key_starts)
-    output, lse = choose_route(call)(call, return_lse)
+    output, lse = run(Call(*call[:4], query_starts, key_starts, None, call.options))
     output = output.squeeze(0).transpose(0, 1)
-    return output if lse is None else (output, lse.squeeze(0))
+    return output if lse is None else (output, lse[0, ..., 0].contiguous())
 
 
 def _as_batch(name: str, tensor: Tensor) -> Tensor:
@@ -120,4 +82,5 @@ def _read_starts(name: str, starts: Tensor, query: Tensor) -> Tensor:
         raise ValueError(f"{name} has shape {tuple(starts.shape)}; it must have shape (sequences + 1,)")
     if starts.device != query.device:
         raise ValueError(f"{name} is on {starts.device} but query is on {query.device}; move them to one device")
-    return starts.to(torch.int32).contiguous()
+    # An offset that int32 cannot hold must stay out of range.
+    return starts if starts.dtype == torch.int32 else starts.clamp(-1, 2**31 - 1).to(torch.int32)

@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from anyattn import _native
-from anyattn._attention import dispatch as _dispatch
+from anyattn._attention import passes
 from anyattn._attention.call import Call, Options
-from anyattn._attention.layout import compact
-from anyattn._native import CAUSAL, CENTRE_KEYS, HAS_SCALE, HAS_WINDOW, NEEDS_BACKWARD, PRECISIONS
-from anyattn._torch.libraries import locate_nvrtc
+from anyattn._attention.layout import autocast, compact, split_into_calls
+from anyattn._torch.private import are_transforms_active, without_dispatch_modes
+from anyattn._torch.state import are_plain
 
 _MOST_HEADS = 4
 _MOST_QUERIES = 1024
@@ -39,26 +37,24 @@ class Outcome(NamedTuple):
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Checkpointing notices any extra saved tensor, and selective checkpointing any extra operator."""
-    with torch.no_grad(), _disable_current_modes():
+    with torch.no_grad(), without_dispatch_modes():
         yield
 
 
-def can_try(call: Call) -> bool:
-    """Whether the call is valid, and has data that can be read now."""
-    query = call.query
-    if any(tensor is not None and type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in call[:4]):
-        return False
-    if torch._C._are_functorch_transforms_active() or not (query.is_cpu or query.is_cuda):
-        return False
-    if query.is_cuda:
-        if torch.cuda.is_current_stream_capturing():
-            return False
-        locate_nvrtc()
-    try:
-        _native.plan(call)
-    except (ValueError, NotImplementedError):
-        return False
-    return query.numel() > 0 and call.value.numel() > 0
+def first_part(whole: Call) -> Call | None:
+    """The first call with four axes, if that is valid and has data that can be read now."""
+    query = whole.query
+    if are_transforms_active() or not (query.is_cpu or query.is_cuda):
+        return None
+    with unobserved():
+        if not are_plain(*whole[:4]) or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+        try:
+            call = split_into_calls(autocast(whole))[0][0]
+            passes.explain(call)
+        except (ValueError, NotImplementedError):
+            return None
+    return call if query.numel() > 0 and call.value.numel() > 0 else None
 
 
 class Trial:
@@ -69,22 +65,21 @@ class Trial:
 
     def run(self, whole: Call) -> Outcome:
         outcome = Outcome({}, set(), set())
-        flags = whole.options.flags & (CAUSAL | HAS_SCALE | HAS_WINDOW) | NEEDS_BACKWARD
-        plain = whole.options._replace(flags=flags, precision=0, dropout=0.0)
-        backend, _ = _native.plan(whole._replace(options=plain))
-        forced = plain._replace(backend=backend)
-        candidates = {"exact": forced, "centred": forced._replace(flags=flags | CENTRE_KEYS)}
+        plain = whole.options._replace(
+            precision=None, dropout=0.0, centre_keys=None, deterministic=False, needs_backward=True, mask_gradient=False
+        )
+        forced = plain._replace(backend=passes.explain(whole._replace(options=plain))[0])
+        candidates = {"exact": forced, "centred": forced._replace(centre_keys=True)}
         for name in ("int8", "int8_fp8"):
-            options = forced._replace(precision=PRECISIONS[name])
+            options = forced._replace(precision=name)
             try:
-                if _native.plan(whole._replace(options=options))[1] != options.precision:
+                if passes.explain(whole._replace(options=options))[1] != name:
                     continue
             except NotImplementedError as error:
                 outcome.refusals.add(str(error).removesuffix(". Leave backend unset to use one that can"))
                 continue
             candidates[name] = options
-            allowed = whole.options._replace(backend=0, precision=options.precision)
-            if _native.plan(whole._replace(options=allowed))[1] != options.precision:
+            if passes.explain(whole.with_options(backend=None, precision=name))[1] != name:
                 outcome.declined.add(name)
 
         with unobserved():
@@ -92,7 +87,7 @@ class Trial:
             generator = torch.Generator().manual_seed(self._random.getrandbits(32))
             shape = (*part.query.shape[:3], part.value.shape[3])
             grad_output = torch.randn(shape, generator=generator, device="cpu").to(part.query)
-            wanted = _results(_widened(part), plain._replace(backend=_dispatch.SLICED), grad_output.double())
+            wanted = _results(_widened(part), plain._replace(backend="sliced"), grad_output.double())
             for name, options in candidates.items():
                 outcome.errors[name] = Errors(*map(_percent_error, _results(part, options, grad_output), wanted))
         return outcome
@@ -102,7 +97,10 @@ class Trial:
         batch, heads, queries, _ = call.query.shape
         sample = self._random.randrange(batch)
         chosen = self._random.sample(range(heads), min(heads, _MOST_HEADS))
-        placed = call.options.flags & (CAUSAL | HAS_WINDOW) or call.query_starts is not None
+        options = call.options
+        placed = (
+            options.is_causal or max(options.window_left, options.window_right) >= 0 or call.query_starts is not None
+        )
         step = 1 if placed else -(-queries // _MOST_QUERIES)
 
         def take(tensor: Tensor, step: int) -> Tensor:
@@ -124,9 +122,9 @@ def _widened(call: Call) -> Call:
 
 
 def _results(call: Call, options: Options, grad_output: Tensor) -> tuple[Tensor, ...]:
-    call, lse = call._replace(options=options), _dispatch.empty_lse(call.query)
-    output = _dispatch.forward(call, options.backend, None, lse)
-    return output, *_dispatch.backward(call, options.backend, None, output, lse, grad_output, None)[:3]
+    call = call._replace(options=options)
+    output, _, state = passes.forward(call, counted=False)
+    return output, *passes.backward(call, output, state, grad_output, None)[:3]
 
 
 def _percent_error(result: Tensor, wanted: Tensor) -> float:

@@ -5,16 +5,14 @@ import inspect
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
-from torch.nn import Module, functional
+from torch.nn import Module
 
-from anyattn import _switching as _routing
-from anyattn._attention import api as _attention
-from anyattn._attention.arguments import first_call
+from anyattn._attention import api
 from anyattn._attention.call import Call
-from anyattn._audit.trial import Errors, Trial, can_try, unobserved
+from anyattn._audit.trial import Errors, Trial, first_part
+from anyattn._switching.enable import install
+from anyattn._torch.private import MODULE_CALL
 
 _NO_MODULE = "(no module)"
 
@@ -80,46 +78,28 @@ def audit(model: Module | None = None, *, samples: int = 3) -> Iterator[Audit]:
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module, such as a pipeline's unet")
     if not isinstance(samples, int) or samples < 1:
         raise ValueError(f"samples is {samples!r}; it must be a positive whole number")
-    if _attention.observer is not None:
+    if api.observer is not None:
         raise RuntimeError("an audit is already running")
-    _routing._prepare()  # torch's CausalBias would not know SDPA once that is replaced
-    watcher = _Watcher(model, samples)
-    original = functional.scaled_dot_product_attention
-
-    def watched(*arguments: Any, **options: Any) -> torch.Tensor:
-        if torch.compiler.is_compiling() or _attention.observer is not watcher:
-            return original(*arguments, **options)
-        watcher.forwarding.seen = False
-        output = original(*arguments, **options)
-        if not watcher.forwarding.seen:  # under `enable`, it has been
-            with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # torch takes more than anyattn
-                with unobserved():
-                    call = first_call(*arguments, **options)
-                watcher(call)
-        return output
-
-    functional.scaled_dot_product_attention, _attention.observer = watched, watcher
+    install()
+    api.observer = watcher = _Watcher(model, samples)
     try:
         yield watcher.audit
     finally:
-        _attention.observer = None
-        if functional.scaled_dot_product_attention is watched:  # else `enable` or `disable` has had the last word
-            functional.scaled_dot_product_attention = original
+        api.observer = None
 
 
 class _Watcher:
     def __init__(self, model: Module | None, samples: int) -> None:
         self.audit = Audit()
-        self.forwarding = threading.local()
         self._samples = samples
         self._names = {} if model is None else {id(module): name for name, module in model.named_modules()}
         self._layers: dict[tuple[str, tuple[int, int, int]], Layer] = {}
         self._trial = Trial()
         self._lock = threading.Lock()
 
-    def __call__(self, call: Call) -> None:
-        self.forwarding.seen = True
-        if not can_try(call):
+    def __call__(self, whole: Call) -> None:
+        call = first_part(whole)
+        if call is None:
             return
         identity = self._calling_module(), (call.query.shape[2], call.key.shape[2], call.query.shape[3])
         with self._lock:
@@ -143,7 +123,7 @@ class _Watcher:
         """Reads the stack, as hooks would change the model and the paths that some modules take."""
         frame = inspect.currentframe()
         while frame is not None:
-            if frame.f_code.co_name in ("forward", "_call_impl"):
+            if frame.f_code.co_name in ("forward", MODULE_CALL):
                 module = frame.f_locals.get("self")
                 if isinstance(module, Module):
                     return self._names.get(id(module)) or type(module).__name__

@@ -1,58 +1,70 @@
-"""Routes the calls that torch.compile would put into its graph unread.
+"""Keys torch.compile's graphs by the settings.
 
-Such a graph would be the same whatever the route, and so would its guards and its key in the compiler's disk cache.
-Here it gets a guard on the route, and calls a function of ours with a label that spells the route out.
+A graph that calls SDPA would be the same whatever the settings, and so would its guards and its key in the disk cache.
+Here it gets guards on them, and calls SDPA through a function whose label spells them out.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import functional
 
-from anyattn import _native
-from anyattn._switching.dispatcher import OPERATOR
-from anyattn._switching.function import BUILTIN, scaled_dot_product_attention
-from anyattn._switching.route import Route, current_route, thread
+from anyattn import _native, _stats
+from anyattn._switching import hook
+from anyattn._switching.settings import Settings, current, stack
+from anyattn._torch.dynamo import Record, Site, intercept, watch_flex_attention
+from anyattn._torch.private import BUILTIN_SDPA
+
+_SDPA, _MULTI_HEAD = hook.SDPA.overloadpacket, torch.nn.functional.multi_head_attention_forward
+_by_label: dict[str, Settings] = {}
+
+
+def install() -> None:
+    intercept((BUILTIN_SDPA, hook.SDPA, _SDPA, _MULTI_HEAD), _record)
+    if _stats.reporter is not None:
+        watch_flex_attention(functools.partial(_stats.count, "torch", "exact", "they are calls of FlexAttention"))
 
 
 def _attention(*arguments: Any, label: str, **options: Any) -> Any:
-    return scaled_dot_product_attention(*arguments, **options)
+    with hook.forced(_by_label[label]):
+        return _SDPA(*arguments, **options)
 
 
 def _multi_head_attention(*arguments: Any, label: str, **options: Any) -> Any:
-    return functional.multi_head_attention_forward(*arguments, **options)
+    with hook.forced(_by_label[label]):
+        return _MULTI_HEAD(*arguments, **options)
 
 
-_STAND_INS = {
-    id(BUILTIN): _attention,
-    id(OPERATOR): _attention,
-    id(OPERATOR.overloadpacket): _attention,
-    id(functional.multi_head_attention_forward): _multi_head_attention,
-}
+def _record(site: Site, function: Callable[..., Any], record: Record) -> Any:
+    settings = _guarded_settings(site)
+    if settings is None:
+        return record(function)
+    label = f"anyattn {_native.version()}, {settings}"
+    _by_label[label], hook.thread.left_to_torch = settings, ""
+    result = record(_multi_head_attention if function is _MULTI_HEAD else _attention, label=label)
+    if reason := hook.thread.left_to_torch:  # recording has run the hook
+        site.before_each_run(functools.partial(_stats.count, "torch", "exact", reason))
+    return result
 
 
-def teach_dynamo() -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
-    from torch._dynamo.variables.constant import ConstantVariable
-    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+def _guarded_settings(site: Site) -> Settings | None:
+    for module, source in site.modules():
+        settings = _of_module(module)
+        if source is not None:
+            site.guard(functools.partial(_holds, _of_module, settings), f"anyattn: {settings} for a module", source)
+        if settings is not None:
+            return settings
+    settings = current()
+    site.guard(functools.partial(_holds, lambda _: current(), settings), f"anyattn: {settings}")
+    return settings
 
-    variable: Any = TorchInGraphFunctionVariable
-    original = variable.call_function
 
-    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        stand_in = _STAND_INS.get(id(self.value))
-        if stand_in is None:
-            return original(self, tx, args, kwargs)
-        route, module = current_route(), tx.import_source(Route.__module__)
-        pinned = AttrSource(AttrSource(module, "thread"), "pinned")
-        source = AttrSource(AttrSource(module, "thread" if thread.pinned else "process"), "route")
-        match = GuardBuilder.CONSTANT_MATCH if route is None else GuardBuilder.ID_MATCH
-        install_guard(pinned.make_guard(GuardBuilder.CONSTANT_MATCH), source.make_guard(match))
-        if route is None:
-            return original(self, tx, args, kwargs)
-        label = ConstantVariable.create(f"anyattn {_native.version()}, {route}")
-        return original(variable(stand_in), tx, args, {**kwargs, "label": label})
+def _of_module(module: object) -> Settings | None:
+    blocks = stack()
+    marks = blocks.open_marks(module)
+    return blocks.settings(marks) if marks else None
 
-    variable.call_function = call_function
-    torch._dynamo.reset_code_caches()  # what was compiled until now lacks the guard
+
+def _holds(read: Callable[[object], Settings | None], settings: Settings | None, value: object) -> bool:
+    return read(value) == settings

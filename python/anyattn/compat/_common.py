@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn import attention, attention_varlen
-from anyattn._switching.route import current_route
+from anyattn._switching.settings import current
 
 BATCHED, PACKED = "batch, tokens, heads, head size", "tokens, heads, head size"
 
@@ -45,8 +45,8 @@ def read_window(window: Any) -> tuple[int, int]:
 
 def enabled_options(precision: str | None = None) -> dict[str, Any]:
     """The options of `enable`. `precision` applies unless that names one."""
-    route = current_route()
-    options = {} if route is None else dict(vars(route))
+    route = current()
+    options = {} if route is None else route.options()
     return {**options, "precision": options.get("precision") or precision}
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyattn import attention
 from anyattn._stats import count
-from anyattn._switching.route import current_route
+from anyattn._switching.settings import current
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "AnyAttnNode", "attention_override"]
 
@@ -96,8 +96,8 @@ def _attend(
     # Exact scores are float32 in every dtype, which is what attn_precision asks for.
     if attn_precision == torch.float32 or not low_precision_attention:
         precision = "exact"
-    route = current_route()
-    options = {**({} if route is None else vars(route)), "precision": precision}
+    route = current()
+    options = {**({} if route is None else route.options()), "precision": precision}
     output: Tensor = attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa, **options)
     return output if skip_output_reshape else output.transpose(1, 2).flatten(2)
 

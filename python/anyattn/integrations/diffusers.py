@@ -1,65 +1,76 @@
 """anyattn for diffusers: named attention back ends, and a switch for one model or pipeline."""
 
-import copy
 import fnmatch
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch import Tensor, nn
 
-from anyattn._attention.api import attention
-from anyattn._attention.call import read_backend, read_precision
+from anyattn import attention
 from anyattn._native import PRECISIONS
-from anyattn.integrations._redirect import calls_sdpa, redirected
+from anyattn._switching.enable import install, open_block, read_settings
+from anyattn._switching.hook import forced
+from anyattn._switching.settings import Block, Settings, current, say
 
 __all__ = ["register", "switch"]
 
 
+@functools.cache
 def register() -> None:
     """Adds "anyattn", "anyattn_int8" and "anyattn_int8_fp8" to the names that `set_attention_backend` takes."""
+    has_parallelism = hasattr(_AttentionBackendRegistry, "_supports_context_parallel")
+    traits = {"supports_context_parallel": True} if has_parallelism else {}
     for precision in PRECISIONS:
-        _named_backend(precision, None)
+        member = _add_name("anyattn" if precision == "exact" else f"anyattn_{precision}")
+        _AttentionBackendRegistry.register(member, **traits)(_backend(Settings(precision)))
 
 
 def switch(target: Any, precision: str | Mapping[str, str] | None = None, *, backend: str | None = None) -> ExitStack:
-    """Sends the attention of one model, or of all models of a pipeline, to anyattn. Nothing else is affected.
+    """Sends the SDPA calls inside one model, or inside all models of a pipeline, to anyattn. No others are affected.
 
-    It takes effect at once. Closing the result, or the end of its `with` block, puts everything back.
+    It takes effect at once. Closing the result, or the end of its `with` block, undoes it.
 
     Args:
         precision: For all layers, or by module: {"transformer": "int8", "*.transformer_blocks.0": "exact"}. A name or
             pattern covers the modules inside it too, the last match wins, and layers with no match are exact.
         backend: As for `anyattn.attention`.
     """
-    rules = dict(precision) if isinstance(precision, Mapping) else {"*": precision or "exact"}
-    read_backend(backend)
+    given = precision if isinstance(precision, Mapping) else {"*": precision}
+    rules = {pattern: read_settings(choice or "exact", backend) for pattern, choice in given.items()}
     modules = _named_modules(target)
-    layers = {name: module for name, module in modules.items() if _can_switch(module)}
-    encoders = {name: module for name, module in modules.items() if hasattr(module, "set_attn_implementation")}
-    left = {name: module for name, module in modules.items() if _processor(module) is not None and name not in layers}
-    kinds = ", ".join(sorted({type(module.processor).__name__ for module in left.values()}))
-    advice = f"{len(left)} layer(s) use {kinds}, which anyattn cannot serve; turn attention slicing or xformers off"
-    if not layers and not encoders:
-        raise ValueError(advice if left else f"{type(target).__name__} has no attention layer")
-    for pattern, choice in rules.items():
-        read_precision(choice)
-        if not any(_covers(pattern, name) for name in (*layers, *encoders)):
-            example = next(iter(layers or encoders))
-            raise ValueError(f"precision names {pattern!r}, which has no attention layer; one is {example!r}")
-    if left:
-        warnings.warn(advice, stacklevel=2)
+    for pattern in rules:
+        if not any(_covers(pattern, name) for name in modules):
+            raise ValueError(f"precision names {pattern!r}, which is no module of {type(target).__name__}")
+    unmatched = read_settings("exact", backend)
+    scope = {
+        module: next((rule for pattern, rule in reversed(rules.items()) if _covers(pattern, name)), unmatched)
+        for name, module in modules.items()
+    }
+    for encoder in modules.values():
+        if hasattr(encoder, "set_attn_implementation"):
+            scope |= dict.fromkeys(encoder.modules(), Settings("exact"))
+    kinds = [type(getattr(module, "processor", None)).__name__ for module in modules.values()]
+    if sliced := [kind for kind in kinds if kind.startswith("Sliced")]:
+        message = f"{len(sliced)} layer(s) use {sliced[0]}, which never calls SDPA; turn attention slicing off"
+        warnings.warn(message, stacklevel=2)
 
-    with ExitStack() as undo:
-        for name, layer in layers.items():
-            choices = [choice for pattern, choice in rules.items() if _covers(pattern, name)]
-            _switch_layer(layer, choices[-1] if choices else "exact", backend, undo)
-        for encoder in encoders.values():
-            _switch_encoder(encoder, undo)
-        return undo.pop_all()
+    _serve_context_parallelism()
+    block = Block(None, scope)
+    undo = open_block(block)
+    # It runs once: when the switch is closed, or else at exit.
+    undo.callback(weakref.finalize(switch, _say_if_unused, block, type(target).__name__))
+    return undo
+
+
+def _say_if_unused(block: Block, name: str) -> None:
+    if not block.was_used:
+        say(f"no attention call arrived from the switched {name}. If it ran, its processors do not call torch's SDPA")
 
 
 def _named_modules(target: Any) -> dict[str, nn.Module]:
@@ -76,62 +87,7 @@ def _covers(pattern: str, name: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
-def _processor(module: nn.Module) -> Any:
-    return getattr(module, "processor", None) if hasattr(module, "set_processor") else None
-
-
-def _uses_dispatcher(processor: Any) -> bool:
-    """A processor that is written for flex attention passes block masks, which only that takes."""
-    return hasattr(processor, "_attention_backend") and getattr(type(processor), "_attention_backend", None) != "flex"
-
-
-def _can_switch(module: nn.Module) -> bool:
-    if (processor := _processor(module)) is not None:
-        return _uses_dispatcher(processor) or calls_sdpa(type(processor))
-    # A processor that is a module itself, as IP-Adapter's are, is switched with its layer.
-    return calls_sdpa(type(module)) and type(module).__call__ is nn.Module.__call__
-
-
-def _switch_layer(layer: Any, precision: str, backend: str | None, undo: ExitStack) -> None:
-    if (processor := _processor(layer)) is None:
-        undo.callback(setattr, layer, "__class__", type(layer))
-        layer.__class__ = redirected(type(layer), _sdpa(precision, backend))
-        return
-    ours = copy.copy(processor)  # layers may share one
-    if _uses_dispatcher(processor):
-        ours._attention_backend = _named_backend(precision, backend)
-    if calls_sdpa(type(processor)):
-        ours.__class__ = redirected(type(processor), _sdpa(precision, backend))
-
-    def restore() -> None:
-        if layer.processor is ours:  # else the user has set another since
-            layer.processor = processor
-            if hasattr(ours, "_parallel_config"):  # a model that has been split between ranks since stays so
-                processor._parallel_config = ours._parallel_config
-
-    layer.processor = ours
-    undo.callback(restore)
-
-
-def _switch_encoder(encoder: Any, undo: ExitStack) -> None:
-    from anyattn.integrations import transformers  # diffusers works without that library
-
-    transformers.register()
-    undo.callback(encoder.set_attn_implementation, encoder.config._attn_implementation)
-    encoder.set_attn_implementation(transformers.NAME)
-
-
-@functools.cache
-def _sdpa(precision: str, backend: str | None) -> Callable[..., Tensor]:
-    def attend(*arguments: Any, **options: Any) -> Tensor:
-        output: Tensor = attention(*arguments, **options, precision=precision, backend=backend)
-        return output
-
-    return attend
-
-
-@functools.cache
-def _named_backend(precision: str, backend: str | None) -> Any:
+def _backend(settings: Settings) -> Callable[..., Any]:
     # The dispatcher drops every argument that this signature does not name.
     def attend(
         query: Tensor,
@@ -147,20 +103,44 @@ def _named_backend(precision: str, backend: str | None) -> Any:
     ) -> Tensor | tuple[Tensor, Tensor]:
         if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
             attn_mask = attn_mask[:, None, None]  # key padding, as diffusers' own back end reads it
-        tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa, "precision": precision, "backend": backend}
+        arguments = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask, dropout_p, is_causal
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+        if _parallel_config is None and not return_lse and torch.overrides.has_torch_function(arguments[:3]):
+            return _through_sdpa(settings, *arguments, **options).transpose(1, 2)
         run = attention if _parallel_config is None else _across_ranks(_parallel_config.context_parallel_config)
-        if not return_lse:
-            output: Tensor = run(*tensors, attn_mask, dropout_p, is_causal, **options)
-            return output.transpose(1, 2)
-        output, lse = run(*tensors, attn_mask, dropout_p, is_causal, return_lse=True, **options)
-        return output.transpose(1, 2), lse.transpose(1, 2)
+        result: Any = run(*arguments, return_lse=return_lse, **options, **settings.over(current()).options())
+        return (result[0].transpose(1, 2), result[1].transpose(1, 2)) if return_lse else result.transpose(1, 2)
 
-    member = _add_name("_".join(part for part in ("anyattn", precision, backend) if part not in ("exact", None)))
-    has_parallelism = hasattr(_AttentionBackendRegistry, "_supports_context_parallel")
-    traits = {"supports_context_parallel": True} if has_parallelism else {}
-    _AttentionBackendRegistry.register(member, **traits)(attend)
-    return member
+    install()
+    return attend
+
+
+def _through_sdpa(settings: Settings, *arguments: Any, **options: Any) -> Tensor:
+    """Perturbed-attention guidance and others intercept torch's function with a mode."""
+    if torch.compiler.is_compiling():
+        return nn.functional.scaled_dot_product_attention(*arguments, **options)
+    with forced(settings.over(current())):
+        return nn.functional.scaled_dot_product_attention(*arguments, **options)
+
+
+@functools.cache
+def _serve_context_parallelism() -> None:
+    """diffusers' default back end has no ring, and its Ulysses calls SDPA again in the backward, outside the model."""
+    backends = _AttentionBackendRegistry._backends
+    native, ours = backends[AttentionBackendName.NATIVE], _backend(Settings())
+
+    @torch.compiler.disable  # type: ignore[misc, untyped-decorator, unused-ignore]
+    def split(*arguments: Any, **options: Any) -> Any:
+        return (native if current() is None else ours)(*arguments, **options)
+
+    @functools.wraps(native)
+    def attend(*arguments: Any, **options: Any) -> Any:
+        config = options.get("_parallel_config")
+        if config is None or (torch.compiler.is_compiling() and config.context_parallel_config.ring_degree == 1):
+            return native(*arguments, **options)
+        return split(*arguments, **options)
+
+    backends[AttentionBackendName.NATIVE] = attend
 
 
 def _across_ranks(config: Any) -> Callable[..., Any]:

@@ -1,18 +1,21 @@
 """Reads the options, and becomes the program, so that its signals, streams and exit status are its own."""
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NoReturn
 
 from anyattn import _native
 from anyattn.cli.errors import UsageError
-from anyattn.cli.run.startup import VARIABLE, Settings
+from anyattn.cli.run.report import cancel_report, report_the_rest
+from anyattn.cli.run.startup import OWNER_VARIABLE, VARIABLE, Run
 from anyattn.compat import PACKAGES
 
 
@@ -24,12 +27,12 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add = parser.add_argument
     add("--precision", choices=_native.PRECISIONS, help="the lowest allowed (default: exact)")
     add("--backend", choices=_native.BACKENDS, help="run every call there, or raise")
-    add("--centre-keys", action="store_true", help="pass centre_keys=True")
+    add("--centre-keys", action=argparse.BooleanOptionalAction, help="by default, in float16 and bfloat16")
     add(
         "--provide", type=_read_packages, action="extend", default=[], metavar="A,B",
         help=f"stand in for these packages, even if they are installed: {', '.join(PACKAGES)}",
     )  # fmt: skip
-    add("--quiet", action="store_true", help="do not print at exit which back ends served the calls")
+    add("--quiet", action="store_true", help="print nothing about the calls")
     add("-m", dest="module", action="store_true", help="the program is a module, as with python -m")
     add("program", nargs=argparse.REMAINDER, help="a script, a module or a command such as torchrun, and its arguments")
 
@@ -37,19 +40,52 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 def run(arguments: argparse.Namespace) -> NoReturn:
     command = _command(arguments.program, arguments.module)
     replaces = hasattr(os, "fork")  # Windows' exec returns to the shell at once, and splits arguments at spaces
-    program = os.getpid() if replaces else None
-    settings = Settings(
-        arguments.precision, arguments.backend, arguments.centre_keys, arguments.provide, arguments.quiet, program
-    )
+    folder = None if arguments.quiet else _make_folder()
+    options = {"precision": arguments.precision, "backend": arguments.backend, "centre_keys": arguments.centre_keys}
+    settings = Run(options, arguments.provide, folder, os.getpid() if replaces else None)
     path = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))
     environment = {**os.environ, VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
+    environment.pop(OWNER_VARIABLE, None)
     try:
         if replaces:
+            if folder is not None:
+                _report_after_exit(folder)
             os.execve(command[0], command, environment)
         signal.signal(signal.SIGINT, lambda *_: None)  # the console interrupts the program too
-        sys.exit(subprocess.call(command, env=environment))
+        status = subprocess.call(command, env=environment)
     except OSError as error:
+        if folder is not None:
+            cancel_report(folder)
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
+    if folder is not None:
+        report_the_rest(folder)
+    sys.exit(status)
+
+
+def _make_folder() -> str:
+    try:
+        return tempfile.mkdtemp(prefix="anyattn-run-")
+    except OSError:
+        return os.path.join(os.devnull, "none")  # no file can be made there, and each process reports itself
+
+
+def _report_after_exit(folder: str) -> None:
+    """Leaves a process that waits for the program's end. A handler for SIGTERM would change how the program ends."""
+    wait, held = os.pipe()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        os.set_inheritable(held, True)
+        return
+    try:
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if os.fork() == 0:  # it is not the program's child
+            for descriptor in held, 0, 1:
+                os.close(descriptor)
+            os.read(wait, 1)
+            report_the_rest(folder)
+    finally:
+        os._exit(0)
 
 
 def _read_packages(text: str) -> list[str]:
@@ -67,10 +103,21 @@ def _command(program: list[str], is_module: bool) -> list[str]:
     name, *rest = program
     if is_module:
         return [sys.executable, "-m", *program]
-    if not name.endswith(".py"):
-        beside_python = os.path.dirname(sys.executable)  # the environment need not be activated
-        if executable := shutil.which(name, path=os.pathsep.join((beside_python, *os.get_exec_path()))):
-            return [executable, *rest]
-    if not os.path.exists(name):
+    beside_python = os.path.dirname(sys.executable)  # the environment need not be activated
+    folders = os.pathsep.join((beside_python, *os.get_exec_path(), os.curdir))
+    executable = None if name.endswith(".py") else shutil.which(name, path=folders)
+    if executable is None and not os.path.exists(name):
         raise UsageError(f"{name} is neither a file nor a command")
-    return [sys.executable, *program]
+    # A script that is not marked as executable, or has no #! line, still gets the interpreter of its language.
+    line = "" if name.endswith(".py") else _interpreter_line(executable or name)
+    if name.endswith((".sh", ".bash")) and not line:
+        return [shutil.which("bash") or "/bin/sh", executable or name, *rest]
+    if executable is not None:
+        return [executable, *rest]
+    return [*line.split(None, 1), *program] if line and "python" not in line else [sys.executable, *program]
+
+
+def _interpreter_line(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return os.fsdecode(file.readline(256)).strip() if file.read(2) == b"#!" else ""
+    return ""

@@ -1,7 +1,8 @@
 """`enable` reaches SDPA by every road, and `disable` gives each back."""
 
-import copy
 import functools
+import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,13 +10,13 @@ import pytest
 import torch
 import torch._dynamo.testing
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as bound_earlier
 from torch.utils import checkpoint
 
 import anyattn
-from anyattn import _native
-from anyattn._switching import function, torch_attention
+from anyattn._switching import enable
 from exactness import assert_exact, poisoned, run_both_ways
 from rigs import CPU, HOPPER, MMA, on
 
@@ -25,12 +26,6 @@ ROADS = {
     "builtin": lambda *inputs, **options: torch._C._nn.scaled_dot_product_attention(*inputs, **options),
     "operator": lambda *inputs, **options: torch.ops.aten.scaled_dot_product_attention(*inputs, **options),
 }
-
-
-@pytest.fixture(autouse=True)
-def _routing_off():
-    yield
-    anyattn.disable()
 
 
 def served(rig, calls=1):
@@ -63,9 +58,9 @@ def test_every_argument_arrives_through_the_dispatcher():
     inputs = query, key, value, CPU.keep(2, 1, 9, 11)
     with anyattn.enable():
         torch.manual_seed(1)
-        output = bound_earlier(*inputs, 0.3, True, scale=0.2, enable_gqa=True)
+        output = bound_earlier(*inputs, 0.3, False, scale=0.2, enable_gqa=True)
     torch.manual_seed(1)
-    assert torch.equal(output, anyattn.attention(*inputs, 0.3, True, scale=0.2, enable_gqa=True))
+    assert torch.equal(output, anyattn.attention(*inputs, 0.3, False, scale=0.2, enable_gqa=True))
 
 
 @on(CPU, HOPPER)
@@ -77,14 +72,43 @@ def test_autocast_through_the_dispatcher(rig):
     assert_exact({"output": output}, [tensor.bfloat16() for tensor in inputs])
 
 
-@pytest.mark.parametrize("road", ["looked_up", "bound_earlier"])
-def test_the_options_arrive(road, monkeypatch):
-    plans = []
-    monkeypatch.setattr(_native, "plan", lambda call, plan=_native.plan: plans.append(call.options) or plan(call))
-    with anyattn.enable("int8", centre_keys=True):
-        ROADS[road](*CPU.inputs(1, 2, 9, 11))
-    assert plans[0].precision == _native.PRECISIONS["int8"]
-    assert plans[0].flags & _native.CENTRE_KEYS
+def test_the_options_arrive(seen_options):
+    with anyattn.enable("int8", centre_keys=False):
+        bound_earlier(*CPU.inputs(1, 2, 9, 11))
+    assert (seen_options[0].precision, seen_options[0].centre_keys) == ("int8", False)
+
+
+def test_closing_removes_that_block_alone_and_what_is_not_named_is_inherited(seen_options):
+    def options_now():
+        seen_options.clear()
+        bound_earlier(*CPU.inputs(1, 2, 9, 11))
+        return [(options.precision, options.backend, options.centre_keys) for options in seen_options]
+
+    first, second = anyattn.enable("int8", centre_keys=True), anyattn.enable("exact", backend="cpu")
+    assert options_now() == [("exact", "cpu", True)]
+    with anyattn.enable(centre_keys=False):
+        assert options_now() == [("exact", "cpu", False)]
+    first.close()
+    assert options_now() == [("exact", "cpu", None)]
+    second.close()
+    assert options_now() == []
+
+
+def test_switching_while_other_threads_call():
+    inputs, done = CPU.inputs(1, 2, 9, 11), threading.Event()
+    wanted = bound_earlier(*inputs)
+
+    def attend():
+        while not done.is_set():
+            torch.testing.assert_close(bound_earlier(*inputs), wanted)
+
+    with ThreadPoolExecutor(3) as pool:
+        workers = [pool.submit(attend) for _ in range(3)]
+        for _ in range(1000):
+            with anyattn.enable():
+                time.sleep(0)
+        done.set()
+    assert [worker.result() for worker in workers] == [None] * 3
 
 
 def test_other_threads_follow():
@@ -97,27 +121,16 @@ def test_other_threads_follow():
     assert served(CPU, len(ROADS))
 
 
-def test_disable_restores_everything():
-    def survey():
-        return (
-            functional.scaled_dot_product_attention,
-            torch._C._dispatch_dump_table("aten::scaled_dot_product_attention"),
-            torch.backends.mha.get_fastpath_enabled(),
-            dir(checkpoint.CheckpointFunction._backward_cls),
-            dir(checkpoint._CheckpointFrame),
-        )
-
-    before, inputs = survey(), CPU.inputs(1, 2, 9, 11)
+def test_torchs_function_stays_its_own_and_disable_gives_every_call_back():
+    inputs = CPU.inputs(1, 2, 9, 11)
     wanted = bound_earlier(*inputs)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         anyattn.enable()
         anyattn.enable("int8")
-        bound_meanwhile = functional.scaled_dot_product_attention
-        assert all(now != then for now, then in zip(survey(), before, strict=True))
+        assert functional.scaled_dot_product_attention is bound_earlier is torch._C._nn.scaled_dot_product_attention
         anyattn.disable()
-    assert survey() == before
-    assert torch.equal(bound_meanwhile(*inputs), wanted)
+    assert torch.equal(bound_earlier(*inputs), wanted)
     assert served(CPU, 0)
 
 
@@ -133,17 +146,16 @@ def test_a_wrapper_around_torchs_function_counts_once(monkeypatch):
 def test_causal_bias_through_an_earlier_reference(autocast):
     inputs = [tensor.bfloat16() for tensor in CPU.inputs(1, 2, 5, 9)]
     with anyattn.enable(), torch.autocast("cpu", enabled=autocast):
-        outputs = [attend(*inputs, causal_lower_right(5, 9)) for attend in (bound_earlier, torch_attention)]
+        output = bound_earlier(*inputs, causal_lower_right(5, 9))
     assert served(CPU)
-    for output in outputs:
-        assert_exact({"output": output}, (*inputs, torch.ones(5, 9, dtype=torch.bool).tril(4)))
+    assert_exact({"output": output}, (*inputs, torch.ones(5, 9, dtype=torch.bool).tril(4)))
 
 
 def test_torch_func_through_an_earlier_reference():
     inputs, grad_output = CPU.inputs(1, 2, 9, 11), CPU.randn(1, 2, 9, 64)
     with anyattn.enable():
         grad_query = torch.func.grad(lambda *inputs: (bound_earlier(*inputs) * grad_output).sum())(*inputs)
-    assert anyattn.stats() == {("sliced", "exact"): 1}
+    assert anyattn.stats() == {("cpu", "exact"): 1}
     assert_exact({"grad_query": grad_query}, inputs, grad_output)
 
 
@@ -166,13 +178,16 @@ def test_captured_graphs_follow(capture):
     assert served(CPU)
 
 
-def test_torchs_layers_arrive_in_inference_too():
-    layer, tokens = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval(), torch.randn(2, 9, 16)
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_encoder_keeps_its_fast_path_and_its_zeros_at_padding():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    encoder, tokens = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 9, 16)
+    padding = torch.arange(9) >= torch.tensor([[5], [9]])
     with torch.no_grad():
-        wanted = copy.deepcopy(layer).double()(tokens.double())
+        wanted = encoder(tokens, src_key_padding_mask=padding)
         with anyattn.enable():
-            torch.testing.assert_close(layer(tokens), wanted.float())
-    assert served(CPU)
+            torch.testing.assert_close(encoder(tokens, src_key_padding_mask=padding), wanted)
+    assert not wanted[padding].any()
 
 
 @on(CPU, HOPPER)
@@ -222,10 +237,8 @@ def test_a_checkpoint_recomputes_on_the_route_of_its_forward(rig, road, use_reen
         anyattn.enable(backend=rig.backend)
         output = checkpoint.checkpoint(ROADS[road], *inputs, use_reentrant=use_reentrant)
         later()
-        hooks = functional.scaled_dot_product_attention
         output.backward(grad_output)
         assert served(rig, 2)
-        assert functional.scaled_dot_product_attention is hooks
         names = "grad_query", "grad_key", "grad_value"
         assert_exact({name: leaf.grad for name, leaf in zip(names, inputs, strict=True)}, inputs, grad_output)
         for leaf in inputs:
@@ -245,13 +258,14 @@ def test_a_compiled_block_recomputes_on_the_route_of_its_forward(road):
 
 
 @on(CPU, HOPPER)
-def test_torchs_own_attention_stays_in_reach(rig):
+def test_a_block_that_asks_for_the_math_kernel_gets_it(rig):
     inputs, grad_output = rig.inputs(1, 2, 70, 90), rig.randn(1, 2, 70, 64)
-    wanted = run_both_ways(*inputs, grad_output, attend=bound_earlier)
-    with anyattn.enable():
-        results = run_both_ways(*inputs, grad_output, attend=torch_attention)
-    torch.testing.assert_close(results, wanted, rtol=0, atol=4 * torch.finfo(rig.dtype).eps)
-    assert served(rig, 0)
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = run_both_ways(*inputs, grad_output, attend=bound_earlier)
+        with anyattn.enable():
+            results = run_both_ways(*inputs, grad_output, attend=bound_earlier)
+    torch.testing.assert_close(results, wanted, rtol=0, atol=0)
+    assert anyattn.stats() == {("torch", "exact"): 1}
 
 
 def test_a_recomputation_switches_only_its_own_thread():
@@ -269,7 +283,6 @@ def test_a_recomputation_switches_only_its_own_thread():
     assert anyattn.stats(reset=True) == {("cpu", "exact"): 2, ("sliced", "exact"): 1}
     output.sum().backward()
     assert anyattn.stats() == {("cpu", "exact"): 1, ("sliced", "exact"): 1}
-    assert functional.scaled_dot_product_attention is function.BUILTIN
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -293,9 +306,10 @@ def test_a_hook_that_an_upgrade_broke_only_warns(error, monkeypatch):
     def broken():
         raise error("no such name")
 
-    monkeypatch.setattr(anyattn._switching, "_prepare", anyattn._switching._prepare.__wrapped__)
-    monkeypatch.setattr(anyattn._switching.compiler, "teach_dynamo", broken)
-    monkeypatch.setattr(function, "teach_causal_bias", lambda: None)
+    enable.install()
+    monkeypatch.setattr(enable, "_install", enable._install.__wrapped__)
+    monkeypatch.setattr(enable.hook, "install", lambda: None)
+    monkeypatch.setattr(enable.compiler, "install", broken)
     query = torch.randn(1, 2, 9, 8)
     with pytest.warns(RuntimeWarning, match=r"cannot hook into torch\.compile.*no such name"), anyattn.enable():
         functional.scaled_dot_product_attention(query, query, query)

@@ -1,0 +1,185 @@
+"""The one hook: a kernel for SDPA in torch's dispatcher, which serves a call as torch would or hands it on.
+
+Function modes, tensor subclasses and autocast have had their turn by then, and every road to SDPA leads here.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda as kernels
+from torch.nn.attention import SDPBackend
+
+from anyattn import _stats
+from anyattn._attention import api, passes
+from anyattn._attention.arguments import read_call
+from anyattn._attention.call import Call, Options
+from anyattn._attention.layout import autocast, private_copy
+from anyattn._switching.settings import Settings, current
+from anyattn._torch import private
+from anyattn._torch.state import are_plain
+
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
+# Torch's own kernel is a composite one. These keys go before it, and leave it in reach.
+_KEYS = [prefix + device for device in ("CPU", "CUDA", "MPS", "XPU") for prefix in ("", "Autograd")]
+_MATH, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+
+_library = torch.library.Library("aten", "IMPL")
+_torch_kernel: Callable[..., Tensor] = private.composite_kernel(SDPA)
+
+
+class _Thread(threading.local):
+    settings: Settings | None = None
+    left_to_torch = ""  # why the last traced call was
+
+
+thread = _Thread()
+
+
+class _LeftToTorch(Exception):
+    """Says why."""
+
+
+def install() -> None:
+    for key in (*_KEYS, "AutogradNestedTensor"):
+        # An entry here is another library's kernel, which torch would warn about and we could not call.
+        if not private.has_kernel(SDPA.name(), key):
+            _library.impl(SDPA, private.never_compiled(_kernel), key)
+    _library.impl(SDPA, private.never_compiled(_kernel_under_transforms), private.TRANSFORMS_KEY)
+    private.forget_dispatches(SDPA)
+
+
+@contextmanager
+def forced(settings: Settings) -> Iterator[None]:
+    """For this thread's calls, whatever the stack says. Only such a call is served while it is being compiled."""
+    before, thread.settings = thread.settings, settings
+    try:
+        yield
+    finally:
+        thread.settings = before
+
+
+def _kernel(*arguments: Any, **options: Any) -> Tensor:
+    settings = thread.settings or current()
+    if settings is None and api.observer is None:
+        return _torch_kernel(*arguments, **options)
+    tensors = arguments[:4]
+    is_plain = are_plain(*tensors)
+    is_traced = not is_plain and private.is_fake(tensors[0])
+    # An exported graph keeps torch's operator, and a cached one must not depend on settings that its key lacks.
+    if is_traced and thread.settings is None:
+        return _torch_kernel(*arguments, **options)
+    call, reason = None, ""
+    try:
+        if not is_plain:
+            _check_subclasses(tensors)
+        call = read_call(*arguments, **options, **(settings or Settings()).options())
+        if settings is not None:
+            _check_call(call)
+            return _serve_traced(call) if is_traced else _serve(call, is_plain)
+    except (_LeftToTorch, ValueError, NotImplementedError) as error:
+        if isinstance(error, NotImplementedError) and settings is not None and settings.backend is not None:
+            raise
+        reason = str(error)
+    output = _torch_kernel(*arguments, **options)  # if the call is wrong, this raises what the caller expects
+    if is_traced:
+        thread.left_to_torch = reason
+        return output
+    if settings is not None:
+        _stats.count("torch", "exact", reason, tensors[0])
+    if api.observer is not None and call is not None:
+        api.observer(call)
+    return output
+
+
+def _kernel_under_transforms(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *arguments: Any, **options: Any
+) -> Tensor:
+    """torch.func meets the operator before autocast does."""
+    if query.is_meta or not torch.is_autocast_enabled(query.device.type):
+        return _kernel(query, key, value, mask, *arguments, **options)
+    tensors = autocast(Call(query, key, value, mask))[:4]
+    with torch.autocast(query.device.type, enabled=False):
+        return _kernel(*tensors, *arguments, **options)
+
+
+def _check_subclasses(tensors: tuple[Any, ...]) -> None:
+    for tensor in tensors:
+        dispatches = tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if dispatches and (hasattr(tensor, "__tensor_flatten__") or not private.is_fake(tensor)):
+            raise _LeftToTorch(f"{type(tensor).__name__} has rules for torch's attention, and none for anyattn's")
+
+
+def _check_call(call: Call) -> None:
+    query, key, value, mask, *_, options = call
+    if not (kernels.flash_sdp_enabled() or kernels.mem_efficient_sdp_enabled() or kernels.cudnn_sdp_enabled()):
+        raise _LeftToTorch("sdpa_kernel asked for the math back end")
+    if mask is not None and (options.is_causal or mask.ndim < 2):
+        raise _LeftToTorch("torch's kernels disagree on a mask with is_causal, or with fewer than two axes")
+    if query.ndim < 2 + options.enable_gqa or key.ndim != query.ndim or value.ndim != query.ndim:
+        raise _LeftToTorch("query, key and value differ in rank, or lack an axis")
+    if options.backend is None:
+        sizes = int(query.size(-1)), int(value.size(-1))
+        ordered_mask_gradient = options.mask_gradient and bool(options.deterministic)
+        if reason := _why_torch_is_faster(query.device, query.dtype, *sizes, ordered_mask_gradient):
+            raise _LeftToTorch(reason)
+        if query.numel() == 0 or value.numel() == 0:
+            raise _LeftToTorch("a tensor is empty")
+        if private.are_transforms_active() and private.is_functionalizing():
+            raise _LeftToTorch("torch.func.functionalize would need slices")
+
+
+@functools.cache
+def _why_torch_is_faster(device: torch.device, dtype: torch.dtype, size: int, value_size: int, ordered: bool) -> str:
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 10:
+        return "on sm_100 and sm_103, cuDNN has faster kernels"
+    with private.without_dispatch_modes():
+        element = torch.empty((), dtype=dtype, device=device)
+        key, value, mask = (element.expand(2, 1, 2, channels) for channels in (size, value_size, 2))
+        options = Options(deterministic=ordered, needs_backward=True, mask_gradient=ordered)
+        backend, _, reasons = passes.explain(Call(key, key, value, mask[:1] if ordered else None, options=options))
+    return (passes.objections(reasons) or f"there is no fused kernel for {device.type}") if backend == "sliced" else ""
+
+
+def _serve(call: Call, is_plain: bool) -> Tensor:
+    """Programs rely on how the kernel that torch would choose lays its output out, and on what it does not save."""
+    if is_plain:
+        choice = _choose(call)
+    else:
+        with private.without_dispatch_modes():
+            choice = _choose(call)
+    saves = call.options.needs_backward
+    if saves and choice == _MATH:
+        copies = (private_copy(name, tensor) for name, tensor in zip(("query", "key", "value"), call[:3], strict=True))
+        call = Call(*copies, *call[3:])  # type: ignore[call-arg, arg-type]
+    if saves and choice in (_MATH, _EFFICIENT) and call.mask is not None and call.mask.is_floating_point():
+        call = call._replace(mask=private_copy("attn_mask", call.mask))
+    output, _ = api.run(call)
+    if choice == _MATH:
+        return output.clone(memory_format=torch.contiguous_format) if saves else output.contiguous()
+    return output.transpose(-3, -2).contiguous().transpose(-3, -2) if choice == _EFFICIENT else output
+
+
+def _choose(call: Call) -> int:
+    options = call.options
+    try:
+        return private.choose_sdpa_kernel(
+            *call[:4], options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
+        )
+    except RuntimeError as error:
+        raise _LeftToTorch(str(error).partition("\n")[0]) from None
+
+
+def _serve_traced(call: Call) -> Tensor:
+    """Torch's kernel runs too, unrecorded and on tensors without data, for its errors and its output's layout."""
+    options = call.options
+    with private.without_proxy_tracing()(), torch.no_grad():
+        strides = _torch_kernel(
+            *call[:4], options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
+        ).stride()
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    return api.run(call)[0].permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

@@ -1,0 +1,129 @@
+"""Every private name of torch that anyattn uses. Each is looked up once, and has a slower but right replacement."""
+
+import contextlib
+import functools
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def probe(name: str, otherwise: Any = None) -> Any:
+    """`name` is "module:attribute", inside torch."""
+    try:
+        return pkgutil.resolve_name(f"torch{name}")
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _yes(*_: object) -> bool:
+    return True
+
+
+def _no(*_: object) -> bool:
+    return False
+
+
+# What watches or transforms torch's operators. Where torch cannot say, the answer is the one that takes the long way.
+has_dispatch_modes: Callable[[], int] = probe("._C:_len_torch_dispatch_stack", _yes)
+are_transforms_active: Callable[[], bool] = probe("._C:_are_functorch_transforms_active", _yes)
+has_storage: Callable[[Tensor], bool] = probe("._C:_has_storage", _no)
+is_jit_tracing: Callable[[], bool] = probe("._C:_is_tracing") or probe(".jit:is_tracing", _no)
+is_exporting: Callable[[], bool] = probe(".compiler:is_exporting", _yes)  # torch 2.6 lacks it
+is_fake: Callable[[Tensor], bool] = probe("._subclasses.fake_tensor:is_fake", _yes)
+_interpreters = probe("._C._functorch:get_interpreter_stack", list)
+_forward_ad: Any = torch.autograd.forward_ad if probe(".autograd.forward_ad:_current_level") is not None else None
+
+
+def is_dual_level_open() -> bool:
+    return _forward_ad is None or bool(_forward_ad._current_level >= 0)
+
+
+def is_functionalizing() -> bool:
+    return any(interpreter.key().name == "Functionalize" for interpreter in _interpreters() or ())
+
+
+without_dispatch_modes = probe(".utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+without_proxy_tracing = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:disable_proxy_modes_tracing"))
+current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+choose_sdpa_kernel: Callable[..., int] = probe(":_fused_sdp_choice", lambda *_, **__: 0)  # an SDPBackend; 0 is MATH
+has_kernel: Callable[[str, str], bool] = probe("._C:_dispatch_has_kernel_for_dispatch_key", _no)
+BUILTIN_SDPA = probe("._C._nn:scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where torch.func meets an operator, before autograd does
+MODULE_CALL = "_call_impl"  # the method of nn.Module that runs the hooks and `forward`
+
+
+def _exclude_autograd() -> Any:
+    keys = torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)  # type: ignore[attr-defined, unused-ignore]
+    return torch._C._ExcludeDispatchKeyGuard(keys.add(torch.DispatchKey.AutogradOther))  # type: ignore[attr-defined]
+
+
+below_autograd = probe("._C:_AutoDispatchBelowAutograd", _exclude_autograd)
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply` for use outside torch.func, less the tens of microseconds that only that needs.
+
+    Torch inspects the signature of `forward` in each call of a function that has a `setup_context`.
+    """
+    run, set_up = function.forward, function.setup_context
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        set_up(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "setup_context": staticmethod(torch.autograd.Function.setup_context)}
+    joined: Any = type(function)(function.__name__, (function,), methods)
+    if hasattr(joined, "_backward_cls"):  # autograd calls this method, which would look `backward` up each time
+        joined._backward_cls.apply = function.backward
+    apply: Callable[..., Any] = getattr(super(torch.autograd.Function, joined), "apply", joined.apply)
+    return apply
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any]:
+    """Torch's own kernel of a composite operator, whatever has been registered in front of it."""
+    direct = getattr(operator, "_op_dk", None)
+    return functools.partial(direct, torch.DispatchKey.CompositeImplicitAutograd) if direct else operator.decompose
+
+
+def forget_dispatches(operator: Any) -> None:
+    """The Python dispatcher does not notice a new kernel."""
+    getattr(operator, "_dispatch_cache", {}).clear()
+
+
+def never_compiled(kernel: _F) -> _F:
+    """Inside a compiled function, torch.compile would take a kernel that the dispatcher calls for more user code."""
+    frames = probe("._C._dynamo:eval_frame")
+    try:
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        kernel = torch.compiler.disable(kernel)  # it imports the compiler, and slows each call
+    return kernel
+
+
+def checkpoint_functions() -> list[tuple[type, str]]:
+    """The attributes in which the two kinds of checkpoint keep the function to run again."""
+    reentrant = probe(".utils.checkpoint:CheckpointFunction._backward_cls")
+    return [(reentrant, "run_function"), (probe(".utils.checkpoint:_CheckpointFrame"), "recompute_fn")]
+
+
+@functools.cache
+def dynamo() -> types.SimpleNamespace:
+    """Raises ImportError if a name has gone. dynamo.py works with the objects of these classes."""
+    from torch._dynamo import reset_code_caches
+    from torch._dynamo.codegen import PyCodegen
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
+
+    return types.SimpleNamespace(
+        reset=reset_code_caches, guard=install_guard, Code=PyCodegen, Constant=ConstantVariable,
+        Function=TorchInGraphFunctionVariable,
+        Flex=probe("._dynamo.variables.higher_order_ops:FlexAttentionHigherOrderVariable"),
+    )  # fmt: skip

@@ -1,0 +1,134 @@
+"""The report of a run. Each process counts its calls in a mapped file, so they are known however it ends."""
+
+import contextlib
+import json
+import mmap
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import anyattn
+from anyattn._stats import Group
+
+_GROUPS = 512  # a ledger has this many counters of 8 bytes, and then a line for each group
+_MOST_REASONS = 12
+_STARTED, _REPORTED = "started", "reported"
+
+
+class Ledger:
+    """This process's calls. `owner` is the outermost Python process above it, which reports them."""
+
+    def __init__(self, folder: str, owner: int) -> None:
+        self._folder, self._owner = Path(folder), owner
+        self.start_again()
+
+    def start_again(self) -> None:
+        self._path: Path | None = None
+        self._slots: dict[Group, int] = {}
+        self._counts: Any = [0] * _GROUPS
+        self._lock = threading.Lock()
+
+    def add(self, group: Group, query: Any) -> None:
+        if (slot := self._slots.get(group)) is None:
+            with self._lock:
+                slot = self._open_slot(group, query)
+        self._counts[slot] += 1
+
+    def finish(self, is_program: bool) -> None:
+        # Without its file, the owner has gone or is on another machine.
+        is_alone = self._path is None or not self._path.exists()
+        processes = [Counter({group: self._counts[slot] for group, slot in self._slots.items()})] * is_alone
+        if os.getpid() == self._owner:
+            processes += _collect(self._folder, f"{self._owner}-*")
+        if any(processes) or is_program:  # a shell script may start many idle ones
+            _create(self._folder / _REPORTED)
+            _print(processes)
+
+    def _open_slot(self, group: Group, query: Any) -> int:
+        if not self._slots:
+            self._open(group, query)
+        if len(self._slots) >= _GROUPS - 32:  # reasons may name shapes; the rest is for groups without
+            group = (*group[:2], "")
+        if group not in self._slots:
+            if self._path is not None:
+                with contextlib.suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "w") as file:
+                    file.write(json.dumps(group) + "\n")
+            self._slots[group] = len(self._slots)
+        return self._slots[group]
+
+    def _open(self, group: Group, query: Any) -> None:
+        with contextlib.suppress(OSError):
+            descriptor, path = tempfile.mkstemp(prefix=f"{self._owner}-", dir=self._folder)
+            with open(descriptor, "r+b") as file:
+                file.write(bytes(8 * _GROUPS))
+                file.flush()
+                self._counts, self._path = memoryview(mmap.mmap(descriptor, 8 * _GROUPS)).cast("q"), Path(path)
+        if _create(self._folder / _STARTED):
+            _say(f"anyattn {anyattn.__version__}: the first attention call{_device(query)} ran on {_place(group)}")
+
+
+def report_the_rest(folder: str) -> None:
+    """After the program has ended: the calls of processes that were killed. It removes the folder."""
+    processes = _collect(Path(folder), "*-*")
+    if processes or (os.path.isdir(folder) and _create(Path(folder, _REPORTED))):
+        _print(processes)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def cancel_report(folder: str) -> None:
+    _create(Path(folder, _REPORTED))
+
+
+def _create(path: Path) -> bool:
+    """False if another process was first."""
+    with contextlib.suppress(OSError):
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+    return True
+
+
+def _collect(folder: Path, pattern: str) -> list[Counter[Group]]:
+    processes = []
+    for path in folder.glob(pattern):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            data = path.read_bytes()
+            groups = (tuple(json.loads(line)) for line in data[8 * _GROUPS :].splitlines())
+            processes.append(Counter[Any](dict(zip(groups, memoryview(data[: 8 * _GROUPS]).cast("q"), strict=False))))
+            path.rename(path.with_name(path.name.replace("-", ".")))
+    return processes
+
+
+def _device(query: Any) -> str:
+    if query is None:
+        return ""
+    name = f", {sys.modules['torch'].cuda.get_device_name(query.device)}" if query.is_cuda else ""
+    return f" (device {query.device}{name})"
+
+
+def _place(group: Group) -> str:
+    return f"{group[0]} ({group[1]})"
+
+
+def _print(processes: list[Counter[Group]]) -> None:
+    processes = [calls for calls in processes if calls]
+    groups, places = sum(processes, Counter[Group]()), Counter[str]()
+    for group, calls in groups.items():
+        places[_place(group)] += calls
+    served = ", ".join(f"{calls:,} on {place}" for place, calls in places.most_common())
+    where = f" in {len(processes)} processes" if len(processes) > 1 else ""
+    reasons = [f"  {calls:,} on {_place(group)}: {group[2]}" for group, calls in groups.most_common() if group[2]]
+    if len(reasons) > _MOST_REASONS:
+        reasons[_MOST_REASONS:] = [f"  and {len(reasons) - _MOST_REASONS} rarer reasons"]
+    _say("\n".join([f"anyattn: attention calls{where}: {served or 'none arrived'}", *reasons]))
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the program may have closed the stream
+        print(text, file=sys.stderr, flush=True)

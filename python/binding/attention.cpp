@@ -1,0 +1,202 @@
+#include "attention.hpp"
+
+#include <algorithm>
+#include <span>
+
+#include "devices.hpp"
+#include "tensors.hpp"
+
+namespace anyattn::python {
+namespace {
+
+/// An attribute's name, made once.
+template <size_t kSize>
+struct Name {
+  constexpr Name(const char (&given)[kSize]) { std::copy_n(given, kSize, text); }
+  char text[kSize]{};
+};
+
+/// A field of a Call or of its Options.
+template <Name kName>
+nb::object field(nb::handle record) {
+  static const nb::handle name = PyUnicode_InternFromString(kName.text);
+  return nb::getattr(record, name);
+}
+
+struct Choice {
+  const char* name;
+  int32_t id;
+};
+constexpr Choice kBackends[] = {{"cpu", ANYATTN_BACKEND_CPU},
+                                {"hopper", ANYATTN_BACKEND_HOPPER},
+                                {"mma", ANYATTN_BACKEND_MMA},
+                                {"sliced", ANYATTN_BACKEND_SLICED}};
+constexpr Choice kPrecisions[] = {
+    {"exact", ANYATTN_PRECISION_EXACT}, {"int8", ANYATTN_PRECISION_INT8}, {"int8_fp8", ANYATTN_PRECISION_INT8_FP8}};
+
+const char* name_of(std::span<const Choice> choices, int32_t id) {
+  return std::ranges::find(choices, id, &Choice::id)->name;
+}
+
+/// The core refuses -1.
+int32_t id_of(std::span<const Choice> choices, nb::handle name) {
+  if (name.is_none()) return 0;
+  const auto found = std::ranges::find(choices, std::string_view(nb::cast<const char*>(name)), &Choice::name);
+  return found == choices.end() ? -1 : found->id;
+}
+
+nb::tuple names(std::span<const Choice> choices) {
+  nb::list list;
+  for (const Choice& choice : choices) list.append(choice.name);
+  return nb::tuple(list);
+}
+
+uint32_t flag_if(const nb::object& value, anyattn_flag flag) { return value.is(Py_True) ? uint32_t{flag} : 0; }
+
+anyattn_problem read_problem(TensorReader& read, nb::handle call) {
+  const nb::object options = field<"options">(call);
+  const nb::object scale = field<"scale">(options), centre_keys = field<"centre_keys">(options);
+  const nb::object deterministic = field<"deterministic">(options), query_starts = field<"query_starts">(call);
+  anyattn_problem problem{
+      .size = sizeof(anyattn_problem),
+      .query = read("query", field<"query">(call)),
+      .key = read("key", field<"key">(call)),
+      .value = read("value", field<"value">(call)),
+      .mask = read("attn_mask", field<"mask">(call)),
+      .flags = ANYATTN_HAS_WINDOW | flag_if(field<"is_causal">(options), ANYATTN_CAUSAL) |
+               flag_if(field<"needs_backward">(options), ANYATTN_NEEDS_BACKWARD) |
+               flag_if(field<"mask_gradient">(options), ANYATTN_MASK_GRADIENT) |
+               flag_if(deterministic.is_none() ? torch.is_deterministic() : deterministic, ANYATTN_DETERMINISTIC),
+      .backend = id_of(kBackends, field<"backend">(options)),
+      .precision = id_of(kPrecisions, field<"precision">(options)),
+      .scale = scale.is_none() ? 0 : nb::cast<double>(scale),
+      .softcap = nb::cast<double>(field<"softcap">(options)),
+      .dropout = nb::cast<double>(field<"dropout">(options)),
+      .window_left = nb::cast<int64_t>(field<"window_left">(options)),
+      .window_right = nb::cast<int64_t>(field<"window_right">(options)),
+  };
+  if (!scale.is_none()) problem.flags |= ANYATTN_HAS_SCALE;
+  if (!centre_keys.is_none()) problem.flags |= centre_keys.is(Py_True) ? ANYATTN_CENTRE_KEYS : ANYATTN_NO_CENTRING;
+  problem.dropout_seed = static_cast<uint64_t*>(read.buffer("seed", field<"seed">(call), kInt64, 1, problem.query));
+  if (!query_starts.is_none()) {
+    const auto count = int64_t(nb::len(query_starts));
+    const auto starts = [&](const char* name, nb::handle tensor) {
+      return static_cast<int32_t*>(read.buffer(name, tensor, kInt32, count, problem.query));
+    };
+    problem.flags |= ANYATTN_PACKED;
+    problem.sequences = count - 1;
+    problem.query_starts = starts("cu_seqlens_q", query_starts);
+    problem.key_starts = starts("cu_seqlens_k", field<"key_starts">(call));
+  }
+  return problem;
+}
+
+int64_t rows_of(const anyattn_problem& problem) {
+  return problem.query.shape[0] * problem.query.shape[1] * problem.query.shape[2];
+}
+
+template <class Tensors>
+void point_at_state(Tensors& tensors, void* state, int64_t planes, const anyattn_problem& problem) {
+  if (planes == 0) return;
+  auto* lse = static_cast<float*>(state);
+  tensors.lse = lse;
+  tensors.lse_residual = lse + rows_of(problem);
+  if (planes > 2) tensors.output_residual = lse + 2 * rows_of(problem);
+}
+
+/// `empty_in_order` defines the layout. Where the order of the axes is beyond doubt, empty_like gives it sooner.
+Result empty_for(nb::handle like, const anyattn_tensor& view, int64_t channels, nb::handle empty_in_order) {
+  bool ordered = view.shape[3] == channels && view.strides[3] == 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    const int next = (axis + 1) % 3;
+    const bool tied = view.strides[axis] == view.strides[next] && view.shape[axis] > 1 && view.shape[next] > 1;
+    ordered = ordered && view.strides[axis] > 1 && !tied;
+  }
+  return Result(ordered ? torch.empty_like(like) : empty_in_order(like, channels));
+}
+
+nb::tuple forward(nb::handle call, int64_t planes, nb::handle empty_in_order) {
+  TensorReader read(/*needs_data=*/true);
+  const anyattn_problem problem = read_problem(read, call);
+  const nb::object query = field<"query">(call);
+  const Result output = empty_for(query, problem.query, problem.value.shape[3], empty_in_order);
+  anyattn_forward_tensors tensors{.size = sizeof(anyattn_forward_tensors), .output = output.view};
+  nb::object state = nb::none();
+  if (planes != 0) {
+    const int64_t* shape = problem.query.shape;
+    state = new_empty(query, {planes, shape[0], shape[1], shape[2]}, torch.int32);
+    point_at_state(tensors, Result(state).view.data, planes, problem);
+  }
+  Launch launch(query, problem.query);
+  launch.run(anyattn_forward, problem, tensors);
+  return nb::make_tuple(output.tensor, state, name_of(kBackends, launch.plan.backend),
+                        name_of(kPrecisions, launch.plan.precision));
+}
+
+nb::object backward(nb::handle call, nb::handle output, nb::handle state, int64_t planes, nb::handle grad_output,
+                    nb::handle grad_lse, nb::handle grad_mask, nb::handle empty_in_order) {
+  TensorReader read(/*needs_data=*/true);
+  const anyattn_problem problem = read_problem(read, call);
+  const nb::object query = field<"query">(call);
+  const Result grad_query = empty_for(query, problem.query, problem.query.shape[3], empty_in_order);
+  const Result grad_key = empty_for(field<"key">(call), problem.key, problem.key.shape[3], empty_in_order);
+  const Result grad_value = empty_for(field<"value">(call), problem.value, problem.value.shape[3], empty_in_order);
+  const int64_t rows = rows_of(problem);
+  anyattn_backward_tensors tensors{
+      .size = sizeof(anyattn_backward_tensors),
+      .output = read("output", output),
+      .grad_output = read("grad_output", grad_output),
+      .grad_lse = static_cast<float*>(read.buffer("grad_lse", grad_lse, ANYATTN_FLOAT32, rows, problem.query)),
+      .grad_query = grad_query.view,
+      .grad_key = grad_key.view,
+      .grad_value = grad_value.view,
+      .grad_mask = read("grad_mask", grad_mask),
+  };
+  point_at_state(tensors, read.buffer("state", state, kInt32, planes * rows, problem.query), planes, problem);
+  if (!Launch(query, problem.query).run(anyattn_backward, problem, tensors)) return nb::none();
+  return nb::make_tuple(grad_query.tensor, grad_key.tensor, grad_value.tensor, grad_mask);
+}
+
+/// With a nonzero architecture, tensors on any device stand in for CUDA ones.
+anyattn_problem describe_problem(nb::handle call, int32_t architecture) {
+  TensorReader read(/*needs_data=*/false);
+  anyattn_problem problem = read_problem(read, call);
+  for (anyattn_tensor* tensor : {&problem.query, &problem.key, &problem.value, &problem.mask}) {
+    if (architecture == 0 || tensor->device_type == ANYATTN_DEVICE_CUDA) continue;
+    tensor->device_type = ANYATTN_DEVICE_CUDA;
+    tensor->device_index = 0;
+  }
+  return problem;
+}
+
+nb::tuple explain(nb::handle call, int32_t architecture) {
+  const anyattn_problem problem = describe_problem(call, architecture);
+  anyattn_plan plan{.size = sizeof(anyattn_plan)};
+  const char* reasons = nullptr;
+  check(without_gil(anyattn_explain, &problem, architecture, &plan, &reasons));
+  return nb::make_tuple(name_of(kBackends, plan.backend), name_of(kPrecisions, plan.precision), reasons);
+}
+
+const char* compile(nb::handle call, int32_t architecture) {
+  const anyattn_problem problem = describe_problem(call, architecture);
+  const char* report = nullptr;
+  check(without_gil(anyattn_compile, &problem, architecture, &report));
+  return report;
+}
+
+}  // namespace
+
+void define_attention(nb::module_& module) {
+  const nb::arg given;
+  const auto optional = nb::arg().none();
+  module.attr("BACKENDS") = names(kBackends);
+  module.attr("PRECISIONS") = names(kPrecisions);
+  module.attr("CAUSAL") = int(ANYATTN_CAUSAL);
+  module.attr("HAS_SCALE") = int(ANYATTN_HAS_SCALE);
+  module.def("explain", explain);
+  module.def("compile", compile);
+  module.def("forward", forward);
+  module.def("backward", backward, given, given, given, given, given, optional, optional, given);
+}
+
+}  // namespace anyattn::python
