@@ -31,6 +31,7 @@ def installed(tmp_path, monkeypatch):
         "checkpoint.py": "def checkpoint(): pass",
         "components/__init__.py": "from ..ops import RMSNorm",
         "ops/__init__.py": "from .rmsnorm import RMSNorm\nmemory_efficient_attention = 'real'",
+        "ops/fmha.py": "import importlib.util\nFLASH = importlib.util.find_spec('flash_attn')",
         "ops/rmsnorm.py": "class RMSNorm: pass",
     }
     for name, text in files.items():
@@ -108,6 +109,14 @@ def test_other_names_come_from_the_real_package(installed):
         assert not hasattr(xformers.ops, "nothing")
     assert not hasattr(ops, "RMSNorm")
     assert importlib.import_module("xformers.ops").RMSNorm is RMSNorm
+
+
+def test_the_real_xformers_does_not_see_the_stand_in_for_flash_attn(installed):
+    with provide("flash_attn", "flash_attn_interface"):
+        assert importlib.import_module("flash_attn") is flash_attn
+        assert importlib.import_module("xformers.ops.fmha").FLASH is None
+        assert importlib.util.find_spec("flash_attn_3._C") is None
+        assert sys.modules["flash_attn"] is flash_attn
 
 
 def test_provide_warns_that_diffusers_has_already_looked(monkeypatch):

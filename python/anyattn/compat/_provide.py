@@ -20,6 +20,8 @@ from typing import Any
 PACKAGES = {"xformers": "0.0.35", "flash_attn": "2.8.4", "flash_attn_interface": "3.0.0", "sageattention": "2.2.0"}
 _FLASH_3 = "flash_attn_3"  # flash_attn_interface's distribution, and the module by which diffusers detects it
 _PREFIX = "anyattn.compat."
+# These call flash-attn's compiled module if they find the package, so they are imported without seeing the stand-in.
+_NEED_THE_REAL_ONE = ("xformers.ops.fmha", "mslk.attention.fmha")
 
 
 def provide(*names: str) -> ExitStack:
@@ -57,13 +59,16 @@ class _Finder:
         self._aside = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name == self._distribution != self.package and not self._installed:
-            return ModuleSpec(name, self)  # type: ignore[arg-type]
-        if self._aside or name.partition(".")[0] != self.package:
+        if self._aside:
             return None
+        ours = ModuleSpec(name, self, origin=__file__, is_package=True)  # type: ignore[arg-type]
         # An import goes on to exec_module, which can say why it fails. importlib.util.find_spec must not raise.
-        if _stand_in(name) or sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
-            return ModuleSpec(name, self, origin=__file__, is_package=True)  # type: ignore[arg-type]
+        importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+        if name.partition(".")[0] != self.package:
+            hide = importing and name in _NEED_THE_REAL_ONE and self.package.startswith("flash_attn")
+            return ours if hide or (name == self._distribution and not self._installed) else None
+        if importing or _stand_in(name):
+            return ours
         if self._installed:
             with suppress(Exception), self._real_package():
                 return importlib.util.find_spec(name)
@@ -75,14 +80,17 @@ class _Finder:
     def exec_module(self, module: ModuleType) -> None:
         """An import gives whatever is then in sys.modules, so both names give one module, with one set of classes."""
         name = module.__name__
-        if name == _FLASH_3:
-            return
-        if not _stand_in(name):
+        if name.partition(".")[0] != self.package:
+            if name in _NEED_THE_REAL_ONE:
+                del sys.modules[name]
+                with self._real_package():
+                    importlib.import_module(name)
+        elif not _stand_in(name):
             sys.modules[name] = self._import_real(name)
-            return
-        sys.modules[name] = importlib.import_module(_PREFIX + name)
-        for own, stand_in in _modules(_PREFIX + self.package).items():
-            vars(stand_in)["__getattr__"] = functools.partial(self._get, own.removeprefix(_PREFIX))
+        else:
+            sys.modules[name] = importlib.import_module(_PREFIX + name)
+            for own, stand_in in _modules(_PREFIX + self.package).items():
+                vars(stand_in)["__getattr__"] = functools.partial(self._get, own.removeprefix(_PREFIX))
 
     def find_distributions(self, context: importlib.metadata.DistributionFinder.Context) -> list["_Distribution"]:
         wanted = context.name and re.sub(r"[-_.]+", "_", context.name).lower()

@@ -173,6 +173,8 @@ def flash_attn_with_kvcache(
     rows, page = torch.arange(len(q), device=q.device), k_cache.shape[1]
     if block_table is None:
         block_table = (rows if cache_batch_idx is None else cache_batch_idx)[:, None]
+    else:
+        refuse(cache_batch_idx=cache_batch_idx)
     room = block_table.shape[1] * page
     lengths = torch.as_tensor(room if cache_seqlens is None else cache_seqlens, device=q.device).expand(len(q))
     if (k is None) != (v is None):
