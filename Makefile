@@ -58,6 +58,8 @@ lint: lint-python lint-cpp
 lint-python: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
+	$(PYTHON) tools/check_includes.py
+	$(PYTHON) -c 'from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))'
 	$(PYTHON) -m mypy
 
 lint-cpp: configure-tests

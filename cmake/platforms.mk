@@ -24,7 +24,7 @@ test-arm: export GTEST_FILTER = -Pool.WorksInAForkedChild
 test-arm:
 	$(call cross_build,aarch64-linux,aarch64-linux-gnu-g++ qemu-aarch64 clang-tidy,g++-aarch64-linux-gnu qemu-user clang-tidy)
 	clang-tidy -p $(BUILD)/$@ --quiet --extra-arg=-Wno-ignored-optimization-argument src/cpu/attention/targets.cpp \
-	  src/cpu/attention/rows.cpp src/cpu/attention/targets/neon*.cpp
+	  src/cpu/runtime/instruction_set.cpp src/cpu/attention/rows.cpp src/cpu/attention/targets/neon*.cpp
 	$(call on_arm,cortex-a53,neon scalar) $(ARM_SAMPLE)
 	$(call on_arm,neoverse-n1,neon scalar int8) $(ARM_SAMPLE)
 	$(call on_arm,max,neon_bf16 neon scalar int8) $(CROSS_TEST) --timeout 7200

@@ -7,6 +7,7 @@ import sys
 import types
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -240,14 +241,11 @@ def test_the_gpu_defaults_fit_a_6_gib_card(dtype, tmp_path):
 
 
 def test_a_lost_gradient_fails_the_run(tmp_path, monkeypatch):
-    enable = anyattn.enable
+    def attend(query, key, value, **options):
+        return anyattn.attention(query, key, value * 0.5 + value.detach() * 0.5, **options)
 
     def enable_with_a_fault():
-        undo = enable()
-        torch.nn.functional.scaled_dot_product_attention = lambda query, key, value, **options: anyattn.attention(
-            query, key, value * 0.5 + value.detach() * 0.5, **options
-        )
-        return undo
+        return mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attend)
 
     monkeypatch.setattr(anyattn, "enable", enable_with_a_fault)
     status, results = run(tmp_path, *SMALL)

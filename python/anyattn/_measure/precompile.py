@@ -12,7 +12,7 @@ from anyattn import _native
 from anyattn._attention.explain import Plan, compile_for, explain_for
 from anyattn._measure.cases import Case
 
-BACKENDS, PRECISIONS = tuple(_native.BACKENDS), tuple(_native.PRECISIONS)
+BACKENDS, PRECISIONS = _native.BACKENDS, _native.PRECISIONS
 # Each compiler takes a few hundred megabytes.
 _MOST_THREADS = 16
 
