@@ -2,14 +2,11 @@
 //
 // An operator gets its inputs and then its outputs, as dense buffers. Both operators here start with query, key, value,
 // mask, options, and anyattn/mindspore/_operators.py describes them.
-#include <algorithm>
-#include <cstddef>
-#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
-#include "anyattn/anyattn.h"
+#include "anyattn/anyattn.hpp"
 
 namespace {
 
@@ -20,18 +17,13 @@ enum Slot : int {
   kMask,
   kOptions,
   kOutput,
-  kLse,
+  kState,
   kGradOutput,
   kGradQuery,
   kGradKey,
   kGradValue,
   kGradMask
 };
-
-/// MindSpore reports an exception with its message, and a status with only its number.
-void check(anyattn_status status) {
-  if (status != ANYATTN_OK) throw std::runtime_error(std::string("anyattn: ") + anyattn_last_error());
-}
 
 anyattn_dtype read_dtype(std::string_view name) {
   if (name == "float32") return ANYATTN_FLOAT32;
@@ -75,25 +67,33 @@ struct Arguments {
     };
   }
 
-  /// Plane 0 is the log-sum-exp, and plane 1 its residual.
-  float* lse(int plane) const {
-    const anyattn_tensor planes = tensor(kLse), query = tensor(kQuery);
-    if (planes.dtype != ANYATTN_FLOAT32 || planes.shape[0] != 2 ||
-        !std::equal(planes.shape + 1, planes.shape + 4, query.shape)) {
-      throw std::runtime_error("anyattn: the buffer that MindSpore passed for the log-sum-exp does not fit the query");
+  /// The state holds the log-sum-exp, its residual, and then any residual of the output.
+  template <class Tensors>
+  Tensors with_results(Tensors tensors) const {
+    tensors.size = sizeof tensors;
+    tensors.output = tensor(kOutput);
+    const anyattn_tensor state = tensor(kState);
+    const int64_t* shape = tensors.output.shape;
+    const int64_t rows = shape[0] * shape[1] * shape[2];
+    const auto residual_words = int64_t(anyattn::output_residual_bytes(tensors.output) / sizeof(float));
+    if (state.dtype != ANYATTN_FLOAT32 || state.shape[3] != 2 * rows + residual_words) {
+      throw std::runtime_error("anyattn: the buffer that MindSpore passed for the log-sum-exp does not fit the output");
     }
-    return static_cast<float*>(planes.data) + plane * planes.strides[0];
+    auto* words = static_cast<float*>(state.data);
+    tensors.lse = words;
+    tensors.lse_residual = words + rows;
+    tensors.output_residual = words + 2 * rows;
+    return tensors;
   }
 };
 
-template <auto kMeasure, auto kRun, class Tensors>
-int launch(const anyattn_problem& problem, const Tensors& tensors) {
-  anyattn_context context{.size = sizeof(anyattn_context)};
-  check(kMeasure(&problem, &tensors, &context, &context.workspace_bytes));
-  const std::unique_ptr<std::byte[]> workspace(new std::byte[context.workspace_bytes]);
-  context.workspace = workspace.get();
-  check(kRun(&problem, &tensors, &context));
+/// MindSpore reports an exception with its message, and a status with only its number.
+template <class Body>
+int reported(const Body& body) try {
+  body();
   return 0;
+} catch (const anyattn::Error& error) {
+  throw std::runtime_error(std::string("anyattn: ") + error.what());
 }
 
 }  // namespace
@@ -101,23 +101,13 @@ int launch(const anyattn_problem& problem, const Tensors& tensors) {
 extern "C" ANYATTN_API int anyattn_mindspore_forward(int /*count*/, void** data, int* ranks, int64_t** shapes,
                                                      const char** dtypes, void* /*stream*/, void* /*extra*/) {
   const Arguments given{data, ranks, shapes, dtypes};
-  const anyattn_forward_tensors tensors{
-      .size = sizeof(anyattn_forward_tensors),
-      .output = given.tensor(kOutput),
-      .lse = given.lse(0),
-      .lse_residual = given.lse(1),
-  };
-  return launch<anyattn_forward_workspace, anyattn_forward>(given.problem(), tensors);
+  return reported([&] { anyattn::Context().forward(given.problem(), given.with_results(anyattn_forward_tensors{})); });
 }
 
 extern "C" ANYATTN_API int anyattn_mindspore_backward(int /*count*/, void** data, int* ranks, int64_t** shapes,
                                                       const char** dtypes, void* /*stream*/, void* /*extra*/) {
   const Arguments given{data, ranks, shapes, dtypes};
   const anyattn_backward_tensors tensors{
-      .size = sizeof(anyattn_backward_tensors),
-      .output = given.tensor(kOutput),
-      .lse = given.lse(0),
-      .lse_residual = given.lse(1),
       .grad_output = given.tensor(kGradOutput),
       .grad_query = given.tensor(kGradQuery),
       .grad_key = given.tensor(kGradKey),
@@ -126,5 +116,5 @@ extern "C" ANYATTN_API int anyattn_mindspore_backward(int /*count*/, void** data
   };
   anyattn_problem problem = given.problem();
   if (tensors.grad_mask.dtype != ANYATTN_ABSENT) problem.flags |= ANYATTN_MASK_GRADIENT;
-  return launch<anyattn_backward_workspace, anyattn_backward>(problem, tensors);
+  return reported([&] { anyattn::Context().backward(problem, given.with_results(tensors)); });
 }

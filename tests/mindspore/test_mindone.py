@@ -115,6 +115,14 @@ def test_wide_heads_stay_with_mindone():
     np.testing.assert_allclose(found, array(wanted), atol=1e-5)
 
 
+def test_what_anyattn_would_refuse_stays_with_mindone():
+    layer = Attention(8, heads=1, dim_head=8)
+    query, key, value = (randn(2, 2, 3, 9, 8) for _ in range(3))
+    found = array(layer.scaled_dot_product_attention(query, key, value))
+    wanted = plain_results(*map(array, (query, key, value)), None, array(query))["output"]
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
 def test_disabling_undoes_any_number_of_calls():
     enable_mindone()
     disable_mindone()

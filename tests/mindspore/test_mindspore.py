@@ -135,6 +135,47 @@ def test_recomputation_gives_the_same_gradients():
         np.testing.assert_allclose(array(found), array(wanted), atol=1e-5)
 
 
+@pytest.mark.parametrize(("key_offset", "value_offset"), [(10, 3), (0, 10)])
+def test_offsets_stay_out_of_the_gradients(key_offset, value_offset):
+    query, key, value, grad_output = (
+        tensor(np.random.randn(1, 2, tokens, 60) + offset * np.random.randn(60), ms.bfloat16)
+        for tokens, offset in ((50, 0), (1024, key_offset), (1024, value_offset), (50, 0))
+    )
+    wanted = plain_results(array(query), array(key), array(value), None, array(grad_output))
+    _, gradients = BothWays(attention)(query, key, value, None, grad_output)
+    for found, name in zip(gradients, ("grad_query", "grad_key"), strict=False):
+        assert np.linalg.norm(array(found) - wanted[name]) < 0.01 * np.linalg.norm(wanted[name]), name
+
+
+def test_a_boolean_mask_may_be_refilled_before_the_backward(mode):  # noqa: F811
+    if mode == ms.GRAPH_MODE:
+        pytest.skip("a graph has no writes in place")
+    query, key, value = inputs()
+    mask = tensor(np.arange(43) < 20)
+    wanted = array(ms.grad(attention)(query, key, value, tensor(np.arange(43) < 20)))
+
+    def attend(query):
+        output = attention(query, key, value, mask)
+        mask[:] = True
+        return output
+
+    np.testing.assert_array_equal(array(ms.grad(attend)(query)), wanted)
+
+
+def test_vmap_gives_each_entrys_result():
+    query, key, value = inputs()
+    found = ms.vmap(Layer(attention), (0, 0, 0, None))(query, key, value, tensor(np.arange(43) < 20))
+    np.testing.assert_allclose(array(found), array(attention(query, key[:, :, :20], value[:, :, :20])), atol=1e-5)
+
+
+def test_a_tangent_raises():
+    def attend(query, key, value):
+        return attention(query, key, value)
+
+    with pytest.raises((RuntimeError, TypeError), match=r"bprop|Join"):
+        array(ms.jvp(attend, tuple(inputs()), tuple(inputs()))[1])
+
+
 def test_a_second_derivative_raises():
     first = ms.grad(Layer(attention))
 
@@ -181,6 +222,38 @@ def test_bad_options_are_named():
         Layer(with_dropout)(*inputs(), None)
     with pytest.raises(TypeError, match="scale must be a Python number"):
         Layer(with_a_learnt_scale)(*inputs(), tensor(0.5))
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "error"),
+    [
+        ("is_causal", "False", TypeError),
+        ("is_causal", 0.125, TypeError),
+        ("enable_gqa", "no", TypeError),
+        ("dropout_p", False, TypeError),
+        ("scale", "0.5", TypeError),
+        ("scale", True, TypeError),
+        ("scale", float("nan"), RuntimeError),
+    ],
+)
+def test_an_option_of_the_wrong_kind_gives_no_numbers(name, bad, error):
+    dropout_p, is_causal, scale, enable_gqa = (
+        {"dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False} | {name: bad}
+    ).values()
+
+    def attend(query, key, value, mask):
+        return attention(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+    with pytest.raises(error, match=f"{name} is"):
+        array(Layer(attend)(*inputs(), None))
+
+
+def test_a_tensor_is_no_flag():
+    def attend(query, key, value, flag):
+        return attention(query, key, value, is_causal=flag)
+
+    with pytest.raises(TypeError, match="is_causal is"):
+        Layer(attend)(*inputs(), tensor([True, False]))
 
 
 def test_dynamic_shapes_work_or_raise(mode):  # noqa: F811

@@ -1,12 +1,12 @@
 """Reads the arguments of `attention`: at each call, or once when a graph is compiled. The core checks the sizes."""
 
-from numbers import Real
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, ops
 
 from .._native import CAUSAL, HAS_SCALE
+from .._scalars import read_flag, read_number
 
 FUSED_DTYPES = (ms.float32, ms.float16, ms.bfloat16)
 
@@ -15,17 +15,18 @@ _Description = tuple[tuple[int, ...], Any] | None  # a tensor's shape and dtype
 
 @ops.constexpr(reuse_result=False)  # type: ignore[untyped-decorator]
 def read_arguments(
-    tensors: tuple[_Description, ...], dropout_p: float, is_causal: bool, scale: object, enable_gqa: bool
+    tensors: tuple[_Description, ...], dropout_p: object, is_causal: object, scale: object, enable_gqa: object
 ) -> Tensor:
     """Takes query, key, value and any mask, and gives the operators' `options`."""
     if (target := ms.get_context("device_target")) != "CPU":
         raise NotImplementedError(
             f"anyattn.mindspore runs only on the CPU, and the device target is {target}; use MindSpore's own attention"
         )
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but anyattn.mindspore has no dropout")
-    if scale is not None and not isinstance(scale, Real):
+    if isinstance(scale, tuple):
         raise TypeError("scale must be a Python number or None; to learn one, multiply the query by it")
+    is_causal, enable_gqa = read_flag("is_causal", is_causal), read_flag("enable_gqa", enable_gqa)
+    if read_number("dropout_p", dropout_p) != 0:
+        raise NotImplementedError(f"dropout_p is {dropout_p}, but anyattn.mindspore has no dropout")
     query, key, value, *mask = map(_read_shape, ("query", "key", "value", "attn_mask"), tensors)
     if not 2 <= len(query) == len(key) == len(value) <= 4:
         raise ValueError(f"query {query}, key {key} and value {value} must have the same number of axes, from 2 to 4")
@@ -34,7 +35,7 @@ def read_arguments(
     if not enable_gqa and len(query) > 2 and key[-3] not in (1, query[-3]):
         raise ValueError(f"query {query} and key {key} differ in number of heads; pass enable_gqa=True to share keys")
     flags = (CAUSAL if is_causal else 0) | (0 if scale is None else HAS_SCALE)
-    return Tensor([flags, 0.0 if scale is None else float(scale)], ms.float64)
+    return Tensor([flags, 0.0 if scale is None else read_number("scale", scale)], ms.float64)
 
 
 def _read_shape(name: str, tensor: _Description) -> tuple[int, ...]:

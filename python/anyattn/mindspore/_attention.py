@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from mindspore import Tensor
+import mindspore as ms
+from mindspore import Tensor, ops
 
 from ._arguments import read_arguments
-from ._operators import NO_MASK, forward
+from ._operators import NO_MASK, forward_in_16_bits, forward_in_32_bits
 
 
 def attention(
@@ -26,8 +27,19 @@ def attention(
     """
     mask = () if attn_mask is None else (_describe(attn_mask),)
     tensors = (_describe(query), _describe(key), _describe(value), *mask)
-    options = read_arguments(tensors, dropout_p, is_causal, _describe(scale) or scale, enable_gqa)
-    return forward(query, key, value, NO_MASK if attn_mask is None else attn_mask, options)[0]
+    scalars = (_scalar(dropout_p), _scalar(is_causal), _scalar(scale), _scalar(enable_gqa))
+    options = read_arguments(tensors, *scalars)
+    if attn_mask is None:
+        attn_mask = NO_MASK
+    elif attn_mask.dtype == ms.bool_:
+        attn_mask = ops.deepcopy(attn_mask)  # the caller may refill its own before the backward
+    forward = forward_in_32_bits if query.dtype == ms.float32 else forward_in_16_bits
+    return forward(query, key, value, attn_mask, options)[0]
+
+
+def _scalar(value: Any) -> Any:
+    """A tensor's value is unknown when a graph is compiled, so its description is refused in its place."""
+    return _describe(value) if isinstance(value, Tensor) else value
 
 
 def _describe(tensor: Any) -> Any:

@@ -54,9 +54,16 @@ def _find(module: str, kind: str | None) -> Any:
     return found if kind is None else getattr(found, kind, None)
 
 
-def _is_fused(query: Tensor, value: Tensor, dropout_p: float) -> bool:
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> bool:
+    """What `attention` would refuse stays with mindone, which then runs it or raises its own error."""
     return bool(
-        dropout_p == 0 and query.dtype in FUSED_DTYPES and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD_SIZE
+        dropout_p == 0
+        and query.dtype in FUSED_DTYPES
+        and query.dtype == key.dtype == value.dtype
+        and 2 <= query.ndim == key.ndim == value.ndim <= 4
+        and query.shape[:-3] == key.shape[:-3]
+        and key.shape[:-1] == value.shape[:-1]
+        and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD_SIZE
     )
 
 
@@ -70,7 +77,7 @@ def _function(original: _Attend) -> _Attend:
         query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
         is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False, backend: str = "flash",
     ) -> Tensor:  # fmt: skip
-        if not _is_fused(query, value, dropout_p):
+        if not _is_fused(query, key, value, dropout_p):
             return original(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend)
         return attention(query, key, value, _cast(attn_mask, query), 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
 
@@ -82,7 +89,7 @@ def _method(original: _Attend, tokens_first: bool = False) -> _Attend:
         self: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
         is_causal: bool = False, scale: float | None = None,
     ) -> Tensor:  # fmt: skip
-        if not _is_fused(query, value, dropout_p):
+        if not _is_fused(query, key, value, dropout_p):
             return original(self, query, key, value, attn_mask, dropout_p, is_causal, scale)
         if tokens_first:
             query, key, value = query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2)

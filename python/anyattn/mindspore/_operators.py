@@ -1,12 +1,14 @@
 """The two custom operators, whose kernels are in python/aot/mindspore.cpp.
 
-forward:  query, key, value, mask, options -> output, lse
-backward: query, key, value, mask, options, output, lse, grad_output -> grad_query, grad_key, grad_value, grad_mask
+forward:  query, key, value, mask, options -> output, state
+backward: query, key, value, mask, options, output, state, grad_output -> grad_query, grad_key, grad_value, grad_mask
 
-`options` is float64 (flags, scale), and `lse` is float32 (2, B, H, L): the log-sum-exp and then its residual. The other
-tensors have up to four axes. MindSpore has no optional ones, so five axes stand for no mask or no gradient of it.
+`options` is float64 (flags, scale). `state` is flat float32: the log-sum-exp, its residual and, in 16 bits, that of
+the output. The other tensors have up to four axes. MindSpore has no optional ones, so five axes stand for no mask or no
+gradient of it.
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,12 @@ _ABSENT = [1] * 5
 NO_MASK = Tensor([[[[[True]]]]])
 
 
-def _forward_shapes(query: list[int], key: list[int], value: list[int], *_: object) -> tuple[list[int], ...]:
+def _forward_shapes(query: list[int], key: list[int], value: list[int], halves: bool) -> tuple[list[int], ...]:
     if min(*query, *key, *value) < 0:
         raise NotImplementedError(
             f"anyattn.mindspore takes no dynamic shapes in a graph, and got query {query}, key {key} and value {value}"
         )
-    return [*query[:-1], value[-1]], [2, *[1, 1, *query[:-1]][-3:]]
+    return [*query[:-1], value[-1]], [math.prod(query[:-1]) * (2 + halves * 2 * math.ceil(value[-1] / 8))]
 
 
 def _backward_operator(mask_gradient: bool) -> Any:
@@ -54,6 +56,14 @@ def _bprop(
     return grad_query, grad_key, grad_value, grad_mask.astype(mask.dtype), ops.zeros_like(options)
 
 
-forward = ops.Custom(
-    f"{_LIBRARY}:anyattn_mindspore_forward", _forward_shapes, lambda query, *_: (query, ms.float32), "aot", _bprop
-)
+def _forward_operator(halves: bool) -> Any:
+    return ops.Custom(
+        f"{_LIBRARY}:anyattn_mindspore_forward",
+        lambda query, key, value, *_: _forward_shapes(query, key, value, halves),
+        lambda query, *_: (query, ms.float32),
+        "aot",
+        _bprop,
+    )
+
+
+forward_in_32_bits, forward_in_16_bits = _forward_operator(False), _forward_operator(True)

@@ -14,7 +14,7 @@ namespace anyattn::cpu {
 template <class T>
 constexpr float kResidualStep = std::is_same_v<T, BFloat16> ? 0x1p-14F : 0x1p-17F;
 
-/// The power of two at or below each magnitude, or its inverse. Compilers vectorise these loops over lanes.
+/// The power of two at or below each magnitude, or its inverse. Compilers vectorise the loop.
 template <bool Inverse, class V>
 ANYATTN_INLINE V binade(V values) {
   uint32_t lanes[V::kLanes];
@@ -24,33 +24,34 @@ ANYATTN_INLINE V binade(V values) {
   return values;
 }
 
-template <int Count, class V>
-ANYATTN_INLINE void store_lowest_bytes(V values, uint8_t* to) {
-  uint32_t lanes[V::kLanes];
-  std::memcpy(lanes, &values, sizeof lanes);
-  for (int lane = 0; lane < Count; ++lane) to[lane] = uint8_t(lanes[lane]);
-}
-
 template <class V, class T>
 void store_residual_as(Matrix from, const float* factors, const Block output, Residual to) {
+  constexpr int kLanes = V::kLanes;
   const V zero = V::all(0);
-  for (int row = 0; row < output.rows; row += V::kLanes) {
+  for (int row = 0; row < output.rows; row += kLanes) {
+    const int rows = lesser(kLanes, output.rows - row);
     for (int column = 0; column < to.pitch; column += V::kLanes) {
       V square[V::kLanes];
       ANYATTN_UNROLL
       for (int i = 0; i < V::kLanes; ++i) square[i] = V::load(at(from, column + i, row)) * V::load(factors + row);
       V::transpose(square);
-      for (int i = 0; i < lesser(V::kLanes, output.rows - row); ++i) {
+      for (int i = 0; i < rows; ++i) {
         const V rounded = read_words<Floats<V>, T>(output, row + i, column);
         const V steps = (square[i] - rounded) * binade<true>(rounded) * V::all(1 / kResidualStep<T>);
         const V negated = max(zero - max(steps, V::all(-127)), V::all(-127));
-        const V bytes = V::all(0x1.8p23F + kNoResidual) - negated;  // rounds into the lowest bits
+        square[i] = V::all(0x1.8p23F + kNoResidual) - negated;  // rounds into the lowest bits
+      }
+      uint32_t words[kLanes * kLanes];
+      uint8_t bytes[kLanes * kLanes];
+      std::memcpy(words, square, sizeof words);
+      for (int i = 0; i < kLanes * kLanes; ++i) bytes[i] = uint8_t(words[i]);
+      for (int i = 0; i < rows; ++i) {
         uint8_t* place = to.data + (row + i) * to.pitch + column;
         // The pitch is a multiple of 8, so only a vector of 16 can reach past it.
-        if (column + V::kLanes <= to.pitch) {
-          store_lowest_bytes<V::kLanes>(bytes, place);
+        if (column + kLanes <= to.pitch) {
+          std::memcpy(place, bytes + int64_t{i} * kLanes, kLanes);
         } else {
-          store_lowest_bytes<V::kLanes / 2>(bytes, place);
+          std::memcpy(place, bytes + int64_t{i} * kLanes, kLanes / 2);
         }
       }
     }
