@@ -13,7 +13,8 @@ from anyattn.compat import flash_attn_interface as flash_3
 from anyattn.compat.flash_attn import bert_padding, cute, flash_attn_interface
 from anyattn.compat.xformers import ops
 from anyattn.compat.xformers.ops.fmha import attn_bias as biases
-from exactness import assert_exact, plain_attention, poisoned, run_both_ways
+from eight_bits import percent_error
+from exactness import assert_exact, plain_attention, poisoned, reference_results, run_both_ways
 from rigs import CPU, HOPPER, MMA, SLICED, on
 
 everywhere = on(CPU, SLICED, HOPPER, MMA)
@@ -44,7 +45,7 @@ def check(rig, attend, inputs, mask=None, **options):
         return output.transpose(1, 2)
 
     mask = None if mask is None else mask.to(rig.device)
-    grad_output = rig.randn(*inputs[0].shape)
+    grad_output = rig.randn(*inputs[0].shape).to(inputs[0].dtype)
     with anyattn.enable("exact", backend=rig.backend), poisoned():
         results = run_both_ways(*inputs, grad_output, mask, attend=in_our_layout)
     assert anyattn.stats(reset=True) == {(rig.backend, "exact"): 1}
@@ -354,6 +355,55 @@ def test_dropout_arrives(attend):
     torch.manual_seed(1)
     with anyattn.enable("exact"):
         assert torch.equal(attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2), wanted)
+
+
+def through_private_functions(q, k, v, dout, packed):
+    offsets = (starts(CPU, [q.shape[1]]), starts(CPU, [k.shape[1]]), 0, 0) if packed else ()
+    name = "_flash_attn_varlen" if packed else "_flash_attn"
+    q, k, v, dout = (x[0] if packed else x for x in (q, k, v, dout))
+    output, lse, _, _ = getattr(flash_attn_interface, f"{name}_forward")(q, k, v, *offsets, *PLAIN)
+    gradients = [torch.full_like(x, math.nan) for x in (q, k, v)]
+    getattr(flash_attn_interface, f"{name}_backward")(dout, q, k, v, output, lse, *gradients, *offsets, *PLAIN)
+    return gradients
+
+
+@pytest.mark.parametrize("kind", ["shared_keys", "shared_values", "sink"])
+def test_bfloat16_gradients_are_within_one_percent(kind):
+    q, k, v, dout = (torch.randn(1, tokens, 1, 64) for tokens in (100, 1024, 1024, 100))
+    if kind == "sink":
+        q[..., 0], k[..., 0], k[:, 0] = 2, 0, 0
+        k[:, 0, :, 0] = 48
+    else:
+        k += 10 * torch.randn(64) * (kind == "shared_keys")
+        v += torch.randn(64) * (3 if kind == "shared_keys" else 10)
+    q, k, v, dout = (x.bfloat16() for x in (q, k, v, dout))
+    results = [through_private_functions(q, k, v, dout, packed) for packed in (False, True)]
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    outputs = [flash_attn.flash_attn_func(*leaves), cute.flash_attn_func(*leaves)[0]]
+    outputs.append(ops.memory_efficient_attention(*leaves, PADDED.from_seqlens([100], 1024, [1024], device="cpu")))
+    results += [torch.autograd.grad(output, leaves, dout) for output in outputs]
+    wanted = reference_results([x.transpose(1, 2) for x in (q, k, v)], dout.transpose(1, 2))
+    for dq, dk, _ in results:
+        assert percent_error(dq.flatten(), wanted["grad_query"].flatten()) < 1
+        assert percent_error(dk.flatten(), wanted["grad_key"].flatten()) < 1
+
+
+def test_a_softcap_with_centred_keys():
+    def attend(*inputs):
+        with anyattn.enable("exact", centre_keys=True):
+            return flash_attn.flash_attn_func(*inputs, softcap=2.0)
+
+    check(CPU, attend, [x.bfloat16() for x in CPU.inputs(1, 2, 20, 20)], softcap=2.0)
+
+
+@pytest.mark.parametrize("offsets", [[0, 7, 4, 10], [0, 4, 20], [-3, 4, 10], [0, 2**32 + 4]])
+@pytest.mark.parametrize("causal", [False, True])
+def test_bad_offsets_raise(offsets, causal):
+    x = torch.randn(10, 2, 8)
+    for attend in flash_attn.flash_attn_varlen_func, flash_3.flash_attn_varlen_func, sageattention.sageattn_varlen:
+        flag = {"is_causal" if attend is sageattention.sageattn_varlen else "causal": causal}
+        with pytest.raises(ValueError, match="cu_seqlens"):
+            attend(x, x, x, torch.tensor(offsets), torch.tensor(offsets), 10, 10, **flag)
 
 
 def test_each_compiles_into_one_graph():

@@ -59,10 +59,10 @@ def flash_attn_varlen_func(
 
 
 def flash_attn_with_kvcache(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, *new: Tensor, page_table: Tensor | None = None, **options: Any
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None, **options: Any
 ) -> Any:
     """Version 2's, whose `block_table` is called `page_table` here."""
-    return _with_kvcache(q, k_cache, v_cache, *new, block_table=page_table, **options)
+    return _with_kvcache(q, k_cache, v_cache, k, v, block_table=options.pop("page_table", None), **options)
 
 
 def _refuse(others: dict[str, Any]) -> None:

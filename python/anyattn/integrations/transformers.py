@@ -64,15 +64,15 @@ def _attend(
     return output.transpose(1, 2).contiguous(), None
 
 
-@torch.compiler.assume_constant_result
-def _may_matter(layer: type[nn.Module], keyword: str) -> bool:
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_matter(layer: Any, keyword: str) -> bool:
     """Models hand all their keywords down. One that neither the layer nor its "eager" function mentions is idle."""
     words = _words(layer)
     return words is None or keyword in words or keyword == "output_attentions"
 
 
 @functools.cache
-def _words(layer: type[nn.Module]) -> frozenset[str] | None:
+def _words(layer: Any) -> frozenset[str] | None:
     try:
         forward = inspect.unwrap(layer.forward)
         source = inspect.getsource(forward) + inspect.getsource(forward.__globals__["eager_attention_forward"])
@@ -101,7 +101,7 @@ def _make_mask(*arguments: Any, **options: Any) -> Any:
     return sdpa_mask(*arguments, **options)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _takes_sdpa_masks(config: type) -> bool:
     model = MODEL_MAPPING.get(config, None)
     if not isinstance(model, type):

@@ -248,7 +248,7 @@ def _flash_attn_backward(
     Gives the sum of dout * out over each row.
     """
     options = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), None, *options, deterministic)
+    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), None, *options, deterministic, True)
 
 
 def _flash_attn_varlen_forward(
@@ -310,7 +310,7 @@ def _flash_attn_varlen_backward(
     """As `_flash_attn_backward`, for packed sequences."""
     starts = cu_seqlens_q, cu_seqlens_k
     options = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), starts, *options, deterministic)
+    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), starts, *options, deterministic, True)
 
 
 _wrapped_flash_attn_forward, _wrapped_flash_attn_varlen_forward = _flash_attn_forward, _flash_attn_varlen_forward
@@ -322,7 +322,7 @@ def _backward(
 ) -> Tensor:
     with torch.inference_mode(False), torch.enable_grad():
         q, k, v = ((x.clone() if x.is_inference() else x).detach().requires_grad_() for x in inputs)
-        part, lse, _ = _attend(q, k, v, *options, True)
+        part, lse, _ = _attend(q, k, v, *options)
     for name, given, like in ("dout", dout, part), ("out", out, part), ("softmax_lse", whole_lse, lse):
         if given.shape != like.shape:
             raise ValueError(f"{name} has shape {tuple(given.shape)}; it must have shape {tuple(like.shape)}")
