@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import pad
 
 import anyattn
@@ -284,6 +285,19 @@ def test_xformers_groups_with_a_causal_tensor_bias():
     check(CPU, attend, inputs, bias.clone().requires_grad_(), is_causal=True)
     output = attend(*(tensor.transpose(1, 2) for tensor in inputs), bias)  # without gradients, keys are not copied
     assert_exact({"output": output.transpose(1, 2)}, (*inputs, bias), is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("tracer", ["export", "make_fx"])
+def test_a_trace_of_xformers_forgets_which_axes_were_expanded(tracer):
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, v, bias):
+            return ops.memory_efficient_attention(q, k, v, bias)
+
+    q, k, v, bias = dense = (*(torch.randn(1, 5, 2, 3, 8) for _ in range(3)), torch.randn(1, 2, 3, 5, 5))
+    example = q, k[:, :, :, :1].expand_as(k), v[:, :, :, :1].expand_as(v), bias[..., :1, :].expand_as(bias)
+    traced = torch.export.export(Attend(), example).module() if tracer == "export" else make_fx(Attend())(*example)
+    inputs = [x.flatten(2, 3).transpose(1, 2) for x in (q, k, v)]
+    assert_exact({"output": traced(*dense).flatten(2, 3).transpose(1, 2)}, (*inputs, bias.flatten(1, 2)))
 
 
 def test_xformers_packs_and_splits_tensors():

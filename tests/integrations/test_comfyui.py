@@ -67,7 +67,7 @@ def test_scale_grouped_heads_and_a_mask_of_another_dtype():
 )
 def test_a_layer_may_refuse_8_bits(options, precision, seen_options):
     attention_override("int8")(None, *torch.randn(3, 1, 9, 16), 2, **options)
-    assert seen_options[0].precision == (precision)
+    assert seen_options[0].precision == precision
 
 
 def test_an_unknown_keyword_goes_back_to_comfyui():

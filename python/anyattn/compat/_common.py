@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn import attention, attention_varlen
-from anyattn._switching.settings import current
+from anyattn._switching.settings import Settings, current
 
 BATCHED, PACKED = "batch, tokens, heads, head size", "tokens, heads, head size"
 
@@ -45,9 +45,7 @@ def read_window(window: Any) -> tuple[int, int]:
 
 def enabled_options(precision: str | None = None) -> dict[str, Any]:
     """The options of `enable`. `precision` applies unless that names one."""
-    route = current()
-    options = {} if route is None else route.options()
-    return {**options, "precision": options.get("precision") or precision}
+    return (current() or Settings()).over(Settings(precision)).options()
 
 
 def offsets_with_gaps(queries: tuple[Tensor, Tensor], keys: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

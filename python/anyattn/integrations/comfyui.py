@@ -1,7 +1,6 @@
 """A ComfyUI node that sends one model's attention here. It imports nothing from ComfyUI."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from anyattn import attention
 from anyattn._stats import count
-from anyattn._switching.settings import current
+from anyattn._switching.settings import Settings, current, say
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "AnyAttnNode", "attention_override"]
 
@@ -18,10 +17,6 @@ _Function = Callable[..., Tensor]
 _PRECISIONS = ("exact", "int8", "int8_fp8")
 # Keywords that steer ComfyUI's choice of a function, and not what it computes.
 _STEERING = frozenset(("transformer_options", "_inside_attn_wrapper", "preferred_attention"))
-
-
-def say(message: str) -> None:
-    print(f"anyattn: {message}", file=sys.stderr)
 
 
 def attention_override(precision: str = "exact") -> _Function:
@@ -44,12 +39,10 @@ class _Override:
     def __call__(self, original: _Function, /, *arguments: Any, **options: Any) -> Tensor:
         def attend(*arguments: Any, **options: Any) -> Tensor:
             known = {name: value for name, value in options.items() if name in _KEYWORDS}
-            if any(
-                value is not None and name not in known and name not in _STEERING for name, value in options.items()
-            ):
-                # A later ComfyUI asks for something that we do not know of.
+            unknown = [name for name, value in options.items() if value is not None and name not in _EXPECTED]
+            if unknown:  # a later ComfyUI asks for something that we do not know of
                 if not torch.compiler.is_compiling():
-                    count("comfyui", "exact")
+                    count("comfyui", "exact", f"the node does not know the keyword {unknown[0]}")
                 return original(*arguments, **options)
             self._heard = True
             return _attend(self._precision, *arguments, **known)
@@ -96,13 +89,13 @@ def _attend(
     # Exact scores are float32 in every dtype, which is what attn_precision asks for.
     if attn_precision == torch.float32 or not low_precision_attention:
         precision = "exact"
-    route = current()
-    options = {**({} if route is None else route.options()), "precision": precision}
+    options = Settings(precision).over(current()).options()
     output: Tensor = attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa, **options)
     return output if skip_output_reshape else output.transpose(1, 2).flatten(2)
 
 
 _KEYWORDS = frozenset(list(inspect.signature(_attend).parameters)[1:])
+_EXPECTED = _KEYWORDS | _STEERING
 
 
 def _split_heads(tensor: Tensor, heads: int) -> Tensor:

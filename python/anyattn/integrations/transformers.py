@@ -11,7 +11,7 @@ from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterfa
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from anyattn import attention
-from anyattn._switching.settings import current
+from anyattn._switching.settings import Settings, current
 
 __all__ = ["NAME", "register"]
 
@@ -54,8 +54,7 @@ def _attend(
     is_causal = bool(is_causal) and attention_mask is None and query.shape[2] > 1
     earlier = key.shape[2] - query.shape[2]
     window = (-1, earlier) if is_causal and earlier > 0 else None
-    route = current()
-    options = {**({} if route is None else route.options()), "precision": "exact"}
+    options = Settings("exact").over(current()).options()
     output = attention(
         query, key, value, _combine(attention_mask, position_bias, key.dtype), dropout if module.training else 0.0,
         is_causal and window is None, scale=scaling, enable_gqa=key.shape[1] != query.shape[1], softcap=softcap,

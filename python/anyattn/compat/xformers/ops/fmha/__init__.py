@@ -110,17 +110,21 @@ def _read_bias(bias: object, query: Tensor) -> Tensor:
     return bias
 
 
+def _may_shrink(tensor: Tensor) -> bool:
+    """Not if each element has a gradient of its own, or if a trace may be run again with other strides."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((tensor,))
+    return not (traced or (tensor.requires_grad and torch.is_grad_enabled()))
+
+
 def _compact(bias: Tensor) -> Tensor:
-    """Shrinks expanded axes, so that a copy does not write them out, unless each element has a gradient."""
-    if bias.requires_grad and torch.is_grad_enabled():
-        return bias
-    return bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride())]
+    """Shrinks expanded axes, so that a copy does not write them out."""
+    return bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride())] if _may_shrink(bias) else bias
 
 
 def _join_groups(name: str, tensor: Tensor, heads: torch.Size) -> Tensor:
-    """Keys that the caller expanded over a group's heads become one head a group again, unless each has a gradient."""
+    """Keys that the caller expanded over a group's heads become one head a group again."""
     if tensor.shape[2] != heads[0] or tensor.shape[3] not in (1, heads[1]):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but query has {heads[0]} groups of {heads[1]} heads")
-    if tensor.stride(3) == 0 and not (tensor.requires_grad and torch.is_grad_enabled()):
+    if _may_shrink(tensor) and tensor.stride(3) == 0:
         return tensor[:, :, :, 0]
     return tensor.flatten(2, 3)
