@@ -87,3 +87,22 @@ def test_a_mask_shared_by_one_of_two_batch_axes_is_not_copied():
     mask = torch.randn(2, 1, 1, 1024, 1024)
     inputs = torch.randn(3, 2, 3, 1, 1024, 8)
     assert 0 < peak_bytes(lambda: anyattn.attention(*inputs, mask, backend="cpu"), HOST) < mask.nbytes / 2
+
+
+def gradient_with_a_graph(query, *others):
+    return torch.autograd.grad(anyattn.attention(query, *others).sum(), query, create_graph=True)
+
+
+FIRST_DERIVATIVES = {
+    "grad": torch.func.grad(lambda *inputs: anyattn.attention(*inputs).sum()),
+    "create_graph": gradient_with_a_graph,
+    "jvp": lambda *inputs: torch.func.jvp(anyattn.attention, inputs, inputs)[0].sum().backward(),
+    "vmap": lambda *inputs: torch.vmap(anyattn.attention)(*inputs).sum().backward(),
+}
+
+
+@pytest.mark.parametrize("derivative", FIRST_DERIVATIVES.values(), ids=FIRST_DERIVATIVES)
+def test_every_first_derivative_is_linear(derivative):
+    inputs = [torch.randn(1, 1, 8192, 8, requires_grad=True) for _ in range(3)]
+    assert 0 < peak_bytes(lambda: derivative(*inputs), HOST) < 8192**2, "a byte for each score would be quadratic"
+    assert anyattn.stats() == {("cpu", "exact"): 1}

@@ -4,12 +4,14 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
 from anyattn._attention.call import Options
-from exactness import assert_exact, packed_mask
+from exactness import assert_exact, packed_mask, plain_attention
 from philox import next_dropout_factors
 from rigs import CPU, HOPPER, HOPPER_FLOAT16, MMA, SLICED, on
 
@@ -142,25 +144,6 @@ def test_opcheck_with_unlike_odd_head_sizes():
     assert set(torch.library.opcheck(torch.ops.anyattn.forward, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("tracer", ["make_fx", "export", "jit"])
-def test_a_trace_works_on_new_inputs(tracer):
-    if tracer == "jit" and not hasattr(torch.jit, "trace"):
-        pytest.skip("this torch has no torch.jit.trace")
-
-    class Attend(torch.nn.Module):
-        def forward(self, query, key, value):
-            return anyattn.attention(query, key, value)
-
-    examples = tuple(CPU.inputs(1, 2, 9, 11))
-    traced = {
-        "make_fx": lambda: make_fx(Attend())(*examples),
-        "export": lambda: torch.export.export(Attend(), examples).module(),
-        "jit": lambda: torch.jit.trace(Attend(), examples),
-    }[tracer]()
-    check(traced, CPU.inputs(1, 2, 9, 11))
-
-
 def test_selective_checkpointing_can_keep_the_result():
     def policy(context, operator, *args, **kwargs):
         is_ours = operator == torch.ops.anyattn.forward.default
@@ -196,3 +179,103 @@ def test_compiled_autograd_takes_an_eager_forward_in_one_graph(rig):
         output.backward(grad_output)
     gradients = {name: leaf.grad for name, leaf in zip(GRADIENTS, leaves, strict=True)}
     assert_exact({"output": output.detach(), **gradients}, inputs, grad_output)
+
+
+class Attend(torch.nn.Module):
+    def __init__(self, attend=None):
+        super().__init__()
+        self.attend = attend or anyattn.attention
+
+    def forward(self, *inputs):
+        return self.attend(*inputs)
+
+
+def export(module, examples):
+    return torch.export.export(module, examples)
+
+
+TRACERS = {
+    "make_fx": lambda module, examples: make_fx(module)(*examples),
+    "export": lambda module, examples: export(module, examples).module(),
+    "decomposed": lambda module, examples: export(module, examples).run_decompositions({}).module(),
+    **({"jit": torch.jit.trace} if hasattr(torch.jit, "trace") else {}),
+}
+each_tracer = pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+
+
+@each_tracer
+def test_a_trace_works_on_new_inputs(trace):
+    check(trace(Attend(), tuple(CPU.inputs(1, 2, 9, 11))), CPU.inputs(1, 2, 9, 11))
+
+
+@each_tracer
+@pytest.mark.parametrize("leading", [(1, 2), (2, 3, 2)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_trace_keeps_nothing_of_its_examples_strides(trace, leading, autocast):
+    def attend(*inputs):
+        with torch.autocast("cpu", enabled=autocast):
+            return anyattn.attention(*inputs)
+
+    inputs = [torch.randn(*leading, length, 8) for length in (9, 11, 11)]
+    dense = torch.randn(*leading, 9, 11)
+    traced = trace(Attend(attend), (*inputs, torch.randn(11).expand_as(dense)))
+    assert torch.equal(traced(*inputs, dense), attend(*inputs, dense))
+
+
+@pytest.mark.skipif("jit" not in TRACERS, reason="this torch has no torch.jit.trace")
+def test_a_script_trace_takes_other_sizes_ranks_and_broadcasts():
+    traced = torch.jit.trace(Attend(), (*CPU.inputs(2, 2, 9, 11), CPU.keep(2, 2, 9, 11)))
+    check(traced, [CPU.randn(3, 4, 5, 8), CPU.randn(1, 1, 7, 8), CPU.randn(3, 1, 7, 6), CPU.keep(5, 7)])
+    check(traced, [*CPU.randn(3, 2, 9, 8), CPU.randn(9, 9)])
+
+
+def test_an_exported_graph_follows_autocast():
+    inputs = CPU.inputs(1, 2, 9, 11)
+    graph = export(Attend(), tuple(inputs)).module()
+    with torch.autocast("cpu"):
+        assert torch.equal(graph(*inputs), anyattn.attention(*inputs))
+
+
+@each_tracer
+def test_a_trace_has_every_derivative(trace):
+    def plain(query, key, value, mask):
+        return (query @ key.mT / 3 + mask).softmax(-1) @ value
+
+    inputs, tangents = (tuple(CPU.randn(4, 1, 2, 9, 9)) for _ in range(2))
+    traced = trace(Attend(), inputs)
+    for transform in (
+        lambda attend: torch.func.jvp(attend, inputs, tangents),
+        lambda attend: torch.func.grad(lambda *tensors: attend(*tensors).square().sum(), (0, 1, 2, 3))(*inputs),
+        lambda attend: torch.vmap(attend)(*map(torch.stack, zip(inputs, tangents, strict=True))),
+    ):
+        torch.testing.assert_close(transform(traced), transform(plain))
+    with forward_ad.dual_level():
+        duals = list(map(forward_ad.make_dual, inputs, tangents))
+        torch.testing.assert_close(*(forward_ad.unpack_dual(attend(*duals)).tangent for attend in (traced, plain)))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_dual_tensors_made_in_a_compiled_function(compiler):
+    def tangent(attend, query, *others):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(attend(forward_ad.make_dual(query, query.cos()), *others)).tangent
+
+    inputs = CPU.inputs(1, 1, 9, 11)
+    wanted = tangent(lambda *tensors: plain_attention(*tensors)[0], *inputs)
+    with anyattn.enable():
+        for attend in anyattn.attention, torch.nn.functional.scaled_dot_product_attention:
+            result = torch.compile(tangent, backend=compiler, fullgraph=True)(attend, *inputs)
+            torch.testing.assert_close(result, wanted)
+
+
+@pytest.mark.parametrize("leading", [(2, 3), (6,)])
+def test_flops_are_counted(leading):
+    inputs = [torch.randn(*leading, length, 8, requires_grad=True) for length in (9, 11, 11)]
+    for attend in anyattn.attention, torch.nn.functional.scaled_dot_product_attention:
+        with anyattn.enable(), FlopCounterMode(display=False) as counter:
+            output = attend(*inputs)
+            assert counter.get_total_flops() == 4 * 6 * 9 * 11 * 8
+            output.sum().backward()
+            assert counter.get_total_flops() == 14 * 6 * 9 * 11 * 8
+    assert anyattn.stats() == {("cpu", "exact"): 2}

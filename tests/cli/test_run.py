@@ -150,3 +150,69 @@ def test_bad_options_are_named(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         sys.exit(main(["run", *arguments]))
     assert message in capsys.readouterr().err
+
+
+SERVER = """
+import os, signal, sys
+import anyattn._stats as stats
+
+assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+stats.count("mma", "exact")
+
+def like_uvicorn(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+
+handlers = {"default": signal.SIG_DFL, "again": like_uvicorn}
+handlers |= {"exit": lambda *_: sys.exit(3), "quit": lambda *_: os._exit(4)}
+signal.signal(signal.SIGTERM, handlers[sys.argv[1]])
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+@pytest.mark.parametrize(("handler", "status"), [("default", -15), ("again", -15), ("exit", 3), ("quit", 4)])
+def test_the_report_appears_on_sigterm_and_the_program_ends_its_own_way(run, handler, status, tmp_path):
+    result = run("server.py", handler, server=SERVER)
+    assert result.stderr == f"{FIRST} ran on mma (exact)\nanyattn: attention calls: 1 on mma (exact)\n"
+    assert result.returncode == status
+    assert not list(tmp_path.glob("anyattn-run-*"))
+
+
+REASONS = """
+import torch, anyattn, warnings
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+warnings.simplefilter("ignore")
+tensors = torch.randn(3, 1, 1, 4, 16)
+sdpa(*tensors)
+anyattn.attention(*tensors.double())
+for attend in sdpa, torch.compile(sdpa, backend="aot_eager"):
+    for _ in range(2):
+        attend(*tensors.double())
+for attend in flex_attention, torch.compile(flex_attention, backend="aot_eager"):
+    for _ in range(3):
+        attend(*tensors)
+"""
+
+
+def test_the_report_gives_reasons(run):
+    first, summary, *reasons = run("--precision", "int8", "train.py", train=REASONS).stderr.splitlines()
+    assert first == f"{FIRST} (device cpu) ran on cpu (exact)"
+    assert summary == "anyattn: attention calls: 10 on torch (exact), 1 on cpu (exact), 1 on sliced (exact)"
+    assert reasons[:2] == [
+        "  6 on torch (exact): they are calls of FlexAttention",
+        "  4 on torch (exact): not cpu: it has no float64 kernel",
+    ]
+    assert reasons[2].startswith("  1 on cpu (exact): not cpu in int8: ")
+    assert reasons[3:] == ["  1 on sliced (exact): not cpu: it has no float64 kernel"]
+
+
+@pytest.mark.parametrize("name", ["start.sh", "my $(start); .sh", "start"])
+@pytest.mark.parametrize("mode", [0o644, 0o755])
+def test_a_shell_script_runs_in_a_shell(run, tmp_path, name, mode):
+    (tmp_path / name).write_text("#!/bin/sh\n" * (name == "start") + 'echo "$1"; exit 5\n')
+    (tmp_path / name).chmod(mode)
+    result = run(name, "two words")
+    assert (result.stdout, result.returncode) == ("two words\n", 5)
+    assert result.stderr == "anyattn: attention calls: none arrived\n"

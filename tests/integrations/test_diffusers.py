@@ -1,11 +1,15 @@
 """diffusers' own model classes, small but with their real head sizes, through each way into anyattn."""
 
 import copy
+import functools
 import itertools
+import pickle
 import threading
 
 import pytest
 import torch
+import torch._dynamo.testing
+from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn._attention import api
@@ -85,9 +89,12 @@ def test_the_padding_mask_arrives(name):
 def test_the_comparison_notices_a_lost_query_gradient(monkeypatch):
     model, inputs = build("pixart")
     reference = Reference(model, inputs, torch.float32)
-    monkeypatch.setattr(
-        api, "run", lambda call, run=api.run: run(call._replace(query=0.9 * call.query + 0.1 * call.query.detach()))
-    )
+    run = api.run
+
+    def losing(call, **options):
+        return run(call._replace(query=0.9 * call.query + 0.1 * call.query.detach()), **options)
+
+    monkeypatch.setattr(api, "run", losing)
     with switch(model), pytest.raises(AssertionError, match="is off by"):
         reference.check(model, inputs, "cpu")
 
@@ -228,3 +235,115 @@ def test_bad_requests_name_the_cause_and_change_nothing():
     layers(model)[0].set_attention_slice(1)
     with pytest.warns(UserWarning, match=r"1 layer\(s\) use SlicedAttnProcessor"):
         switch(model)
+
+
+def small_unet():
+    model = diffusers.UNet2DConditionModel(
+        8, block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16, attention_head_dim=2,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+    )  # fmt: skip
+    return model.eval(), {
+        "sample": torch.randn(1, 4, 8, 8),
+        "timestep": 3,
+        "encoder_hidden_states": torch.randn(1, 5, 16),
+    }
+
+
+@pytest.mark.parametrize("switch_first", [False, True])
+@pytest.mark.parametrize("way", ["enable", "switch", "named"])
+def test_perturbed_attention_guidance_still_works(way, switch_first):
+    def perturb(model):
+        for layer in layers(model):
+            layer.is_cross_attention = False  # the hook asks, and Flux's layers do not say
+        options = {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}
+        diffusers.apply_layer_skip(model, diffusers.LayerSkipConfig([0], "transformer_blocks", **options))
+
+    def name(model):
+        register()
+        for layer in layers(model):
+            layer.processor._attention_backend = attention_dispatch.AttentionBackendName("anyattn")
+
+    model, inputs = build("flux")
+    plain, other = predict(model, inputs), copy.deepcopy(model)
+    perturb(other)
+    wanted = predict(other, inputs)
+    steps = [perturb, {"enable": lambda _: anyattn.enable(), "switch": switch, "named": name}[way]]
+    for step in steps[:: -1 if switch_first else 1]:
+        step(model)
+    torch.testing.assert_close(predict(model, inputs), wanted)
+    assert not torch.allclose(wanted, plain, atol=1e-3)
+    assert anyattn.stats().total() == len(layers(model)) - 1
+
+
+def test_processors_stay_the_callers():
+    layer = attention_processor.Attention(32, 16, heads=2)
+    processor = attention_processor.IPAdapterAttnProcessor2_0(128, 16)
+    layer.set_processor(processor)
+    arguments, before = (torch.randn(1, 9, 32), (torch.randn(1, 7, 16), [torch.randn(1, 4, 16)])), set(vars(layer))
+    with switch(layer):
+        processor.scale = [0.3]
+        output = layer(*arguments)
+        assert pickle.loads(pickle.dumps(layer))(*arguments).equal(output)
+    assert (layer.processor, type(processor)) == (processor, attention_processor.IPAdapterAttnProcessor2_0)
+    torch.testing.assert_close(output, layer(*arguments))
+    assert set(vars(layer)) == before
+
+
+@pytest.mark.parametrize("change", ["fuse_qkv_projections", "set_default_attn_processor", "unslice"])
+def test_switch_holds_whatever_the_processors_become(change):
+    model, inputs = small_unet()
+    wanted = predict(model, inputs)
+    with switch(model):
+        if change == "unslice":
+            model.set_attention_slice(1)
+        getattr(model, change, lambda: None)()
+        if change != "fuse_qkv_projections":
+            model.set_attn_processor(attention_processor.AttnProcessor2_0())
+        torch.testing.assert_close(predict(model, inputs), wanted)
+        torch.testing.assert_close(model.forward(**inputs)[0], wanted)
+        torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 1, 4, 8))
+    assert anyattn.stats() == {("cpu", "exact"): 2 * len(layers(model))}
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_recomputes_with_a_switch_that_has_been_closed(use_reentrant):
+    model, inputs = build("flux")
+    model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=use_reentrant))
+    with switch(model):
+        output = model(**inputs)[0]
+    output.sum().backward()
+    predict(model, inputs)
+    assert anyattn.stats() == {("cpu", "exact"): 2 * len(layers(model))}
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["repeated_blocks", "whole"])
+def test_compiled_code_follows_each_switch(whole, seen_options):
+    model, inputs = build("wan")
+    wanted, other = predict(model, inputs), copy.deepcopy(model)
+    torch.compiler.reset()
+    with switch(model):
+        pass
+    graphs = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    for each in model, other:
+        (each.compile if whole else each.compile_repeated_blocks)(backend=graphs, fullgraph=True)
+    counts = []
+    for _ in range(2):
+        seen_options.clear()
+        with switch(model, {"blocks.1": "int8"}):
+            predict(other, inputs)
+            torch.testing.assert_close(predict(model, inputs), wanted, atol=0.02, rtol=0)
+        predict(model, inputs)
+        assert precisions(seen_options) == ["exact", "exact", "int8", "int8"]
+        counts.append(graphs.frame_count)
+    assert counts[0] == counts[1], "switching again must not compile again"
+
+
+def test_switch_says_when_nothing_arrived(capsys):
+    model, inputs = small_unet()
+    with switch(model):
+        predict(model, inputs)
+    assert not capsys.readouterr().err
+    model.set_attn_processor(attention_processor.AttnProcessor())
+    with switch(model):
+        predict(model, inputs)
+    assert "no attention call arrived from the switched UNet2DConditionModel" in capsys.readouterr().err

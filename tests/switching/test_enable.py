@@ -1,5 +1,6 @@
 """`enable` reaches SDPA by every road, and `disable` gives each back."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -314,3 +315,47 @@ def test_a_hook_that_an_upgrade_broke_only_warns(error, monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"cannot hook into torch\.compile.*no such name"), anyattn.enable():
         functional.scaled_dot_product_attention(query, query, query)
     assert anyattn.stats() == {("cpu", "exact"): 1}
+
+
+@pytest.mark.parametrize(("dtype", "head_size"), [(torch.float64, 8), (torch.float32, 520)])
+def test_a_call_without_a_fused_kernel_stays_with_torch_unless_a_back_end_is_named(dtype, head_size):
+    inputs = torch.randn(3, 1, 2, 9, head_size, dtype=dtype)
+    wanted = bound_earlier(*inputs)
+    with anyattn.enable():
+        assert torch.equal(bound_earlier(*inputs), wanted)
+    with anyattn.enable(backend="sliced"):
+        assert_exact({"output": bound_earlier(*inputs)}, inputs)
+    assert anyattn.stats() == {("torch", "exact"): 1, ("sliced", "exact"): 1}
+
+
+@pytest.mark.parametrize("capability", [(10, 0), (10, 3)])
+def test_cards_with_a_faster_cudnn_stay_with_torch(capability, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert "cuDNN" in enable.hook._why_torch_is_faster.__wrapped__(torch.device("cuda"), torch.bfloat16, 64, 64, False)
+
+
+def test_the_compilers_disk_cache_is_keyed_by_the_settings(seen_options, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    inputs = CPU.inputs(1, 2, 9, 11)
+    for precision in None, "exact", "int8", None, "exact":
+        torch.compiler.reset()
+        with anyattn.enable(precision) if precision else contextlib.nullcontext():
+            assert_exact({"output": torch.compile(attend_in_a_graph, fullgraph=True)(*inputs)}, inputs)
+    assert [options.precision for options in seen_options] == ["exact", "int8", "exact"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_gets_torchs_graph(dynamo, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxscript")
+
+    def operators():
+        torch.onnx.export(layer, tuple(CPU.inputs(1, 2, 9, 11)), tmp_path / "layer.onnx", dynamo=dynamo)
+        return [node.op_type for node in onnx.load(tmp_path / "layer.onnx").graph.node]
+
+    layer = type("Layer", (torch.nn.Module,), {"forward": lambda _, q, k, v: attend_in_a_graph(q, k, v)})()
+    wanted = operators()
+    with anyattn.enable():
+        assert operators() == wanted
+    assert "Softmax" in wanted

@@ -84,13 +84,13 @@ def attention(
     return output if lse is None else (output, lse[..., 0].contiguous())
 
 
-def run(call: Call) -> tuple[Tensor, Tensor | None]:
+def run(call: Call, in_graph: bool = False) -> tuple[Tensor, Tensor | None]:
     """Gives the output and any log-sum-exp, which has its residual beside it."""
     compiling = is_compiling()
     if not compiling and observer is not None:
         observer(call)
     if call.options.dropout > 0:
         call = call._replace(seed=draw_seed(call))
-    if compiling or is_jit_tracing() or has_torch_function(call[:4]):
+    if in_graph or compiling or is_jit_tracing() or has_torch_function(call[:4]):
         return operator.run(call)
     return evaluate(call, differentiable)[:2]

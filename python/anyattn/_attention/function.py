@@ -23,7 +23,7 @@ from anyattn._torch.private import (
 from anyattn._torch.state import are_plain
 
 
-def differentiable(call: Call) -> Results:
+def differentiable(call: Call, in_graph: bool = False) -> Results:
     """The forward of a call with four axes, recorded for every kind of derivative."""
     if are_transforms_active():
         if is_functionalizing():  # it takes no autograd function
@@ -33,7 +33,7 @@ def differentiable(call: Call) -> Results:
             return output, lse if call.options.return_lse else None, None
         # A wrapper hides whether the tensor inside it requires a gradient.
         call, apply = call.with_options(needs_backward=torch.is_grad_enabled()), Attention.apply
-    elif call.options.needs_backward or is_dual_level_open():
+    elif call.options.needs_backward or in_graph or is_dual_level_open():  # a graph opens a dual level unseen
         apply = _apply
     else:
         return forward_pass(call)
@@ -73,8 +73,7 @@ class Attention(torch.autograd.Function):
         # Checkpointing matches saved tensors by order and shape. With the state first, a recomputation that goes
         # through torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
         ctx.save_for_backward(output[2][0], output[0], *inputs[:TENSORS])
-        if is_dual_level_open():
-            ctx.save_for_forward(*inputs[:TENSORS])
+        ctx.save_for_forward(*inputs[:TENSORS])
         ctx.options = inputs[TENSORS]
         ctx.set_materialize_grads(False)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from anyattn import _native
 from anyattn._attention.call import TENSORS, Call, Results
@@ -37,7 +38,7 @@ def autocast(call: Call) -> Call:
     dtype = torch.get_autocast_dtype(device_type)
     if query.dtype is key.dtype is value.dtype is dtype and (mask is None or mask.dtype in (torch.bool, dtype)):
         return call
-    check_storage(call)
+    _check_inputs(call)
 
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
@@ -67,17 +68,15 @@ def compact(mask: Tensor) -> Tensor:
 
 def private_copy(name: str, tensor: Tensor) -> Tensor:
     """One that the caller cannot change, and that stays expanded."""
-    if are_plain(tensor):
-        _native.check_storage(name, tensor)
+    check_storage(name, tensor)
     smaller = compact(tensor)
     return tensor.clone() if smaller is tensor else smaller.clone().expand(tensor.shape)
 
 
-def check_storage(call: Call) -> None:
+def check_storage(name: str, tensor: Tensor | None) -> None:
     """The binding checks what it reads, but torch's copies and casts do not."""
-    for name, tensor in zip(("query", "key", "value", "attn_mask"), call[:4], strict=True):
-        if tensor is not None and are_plain(tensor):
-            _native.check_storage(name, tensor)
+    if tensor is not None and not is_compiling() and not may_be_replayed() and are_plain(tensor):
+        _native.check_storage(name, tensor)
 
 
 def split_into_calls(call: Call) -> tuple[list[Call], tuple[int, ...]]:
@@ -90,7 +89,7 @@ def split_into_calls(call: Call) -> tuple[list[Call], tuple[int, ...]]:
     rank = max(ranks)
     if mask is not None and mask.ndim > rank:
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}, with more axes than {_shapes(*given)}")
-    check_storage(call)
+    _check_inputs(call)
     query, key, value = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
     query, key, value = _match_heads(query, key, value, call.options.enable_gqa, given)
     batch = [_broadcast(sizes) for sizes in zip(query.shape[:-3], key.shape[:-3], value.shape[:-3], strict=True)]
@@ -127,6 +126,11 @@ def map_samples(run: Callable[..., _Tensors], count: int, axes: Sequence[int | N
         return [result if result is None else result.unflatten(0, (count, batch)) for result in results]
     samples = [run(*(tensor if tensor is None else tensor[index] for tensor in stacked)) for index in range(count)]
     return [None if parts[0] is None else torch.stack(parts) for parts in zip(*samples, strict=True)]
+
+
+def _check_inputs(call: Call) -> None:
+    for name, tensor in zip(("query", "key", "value", "attn_mask"), call[:4], strict=True):
+        check_storage(name, tensor)
 
 
 def _join(parts: Sequence[Tensor], leading: tuple[int, ...]) -> Tensor:

@@ -97,7 +97,7 @@ _library = torch.library.Library("anyattn", "DEF")
 _tensors, _options = _declare(Call.__annotations__), _declare(Options.__annotations__)
 _register(
     "forward", f"({_tensors}, {_options}) -> (Tensor, Tensor, Tensor)", _forward_through,
-    passes.forward, _forward_shapes, lambda call: differentiable(with_gradients_needed(call)),
+    passes.forward, _forward_shapes, lambda call: differentiable(with_gradients_needed(call), in_graph=True),
 )  # fmt: skip
 _register(
     "backward",

@@ -8,6 +8,7 @@ from torch import Tensor
 from anyattn._attention.api import Keywords, run
 from anyattn._attention.arguments import check_tensor, read_call
 from anyattn._attention.call import Call
+from anyattn._attention.layout import check_storage
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -82,5 +83,6 @@ def _read_starts(name: str, starts: Tensor, query: Tensor) -> Tensor:
         raise ValueError(f"{name} has shape {tuple(starts.shape)}; it must have shape (sequences + 1,)")
     if starts.device != query.device:
         raise ValueError(f"{name} is on {starts.device} but query is on {query.device}; move them to one device")
+    check_storage(name, starts)
     # An offset that int32 cannot hold must stay out of range.
     return starts if starts.dtype == torch.int32 else starts.clamp(-1, 2**31 - 1).to(torch.int32)

@@ -158,7 +158,7 @@ def _serve(call: Call, is_plain: bool) -> Tensor:
         call = Call(*copies, *call[3:])  # type: ignore[call-arg, arg-type]
     if saves and choice in (_MATH, _EFFICIENT) and call.mask is not None and call.mask.is_floating_point():
         call = call._replace(mask=private_copy("attn_mask", call.mask))
-    output, _ = api.run(call)
+    output, _ = api.run(call, in_graph=thread.settings is not None)
     if choice == _MATH:
         return output.clone(memory_format=torch.contiguous_format) if saves else output.contiguous()
     return output.transpose(-3, -2).contiguous().transpose(-3, -2) if choice == _EFFICIENT else output
@@ -166,9 +166,11 @@ def _serve(call: Call, is_plain: bool) -> Tensor:
 
 def _choose(call: Call) -> int:
     options = call.options
+    # vmap has no rule for the choice.
+    tensors = map(_stand_in, call[:4]) if private.are_transforms_active() else call[:4]
     try:
         return private.choose_sdpa_kernel(
-            *call[:4], options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
+            *tensors, options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
         )
     except RuntimeError as error:
         raise _LeftToTorch(str(error).partition("\n")[0]) from None
@@ -177,9 +179,21 @@ def _choose(call: Call) -> int:
 def _serve_traced(call: Call) -> Tensor:
     """Torch's kernel runs too, unrecorded and on tensors without data, for its errors and its output's layout."""
     options = call.options
-    with private.without_proxy_tracing()(), torch.no_grad():
+    with private.without_proxy_tracing()():
+        tensors = [x if x is None else _stand_in(x, x.stride()) for x in call[:4]]
         strides = _torch_kernel(
-            *call[:4], options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
+            *tensors, options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
         ).stride()
     order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-    return api.run(call)[0].permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+    output, _ = api.run(call, in_graph=True)
+    return output.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _stand_in(like: Tensor | None, strides: tuple[int, ...] | None = None) -> Tensor | None:
+    """Without strides, it has the memory of one row."""
+    if like is None:
+        return None
+    strides = strides or (*[0] * (like.ndim - 1), min(like.stride(-1), 2))
+    return torch.empty_strided(
+        like.shape, strides, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
+    )
