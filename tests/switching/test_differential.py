@@ -146,7 +146,9 @@ def vmap(attend):
 def jvp(attend):
     def tangent(*tensors):
         primals = tuple(tensor.contiguous() for tensor in tensors[:3])
-        return torch.func.jvp(lambda *xs: attend(*xs, *tensors[3:]), primals, tuple(x.cos() for x in primals))[1]
+        return torch.add(
+            *torch.func.jvp(lambda *xs: attend(*xs, *tensors[3:]), primals, tuple(map(torch.cos, primals)))
+        )
 
     return tangent
 
