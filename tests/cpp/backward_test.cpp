@@ -1,6 +1,9 @@
 // What keeps the backward accurate: centred keys, the residuals, and what it does where a caller gives less.
 #include <cmath>
 
+#include "attention/backward.hpp"
+#include "attention/validate.hpp"
+#include "cpu/attention/backend.hpp"
 #include "cpu_fixture.hpp"
 
 namespace anyattn::test {
@@ -65,6 +68,20 @@ TEST_P(Cpu, MissingResidualsChangeNoBit) {
     if (seed % 3 != 1) call.output_residual.clear();
     EXPECT_TRUE(run(call) == expected);
   }
+}
+
+/// As after a forward in FP8 that was not told of its backward.
+TEST_P(Cpu, ResultsOfAnotherPrecisionAreNotRead) {
+  TestCall call = offset_call(dtype());
+  const auto expected = run(call);
+  call.output.fill([](const Index&) { return 1; });
+  std::fill(call.lse.begin(), call.lse.end(), 1);
+  call.grad_query.fill([](const Index&) { return NAN; });
+  std::vector<std::byte> workspace(1 << 20);
+  const Context context{{sizeof(anyattn_context), workspace.data(), workspace.size(), nullptr, call.executor}, false};
+  const Problem problem = validate(call.problem());
+  run_backward(cpu::backend(), problem, validate(problem, call.backward_tensors()), context, /*other_precision=*/true);
+  EXPECT_TRUE(call.grad_query.values() == expected[1]);
 }
 
 /// A ring gives each part's backward the output and lse over all keys. The last part shows the first rows nothing.

@@ -1,3 +1,4 @@
+// Only bf16 takes the tiles. Splitting float32 or fp16 into bf16 parts costs as much as the tiles gain.
 #include "cpu/attention/kernels/multiply_amx.hpp"
 #include "cpu/attention/kernels/table.hpp"
 #include "cpu/runtime/simd/avx512_bf16.hpp"
