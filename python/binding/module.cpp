@@ -15,10 +15,12 @@ const ExchangeApi* find_exchange_api(nb::handle capsule) {
   return api != nullptr && api->view != nullptr ? api : nullptr;
 }
 
-void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle current_stream) {
+void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle current_stream,
+                nb::handle has_dispatch_modes) {
   const auto keep = [](nb::handle owner, const char* name) { return nb::getattr(owner, name).release(); };
   torch.module = nb::module_::import_("torch").release();
   torch.tensor_type = keep(torch.module, "Tensor");
+  torch.parameter_type = keep(torch.module.attr("nn"), "Parameter");
   torch.is_neg = keep(torch.tensor_type, "is_neg");
   torch.untyped_storage = keep(torch.tensor_type, "untyped_storage");
   torch.storage_offset = keep(torch.tensor_type, "storage_offset");
@@ -27,6 +29,7 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle curr
   torch.get_num_threads = keep(torch.module, "get_num_threads");
   torch.is_deterministic = keep(torch.module, "are_deterministic_algorithms_enabled");
   torch.current_stream = current_stream.inc_ref();
+  torch.has_dispatch_modes = has_dispatch_modes.inc_ref();
   torch.empty_like = keep(torch.module, "empty_like");
   torch.new_empty_strided = keep(torch.tensor_type, "new_empty_strided");
   torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
@@ -46,7 +49,8 @@ void define_module(nb::module_& module) {
   module.def("cpu_targets", anyattn_cpu_targets);
   module.def("cuda_status", cuda_status);
   module.def("set_nvrtc_path", [](const char* path) { check(anyattn_set_nvrtc_path(path)); });
-  module.def("bind_torch", bind_torch, nb::arg(), nb::arg().none(), nb::arg());
+  module.def("bind_torch", bind_torch, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  module.def("are_plain", are_plain);
   module.def("check_storage", check_storage);
   define_attention(module);
 }

@@ -40,7 +40,8 @@ const DTypeName& dtype_of(int32_t id) { return *std::ranges::find(kDTypes, id, &
   const char* remedy = std::string_view(name) == "attn_mask"
                            ? "; cast it to bool if 1 marks a key to keep. A floating-point mask is added to the scores"
                            : "; cast it to float16, bfloat16, float32 or float64";
-  throw std::invalid_argument(std::string(name) + " is " + nb::str(nb::handle(nb::getattr(tensor, "dtype"))).c_str() + remedy);
+  throw std::invalid_argument(std::string(name) + " is " + nb::str(nb::handle(nb::getattr(tensor, "dtype"))).c_str() +
+                              remedy);
 }
 
 /// Missing axes are the first, and have size 1.
@@ -156,6 +157,15 @@ void* TensorReader::buffer(const char* name, nb::handle tensor, int32_t dtype, i
                                 dtype_of(dtype).name + " on the query's device");
   }
   return contiguous ? view.data : Result(copies_.emplace_back(tensor.attr("contiguous")())).view.data;
+}
+
+bool are_plain(const nb::tuple& values) {
+  auto* tensor_type = reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr());
+  for (const nb::handle value : values) {
+    const bool is_known = value.type().is(torch.tensor_type) || value.type().is(torch.parameter_type);
+    if (!is_known && PyObject_TypeCheck(value.ptr(), tensor_type)) return false;
+  }
+  return PyObject_IsTrue(torch.has_dispatch_modes().ptr()) == 0;
 }
 
 void check_storage(const char* name, nb::handle tensor) {

@@ -28,6 +28,9 @@ class TensorReader {
   std::vector<nb::object> copies_;
 };
 
+/// Whether no dispatch mode is on, and no tensor among these is of a subclass. Either would miss what a kernel writes.
+bool are_plain(const nb::tuple& values);
+
 /// Raises if the tensor's storage has been freed or shrunk. It may have any rank, or no storage at all.
 void check_storage(const char* name, nb::handle tensor);
 

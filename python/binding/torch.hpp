@@ -37,8 +37,9 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void 
 
 /// These references are never released, as static destructors run after the interpreter has gone.
 struct Torch {
-  nb::handle module, tensor_type, is_neg, untyped_storage, storage_offset, nbytes, int32;
-  nb::handle get_num_threads, is_deterministic, current_stream, empty_like, new_empty_strided, dtype_keyword;
+  nb::handle module, tensor_type, parameter_type, is_neg, untyped_storage, storage_offset, nbytes, int32;
+  nb::handle get_num_threads, is_deterministic, current_stream, has_dispatch_modes, empty_like, new_empty_strided,
+      dtype_keyword;
   bool is_rocm = false;  // ROCm builds call their devices "cuda" too
   const ExchangeApi* exchange_api = nullptr;
   ParallelFor parallel_for = nullptr;

@@ -10,6 +10,7 @@ from torch import Tensor
 from anyattn._attention.call import Call, Options
 from anyattn._attention.layout import autocast, split_into_calls
 from anyattn._native import BACKENDS, PRECISIONS
+from anyattn._scalars import read_flag, read_number
 
 
 def read_call(
@@ -86,24 +87,6 @@ def read_backend(name: str | None) -> str | None:
 
 def read_precision(name: str | None) -> str | None:
     return _read_choice("precision", name, PRECISIONS)
-
-
-def read_flag(argument: str, value: Any) -> bool:
-    if value is not None and (isinstance(value, float) or getattr(value, "ndim", 0) != 0 or value not in (0, 1)):
-        raise TypeError(f"{argument} is {value!r}; it must be True or False")
-    return bool(value)
-
-
-def read_number(argument: str, value: Any) -> float:
-    if isinstance(value, float):
-        return float(value)
-    if getattr(value, "requires_grad", False):
-        raise TypeError(f"{argument} requires a gradient, but it is read as a constant; pass a number")
-    if isinstance(value, bool) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
-        raise TypeError(f"{argument} is {value!r}; it must be a number")
-    if isinstance(value, int) and abs(value) > sys.float_info.max:
-        raise ValueError(f"{argument} is too large for a float")
-    return float(value)
 
 
 def read_window(window: Any) -> tuple[int, int]:

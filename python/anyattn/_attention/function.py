@@ -11,6 +11,7 @@ from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results
 from anyattn._attention.layout import map_samples, private_copy
+from anyattn._native import are_plain
 from anyattn._torch.derivatives import Rule, apply_rule
 from anyattn._torch.private import (
     are_transforms_active,
@@ -20,7 +21,6 @@ from anyattn._torch.private import (
     is_dual_level_open,
     is_functionalizing,
 )
-from anyattn._torch.state import are_plain
 
 
 def differentiable(call: Call, in_graph: bool = False) -> Results:
@@ -36,10 +36,10 @@ def differentiable(call: Call, in_graph: bool = False) -> Results:
     elif call.options.needs_backward or in_graph or is_dual_level_open():  # a graph opens a dual level unseen
         apply = _apply
     else:
-        return forward_pass(call)
+        return passes.forward(call) if are_plain(call) else _forward_operator(call)
     if call.options.needs_backward and (call.mask is not None or call.query_starts is not None):
         call = _with_own_visibility(call)
-    output, lse, (state,) = apply(*call)
+    output, lse, (state,) = apply(call.query, call.key, call.value, call.mask, call)
     return output, lse, state
 
 
@@ -52,45 +52,40 @@ def with_gradients_needed(call: Call) -> Call:
     return call
 
 
-def forward_pass(call: Call) -> Results:
-    if are_plain(*call[:TENSORS]):
-        return passes.forward(call)
-    with below_autograd():
-        output, lse, state = torch.ops.anyattn.forward.default(*call[:TENSORS], *call.options)
-    return output, lse if call.options.return_lse else None, state
-
-
 class Attention(torch.autograd.Function):
-    """Takes the fields of a `Call`. The state is returned in a tuple, where autograd spends no time on it."""
+    """Takes query, key, value and mask, and the whole `Call`. The state is in a tuple, which autograd passes by."""
 
     @staticmethod
-    def forward(*fields: Any) -> tuple[Tensor, Tensor | None, tuple[Tensor | None]]:
-        output, lse, state = forward_pass(Call(*fields))
+    def forward(
+        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call
+    ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None]]:
+        output, lse, state = passes.forward(call) if are_plain(call) else _forward_operator(call)
         return output, lse, (state,)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        *tensors, ctx.options = inputs[4]
         # Checkpointing matches saved tensors by order and shape. With the state first, a recomputation that goes
         # through torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
-        ctx.save_for_backward(output[2][0], output[0], *inputs[:TENSORS])
-        ctx.save_for_forward(*inputs[:TENSORS])
-        ctx.options = inputs[TENSORS]
+        ctx.save_for_backward(output[2][0], output[0], *tensors)
+        ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        state, output, *tensors = ctx.saved_tensors
-        options = ctx.options
+        saved, options = ctx.saved_tensors, ctx.options
+        state, output, *tensors = saved
         if tensors[3] is not None and ctx.needs_input_grad[3] and not options.mask_gradient:
             options = options._replace(mask_gradient=True)
         if grad_output is None:
             grad_output = torch.zeros_like(output)
         if grad_lse is not None:
             grad_lse = grad_lse[..., 0]
-        if is_compiling() or not _is_plain_backward(output, grad_output, grad_lse, tensors):
-            gradients = torch.ops.anyattn.backward.default(*tensors, grad_output, grad_lse, output, state, *options)
-            return *gradients[:3], gradients[3] if options.mask_gradient else None, None, None, None, None
-        return *passes.backward(Call(*tensors, options), output, state, grad_output, grad_lse), None, None, None, None
+        # Whatever records, batches or watches the backward may have begun since the forward.
+        is_recorded = is_compiling() or torch.is_grad_enabled() or is_dual_level_open() or are_transforms_active()
+        if is_recorded or not (are_plain(saved) and _have_memory(grad_output, grad_lse)):
+            return *_backward_operator(options, *tensors, grad_output, grad_lse, output, state), None
+        return *passes.backward(Call(*tensors, options), output, state, grad_output, grad_lse), None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -104,7 +99,9 @@ class Attention(torch.autograd.Function):
         return output, torch.stack((lse, torch.zeros_like(lse)), -1) if options.return_lse else None, None
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], *fields: Any) -> tuple[Any, Any]:
+    def vmap(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Any, Any]:
+        axes, fields = axes[4], inputs[4]
+
         def run(*tensors: Any) -> Sequence[Tensor | None]:
             call = Call(*tensors, fields[TENSORS]._replace(needs_backward=False, mask_gradient=False))
             return differentiable(with_gradients_needed(call))[:2]
@@ -122,11 +119,10 @@ def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor 
 
     def run(*tensors: Any) -> Sequence[Tensor | None]:
         grad_output, grad_lse, output, state = tensors[TENSORS:]
-        if are_plain(*tensors) and has_storage(grad_output) and (grad_lse is None or has_storage(grad_lse)):
+        if are_plain(tensors) and _have_memory(grad_output, grad_lse):
             return passes.backward(Call(*tensors[:TENSORS], options), output, state, grad_output, grad_lse)
         with below_autograd():
-            gradients = torch.ops.anyattn.backward.default(*tensors, *options)
-        return *gradients[:3], gradients[3] if options.mask_gradient else None
+            return _backward_operator(options, *tensors)
 
     def define(*tensors: Any) -> Sequence[Tensor | None]:
         _require_sliced(options, "a second derivative")
@@ -135,11 +131,22 @@ def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor 
     return apply_rule(Rule(run, define, map_samples, aids=2), *tensors)
 
 
-def _is_plain_backward(output: Tensor, grad_output: Tensor, grad_lse: Tensor | None, tensors: list[Tensor]) -> bool:
-    """Whether nothing records, batches or watches the backward. Any of that may have begun since the forward."""
-    if torch.is_grad_enabled() or is_dual_level_open() or are_transforms_active() or not has_storage(grad_output):
-        return False
-    return are_plain(output, grad_output, grad_lse, *tensors) and (grad_lse is None or has_storage(grad_lse))
+def _forward_operator(call: Call) -> Results:
+    with below_autograd():
+        output, lse, state = torch.ops.anyattn.forward.default(*call[:TENSORS], *call.options)
+    return output, lse if call.options.return_lse else None, state
+
+
+def _backward_operator(options: Options, *tensors: Tensor | None) -> Sequence[Tensor | None]:
+    gradients = torch.ops.anyattn.backward.default(*tensors, *options)
+    return *gradients[:3], gradients[3] if options.mask_gradient else None
+
+
+def _have_memory(grad_output: Tensor, grad_lse: Tensor | None) -> bool:
+    """Under `is_grads_batched` they have none."""
+    return (
+        are_plain((grad_output, grad_lse)) and has_storage(grad_output) and (grad_lse is None or has_storage(grad_lse))
+    )
 
 
 def _with_own_visibility(call: Call) -> Call:

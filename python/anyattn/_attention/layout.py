@@ -12,14 +12,16 @@ from torch.compiler import is_compiling
 
 from anyattn import _native
 from anyattn._attention.call import TENSORS, Call, Results
-from anyattn._torch.state import are_plain, may_be_replayed
+from anyattn._native import are_plain
+from anyattn._torch.private import is_any_autocast_enabled, may_be_replayed
 
 _Tensors = Sequence[Tensor | None]
 
 
 def evaluate(call: Call, run: Callable[[Call], Results]) -> Results:
     """Runs any call as calls with four axes. The state is given only if it had them."""
-    call = autocast(call)
+    if is_any_autocast_enabled() or not (call.query.is_cuda or call.query.is_cpu):  # "any" leaves out MPS
+        call = autocast(call)
     query, key, value, mask = call.query.shape, call.key.shape, call.value.shape, call.mask
     ready = len(query) == len(key) == len(value) == 4 and (mask is None or mask.ndim == 4)
     ready = ready and query[0] == key[0] == value[0] and key[1] == value[1]
@@ -75,7 +77,7 @@ def private_copy(name: str, tensor: Tensor) -> Tensor:
 
 def check_storage(name: str, tensor: Tensor | None) -> None:
     """The binding checks what it reads, but torch's copies and casts do not."""
-    if tensor is not None and not is_compiling() and not may_be_replayed() and are_plain(tensor):
+    if tensor is not None and not is_compiling() and not may_be_replayed() and are_plain((tensor,)):
         _native.check_storage(name, tensor)
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from anyattn._attention import passes
 from anyattn._attention.call import Call, Options
 from anyattn._attention.layout import autocast, compact, split_into_calls
+from anyattn._native import are_plain
 from anyattn._torch.private import are_transforms_active, without_dispatch_modes
-from anyattn._torch.state import are_plain
 
 _MOST_HEADS = 4
 _MOST_QUERIES = 1024
@@ -47,7 +47,7 @@ def first_part(whole: Call) -> Call | None:
     if are_transforms_active() or not (query.is_cpu or query.is_cuda):
         return None
     with unobserved():
-        if not are_plain(*whole[:4]) or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not are_plain(whole) or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
             return None
         try:
             call = split_into_calls(autocast(whole))[0][0]

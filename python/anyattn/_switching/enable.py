@@ -8,8 +8,9 @@ from contextlib import ExitStack
 
 import torch
 
-from anyattn._attention.arguments import read_backend, read_flag, read_precision
+from anyattn._attention.arguments import read_backend, read_precision
 from anyattn._imports import after_import
+from anyattn._scalars import read_flag
 from anyattn._switching import checkpoints, compiler, hook, settings
 from anyattn._switching.settings import Block, Settings
 

@@ -19,9 +19,9 @@ from anyattn._attention import api, passes
 from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call, Options
 from anyattn._attention.layout import autocast, private_copy
+from anyattn._native import are_plain
 from anyattn._switching.settings import Settings, current
 from anyattn._torch import private
-from anyattn._torch.state import are_plain
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 # Torch's own kernel is a composite one. These keys go before it, and leave it in reach.
@@ -68,7 +68,7 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
     if settings is None and api.observer is None:
         return _torch_kernel(*arguments, **options)
     tensors = arguments[:4]
-    is_plain = are_plain(*tensors)
+    is_plain = are_plain(tensors)
     is_traced = not is_plain and private.is_fake(tensors[0])
     # An exported graph keeps torch's operator, and a cached one must not depend on settings that its key lacks.
     if is_traced and thread.settings is None:

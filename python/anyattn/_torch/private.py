@@ -32,6 +32,7 @@ def _no(*_: object) -> bool:
 # What watches or transforms torch's operators. Where torch cannot say, the answer is the one that takes the long way.
 has_dispatch_modes: Callable[[], int] = probe("._C:_len_torch_dispatch_stack", _yes)
 are_transforms_active: Callable[[], bool] = probe("._C:_are_functorch_transforms_active", _yes)
+is_any_autocast_enabled: Callable[[], bool] = probe("._C:_is_any_autocast_enabled", _yes)
 has_storage: Callable[[Tensor], bool] = probe("._C:_has_storage", _no)
 is_jit_tracing: Callable[[], bool] = probe("._C:_is_tracing") or probe(".jit:is_tracing", _no)
 is_exporting: Callable[[], bool] = probe(".compiler:is_exporting", _yes)  # torch 2.6 lacks it
@@ -46,6 +47,11 @@ def is_dual_level_open() -> bool:
 
 def is_functionalizing() -> bool:
     return any(interpreter.key().name == "Functionalize" for interpreter in _interpreters() or ())
+
+
+def may_be_replayed() -> bool:
+    """Whether these operations may be recorded, and then run on tensors with other strides."""
+    return is_exporting() if torch.compiler.is_compiling() else bool(has_dispatch_modes()) or is_jit_tracing()
 
 
 without_dispatch_modes = probe(".utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
