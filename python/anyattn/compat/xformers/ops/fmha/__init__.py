@@ -112,7 +112,8 @@ def _read_bias(bias: object, query: Tensor) -> Tensor:
 
 def _may_shrink(tensor: Tensor) -> bool:
     """Not if each element has a gradient of its own, or if a trace may be run again with other strides."""
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((tensor,))
+    traced = torch.compiler.is_compiling() or torch.overrides.has_torch_function((tensor,))
+    traced = traced or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return not (traced or (tensor.requires_grad and torch.is_grad_enabled()))
 
 
