@@ -9,6 +9,7 @@ add_anyattn_library(anyattn_bundled)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/attention.cpp binding/devices.cpp binding/module.cpp
                     binding/tensors.cpp)
 target_link_libraries(_native PRIVATE anyattn_bundled)
+target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}/src") # for attention/thresholds.hpp
 if(APPLE)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "@loader_path")
 else()

@@ -35,7 +35,7 @@ MAY_INCLUDE = {
         *_HOST,
         *(f"src/{name}" for name in ("attention", "cpu/runtime", "cpu/attention", "cuda/runtime", "cuda/attention")),
     ),
-    "python/binding": ("include",),
+    "python/binding": ("include", "src/attention/thresholds.hpp"),
     "python/aot": ("include",),
     "examples": ("include",),
     "tools": ("include",),

@@ -8,6 +8,7 @@ BACKENDS: tuple[str, ...]
 PRECISIONS: tuple[str, ...]
 CAUSAL: int
 HAS_SCALE: int
+PADDING_BIAS: float
 
 def version() -> str: ...
 def cpu_targets() -> str: ...

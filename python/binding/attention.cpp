@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "attention/thresholds.hpp"
 #include "devices.hpp"
 #include "tensors.hpp"
 
@@ -193,6 +194,7 @@ void define_attention(nb::module_& module) {
   module.attr("PRECISIONS") = names(kPrecisions);
   module.attr("CAUSAL") = int(ANYATTN_CAUSAL);
   module.attr("HAS_SCALE") = int(ANYATTN_HAS_SCALE);
+  module.attr("PADDING_BIAS") = kPaddingBias;
   module.def("explain", explain);
   module.def("compile", compile);
   module.def("forward", forward);

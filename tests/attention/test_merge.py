@@ -1,5 +1,8 @@
 """`merge`, and ring attention's use of the log-sum-exp."""
 
+import copy
+import functools
+import io
 import math
 
 import pytest
@@ -9,16 +12,116 @@ import anyattn
 from anyattn._attention import passes
 from anyattn._attention.arguments import first_call
 from exactness import assert_exact
-from rigs import CPU, HOPPER, MMA, MMA_FLOAT32, on
+from rigs import CPU, HOPPER, MMA, MMA_FLOAT32, on, on_each_backend
 
 
-def attend_in_parts(*sizes):
+def attend_in_parts(*sizes, merge=anyattn.merge):
     def attend(query, key, value, mask, **options):
         masks = [None] * len(sizes) if mask is None else mask.split(sizes, 3)
         parts = zip(key.split(sizes, 2), value.split(sizes, 2), masks, strict=True)
-        return anyattn.merge(*zip(*(anyattn.attention(query, *part, **options) for part in parts), strict=True))
+        results = [anyattn.attention(query, *part, **options) for part in parts]
+        return merge([output for output, _ in results], [lse for _, lse in results])
 
     return attend
+
+
+def nested(outputs, lses):
+    output, lse = anyattn.merge(outputs[:2], lses[:2])
+    return anyattn.merge([output, *outputs[2:]], [lse, *lses[2:]])
+
+
+def stacked(outputs, lses):
+    return anyattn.merge(torch.stack(outputs), torch.stack(lses))
+
+
+def rearranged(outputs, lses):
+    """Transposed, moved, cut up and joined again."""
+    moved = [lse.mT.contiguous().to("cpu", copy=True).to(lse.device) for lse in lses]
+    pieces = [torch.cat((lse[:, :3], *lse[:, 3:].chunk(2, 1)), dim=1) for lse in moved]
+    output, lse = nested([output.transpose(1, 2) for output in outputs], pieces)
+    return output.transpose(1, 2), lse.transpose(1, 2)
+
+
+def masked_rows(rig, level):
+    """Every second query is padding, and the rest see some keys."""
+    keep = rig.keep(1, 1, 20, 100) & (torch.arange(20, device=rig.device) % 2 == 0)[:, None]
+    return torch.where(keep, 0.0, level)
+
+
+def assert_as_the_whole(rig, attend, level):
+    inputs, mask = rig.inputs(1, 2, 20, 100), masked_rows(rig, level)
+    grad_output, grad_lse = rig.randn(1, 2, 20, 64), torch.randn(1, 2, 20, device=rig.device)
+    results = []
+    for way in attend, anyattn.attention:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        output, lse = way(*leaves, mask, return_lse=True, backend=rig.backend)
+        results.append((output, *torch.autograd.grad((output, lse), leaves, (grad_output, grad_lse)), lse))
+    (*found, lse), (*wanted, whole_lse) = results
+    assert lse.dtype == torch.float32
+    torch.testing.assert_close(lse, whole_lse, rtol=1e-6, atol=torch.finfo(rig.dtype).eps * 4)
+    for result, whole in zip(found, wanted, strict=True):
+        assert (result - whole).norm() <= max(torch.finfo(rig.dtype).eps, 1e-5) * whole.norm()
+
+
+@on_each_backend
+@pytest.mark.parametrize("merge", [anyattn.merge, nested, stacked, rearranged])
+@pytest.mark.parametrize("level", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_rows_masked_wholly_with_a_finite_bias(rig, merge, level):
+    assert_as_the_whole(rig, attend_in_parts(10, 25, 65, merge=merge), level)
+
+
+@on(CPU)
+@pytest.mark.parametrize("inside", [True, False])
+def test_such_rows_in_compiled_code(rig, inside):
+    torch.compiler.reset()
+    compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    way = (
+        compiled(attend_in_parts(10, 25, 65, merge=nested))
+        if inside
+        else attend_in_parts(10, 90, merge=compiled(anyattn.merge))
+    )
+    assert_as_the_whole(rig, way, -1e9)
+
+
+def test_such_rows_in_float64():
+    query, key, value = torch.randn(3, 1, 2, 100, 8, dtype=torch.float64)
+    for level in -1e9, -1e30, torch.finfo(torch.float64).min:
+        inputs = query, key, value, torch.full((1, 1, 1, 100), level, dtype=torch.float64)
+        output, _ = attend_in_parts(10, 90)(*inputs, return_lse=True)
+        torch.testing.assert_close(output, anyattn.attention(*inputs), rtol=0, atol=1e-5)
+
+
+@on_each_backend
+def test_packed_sequences_whose_scores_are_all_huge(rig):
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in rig.inputs(1, 2, 7, 100))
+    query[..., 0], key[..., 0] = 2.0**60, -(2.0**60)
+    parts = [
+        anyattn.attention_varlen(
+            query, *part, rig.starts(0, 7), rig.starts(0, len(part[0])), return_lse=True, backend=rig.backend
+        )
+        for part in zip(key.split((10, 90)), value.split((10, 90)), strict=True)
+    ]
+    output, _ = anyattn.merge([output for output, _ in parts], [lse.T for _, lse in parts])
+    torch.testing.assert_close(output.float(), value.float().mean(0).expand_as(output), rtol=0.01, atol=0.002)
+
+
+@pytest.mark.parametrize("lose", [lambda lse: lse * 1, lambda lse: lse.clone().copy_(lse.flip(0))])
+def test_a_lost_residual_gives_no_number(lose):
+    def merge(outputs, lses):
+        return anyattn.merge(outputs, [lose(lse) for lse in lses])
+
+    attend, inputs = attend_in_parts(10, 90, merge=merge), (*CPU.inputs(1, 2, 20, 100), masked_rows(CPU, -1e9))
+    with pytest.raises(ValueError, match=r"lses near -1e\+09 are too large"):
+        attend(*inputs, return_lse=True)
+    outputs, lses = torch.randn(1, 2, 2, 5), torch.tensor([[[0, -1e9], [1, -1e9]]])
+    assert torch.vmap(anyattn.merge)(outputs, lses)[0].isnan().any(-1).tolist() == [[False, True]]
+
+
+def test_an_lse_under_a_bias_can_be_saved_and_copied():
+    _, lse = anyattn.attention(*CPU.inputs(1, 2, 20, 100), masked_rows(CPU, -1e9), return_lse=True)
+    torch.save(lse, file := io.BytesIO())
+    for same in torch.load(io.BytesIO(file.getvalue()), weights_only=True), copy.deepcopy(lse), lse + 0:
+        assert type(same) is torch.Tensor and torch.equal(same, lse)
 
 
 @pytest.mark.parametrize("sizes", [(128, 128), (1, 200, 55), (256,)], ids=str)
@@ -59,8 +162,8 @@ def test_derivatives_against_differences():
 
 def test_huge_lses_do_not_overflow():
     outputs = torch.randn(2, 3, 5)
-    output, lse = anyattn.merge(outputs, torch.tensor([[1e30, -1e30, -3e38], [0, -1e30, -math.inf]]))
-    torch.testing.assert_close(output, torch.stack((outputs[0, 0], outputs[:, 1].mean(0), outputs[0, 2])))
+    output, lse = anyattn.merge(outputs, torch.tensor([[1e30, -2e30, -3e38], [0, -1e30, -math.inf]]))
+    torch.testing.assert_close(output, torch.stack((outputs[0, 0], outputs[1, 1], outputs[0, 2])))
     torch.testing.assert_close(lse, torch.tensor([1e30, -1e30, -3e38]))
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import anyattn
-from exactness import poisoned
-from rigs import EACH_BACKEND, MMA_FLOAT32, T4, USUAL, on, on_each_backend
+from exactness import poisoned, run_both_ways
+from rigs import MMA_FLOAT32, T4, USUAL, on, on_each_backend
 
 
 @on(*USUAL, MMA_FLOAT32, T4)
@@ -60,24 +60,31 @@ def test_offsets_may_be_strided_int64(rig):
     rig.check_packed(*rig.inputs(1, 2, 70, 150), *starts.unbind(1))
 
 
-@on(*EACH_BACKEND, T4)
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_bad_offsets_reach_nothing_outside_the_tensors(rig, deterministic, is_causal):
-    """The values are unspecified. But there is NaN all around the inputs and in every new tensor, and none may show."""
-    good, most = [0, 100, 200, 300], 2**31 - 1
-    bad = [[0, 200, 100, 300], [300, 200, 100, 0], [-50, 100, 200, 350], [0, most, -most - 1, most], [-9, -8, -7, -6]]
-    bad += torch.randint(-100, 400, (3, 4)).tolist()
-    memory = torch.full((3, 900, 2, 64), math.nan, dtype=rig.dtype, device=rig.device)
-    memory[:, 300:600] = 0.1 * rig.randn(3, 300, 2, 64)
-    leaves = [tensor[300:600].requires_grad_() for tensor in memory]
-    options = {"deterministic": deterministic, "is_causal": is_causal, "backend": rig.backend}
-    for index, offsets in enumerate(bad):
-        for starts in (offsets, good), (good, offsets), (offsets, offsets), (offsets, bad[index - 1]):
-            with poisoned():
-                output = anyattn.attention_varlen(*leaves, *(rig.starts(*side) for side in starts), **options)
-                gradients = torch.autograd.grad(output, leaves, rig.randn(300, 2, 64))
-            assert not any(result.isnan().any() for result in (output, *gradients)), starts
+@on_each_backend
+@pytest.mark.parametrize("offsets", [[0, 7, 4, 10], [0, 4, 4, 20], [-3, 4, 4, 10], [0, 4, 4, 2**32 + 4]], ids=str)
+def test_bad_offsets_raise_on_a_cpu_and_give_nan_elsewhere(rig, offsets):
+    tokens = rig.randn(10, 2, 64).requires_grad_()
+    good, bad = rig.starts(0, 4, 7, 10), torch.tensor(offsets, device=rig.device)
+    for name, starts in {"cu_seqlens_q": (bad, good), "cu_seqlens_k": (good, bad)}.items():
+        with pytest.raises(ValueError, match=name) if rig.device == "cpu" else poisoned():
+            output = anyattn.attention_varlen(tokens, tokens, tokens, *starts, backend=rig.backend)
+            assert output.isnan().all() and torch.autograd.grad(output.sum(), tokens)[0].isnan().all()
+
+
+@on_each_backend
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_one_sequence_spoils_no_other(rig, poison):
+    starts, clean = rig.starts(0, 20, 50), rig.randn(4, 60, 2, 64)
+
+    def attend(query, key, value, _):
+        return anyattn.attention_varlen(query, key, value, starts, starts, backend=rig.backend, deterministic=True)
+
+    wanted = run_both_ways(*clean, attend=attend)
+    for index in range(4):
+        spoilt = clean.clone()
+        spoilt[index, [30, 55]] = poison
+        for name, result in run_both_ways(*spoilt, attend=attend).items():
+            assert torch.equal(result[:20], wanted[name][:20]) and not result[50:].any(), (index, name)
 
 
 TOKENS, STARTS = torch.zeros(6, 2, 8), torch.tensor([0, 2, 6])

@@ -14,9 +14,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn._attention import dispatch as _dispatch
+from anyattn._attention import passes
 from anyattn._measure.memory import peak_bytes
-from anyattn.distributed import _transfer, _ulysses, attention
+from anyattn.distributed import _ring, _transfer, _ulysses, attention
+from anyattn.distributed._centres import find_centres
+from attention.test_gradient_accuracy import KINDS, assert_accurate
+from attention.test_gradient_accuracy import draw as draw_hard
 from eight_bits import LIMITS, draw
 from exactness import assert_exact, run_both_ways
 from ranks import Join, Split, run_checks
@@ -83,6 +86,55 @@ def even_and_uneven_shards(layout):
         layout.check(rig, *rig.inputs(2, 4, 64, 64, 32), queries=(1, 1, 1, 1), keys=(1, 1, 1, 1), lse_gradient=False)
         layout.check(rig, *rig.inputs(1, 4, 70, 700, 40, value_size=24), scale=0.3)
     layout.check(CPU, *CPU.inputs(1, 4, 33, 50, 16), softcap=2.0, deterministic=True)
+
+
+def _check_accuracy(layout, rig, kind, masked, **options):
+    *inputs, grad_output = draw_hard(rig, kind, 1, 4, 40, 1024, kv_heads=2)
+    if masked:  # the hidden keys and values would spoil the centres
+        keep = (torch.arange(1024, device=rig.device) < 900) & rig.keep(1, 1024).index_fill(1, rig.starts(0).long(), 1)
+        mask = keep if masked is bool else torch.where(keep, 0, -1e4).to(rig.dtype)
+        inputs = [inputs[0], *(tensor.where(keep.mT, -tensor) for tensor in inputs[1:]), mask]
+    attend = layout.on_whole((7, 2, 5, 3), (2, 5, 1, 4))
+    results = run_both_ways(*inputs[:3], grad_output, *inputs[3:], attend=attend, enable_gqa=True, **options)
+    assert_exact(results, inputs, grad_output, enable_gqa=True)
+    assert_accurate(results, inputs, grad_output, enable_gqa=True)
+
+
+@check
+def gradients_in_16_bits_are_within_one_percent(layout):
+    for kind in KINDS:
+        for masked in None, bool, float:
+            _check_accuracy(layout, BFLOAT16, kind, masked)
+    _check_accuracy(layout, BFLOAT16, "shared_keys", None, backend="sliced")
+
+
+@check_on("ring of 4", "ulysses of 2")
+def centring_in_each_dtype_and_under_a_softcap(layout):
+    for rig, centre_keys in (BFLOAT16, None), (BFLOAT16, False), (FLOAT16, True), (CPU, True):
+        *inputs, grad_output = draw_hard(rig, "normal" if centre_keys is False else "shared_keys", 2, 2, 30, 200, 16)
+        keep = torch.arange(200) < torch.tensor([0, 150]).view(2, 1, 1, 1)
+        for softcap in None, 30.0:
+            layout.check(rig, *inputs, keep, grad_output=grad_output, centre_keys=centre_keys, softcap=softcap)
+
+
+@check_on("ring of 2")
+def subtracting_the_centres_rounds_nothing(layout):
+    for dtype in torch.bfloat16, torch.float16, torch.float32:
+        offsets = torch.randn(2, 1, 4, 1, 256) * torch.logspace(-1, 2, 256)
+        tokens = (torch.randn(2, 1, 4, 20 + dist.get_rank(), 256) + offsets).to(dtype)
+        for tensor, centre in zip(tokens, find_centres(layout.ring, *tokens), strict=True):
+            assert torch.equal((tensor - centre).double(), tensor.double() - centre.double())
+            assert (tensor - centre).abs().max() < 20
+
+
+@check_on("ring of 2", "ulysses of 2")
+def results_merge_with_those_of_other_keys(layout):
+    query, key, value = CPU.inputs(1, 2, 8, 100, 16)
+    bias = torch.full((100,), -1e30)
+    own = layout(query, key[:, :, :10], value[:, :, :10], bias[:10], return_lse=True)  # these keys, once for each rank
+    others = anyattn.attention(query, key[:, :, 10:], value[:, :, 10:], bias[10:], return_lse=True)
+    wanted = torch.cat((value, value[:, :, :10]), 2).mean(2, keepdim=True).expand_as(query)
+    torch.testing.assert_close(anyattn.merge(*zip(own, others, strict=True))[0], wanted)
 
 
 @check
@@ -210,7 +262,6 @@ def options_that_need_all_keys_in_one_place(layout):
     for name, rig, options in (
         ("is_causal", CPU, {"is_causal": True}),
         ("window", CPU, {"window": (5, 3)}),
-        ("centre_keys", CPU, {"centre_keys": True}),
         ("float64", wide, {}),
     ):
         if layout.ring is None:
@@ -268,11 +319,11 @@ def transfers_are_under_way_while_kernels_run(layout):
         pending.discard(transfer)
 
     def watched(kernel):
-        return lambda *arguments: (seen.append(bool(pending)), kernel(*arguments))[1]
+        return lambda *arguments, **options: (seen.append(bool(pending)), kernel(*arguments, **options))[1]
 
     with (
         mock.patch.multiple(_transfer.Transfer, __init__=started, wait=waited),
-        mock.patch.multiple(_dispatch, forward=watched(_dispatch.forward), backward=watched(_dispatch.backward)),
+        mock.patch.multiple(passes, forward=watched(passes.forward), backward=watched(passes.backward)),
     ):
         run_both_ways(*CPU.inputs(1, 8, 16_000, 4, 8), CPU.randn(1, 8, 16_000, 8), attend=layout)
     forward, backward = seen[: len(seen) // 2], seen[len(seen) // 2 :]
@@ -320,6 +371,11 @@ def on_one_gpu():
     layouts = _layouts()
     checks = {name: functools.partial(layout.check, *cases[0]) for name, layout in layouts.items()}
     in_8_bits = functools.partial(layouts["ring"].check, *cases[1], kind="offset", lse_gradient=False)
+    for kind in KINDS:
+        for name, layout in layouts.items():
+            checks[f"{kind}, {name}"] = functools.partial(_check_accuracy, layout, HOPPER, kind, bool)
+    checks["keeping no block"] = mock.patch.object(_ring, "KEPT_BLOCKS", 0)(lambda: checks["shared_keys, ring"]())
+    checks["merged results"] = functools.partial(checks["ring"], centre_keys=False)
     return run_checks(checks | {"ring in 8 bits": in_8_bits})
 
 
@@ -329,7 +385,7 @@ def _lose_a_rank(name, kernel):
     dist.init_process_group("gloo")
     layout = _layouts()[name]
     if dist.get_rank() == dist.get_world_size() - 1:
-        setattr(_dispatch, kernel, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        setattr(passes, kernel, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(RuntimeError) as raised:
         run_both_ways(*CPU.randn(4, 1, 4, 32, 16), attend=layout)
     return str(raised.value)

@@ -25,6 +25,8 @@ CASES = {
         "wan in a ring": ("wan", 8, {"ring_degree": 2}),
         "qwen-image, whose text is padded, in Ulysses": ("qwen-image", 40, {"ulysses_degree": 2}),
         "flux with uneven shards in a ring": ("flux", 7, {"ring_degree": 2, "ring_anything": True}),
+        "flux, switched last, in a ring": ("flux", 8, {"ring_degree": 2}, False),
+        "qwen-image, switched last, in Ulysses": ("qwen-image", 40, {"ulysses_degree": 2}, False),
     },
     4: {
         "wan in both": ("wan", 8, {"ring_degree": 2, "ulysses_degree": 2}),
@@ -52,7 +54,7 @@ def pretend_an_accelerator():
     torch.accelerator.device_count = lambda: 1
 
 
-def check_model(name, text_tokens, config):
+def check_model(name, text_tokens, config, switch_first=True):
     model, inputs = build(name, text_tokens)
     inputs["return_dict"] = False  # diffusers' hooks take only tuples
     reference = Reference(model, inputs, torch.float32)
@@ -60,9 +62,11 @@ def check_model(name, text_tokens, config):
         register()
         model.set_attention_backend("anyattn")
         model.enable_gradient_checkpointing()
-    else:
+    elif switch_first:
         switch(model)
     model.enable_parallelism(config=ContextParallelConfig(**config))
+    if not switch_first:
+        switch(model)
     anyattn.stats(reset=True)
     ours = results(model, inputs)
     for part, gradient in ours.items():

@@ -13,6 +13,7 @@ from anyattn._attention.call import Call
 from anyattn._attention.dropout import draw_seed
 from anyattn._attention.function import differentiable
 from anyattn._attention.layout import evaluate
+from anyattn._attention.lse import is_bias, public_lse
 from anyattn._torch.private import is_jit_tracing
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def attention(
         backend=backend,
     )  # fmt: skip
     output, lse = run(call)
-    return output if lse is None else (output, lse[..., 0].contiguous())
+    return output if lse is None else (output, public_lse(lse, biased=is_bias(call.mask)))
 
 
 def run(call: Call, in_graph: bool = False) -> tuple[Tensor, Tensor | None]:

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 from anyattn._attention.arguments import check_tensor
+from anyattn._attention.lse import BiasedLse, add_to_lse, public_lse, residual_of
+from anyattn._torch.state import is_eager
+
+_NEGLIGIBLE = 100.0  # a part whose lse is this far below another's has no weight
 
 
 def merge(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
@@ -18,18 +22,35 @@ def merge(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -
     """
     outputs, lses = list(outputs), list(lses)
     _check(outputs, lses)
-    stacked = torch.stack(lses)
-    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    values, residuals = torch.stack(lses), torch.stack([residual_of(lse) for lse in lses])
+    # A lost residual spoils the weights only where another part comes close enough to count.
+    counts = values > values.amax(0) - _NEGLIGIBLE
+    counts = counts | (values == values.amax(0))
+    lost = (residuals.isnan() & counts).any(0)
+    unknown = lost & (counts.sum(0) > 1)
+    if unknown.is_cpu and is_eager(unknown) and unknown.any():
+        raise ValueError(
+            f"lses near {values.amax(0)[unknown][0].item():.3g} are too large for float32 to weigh the parts by, and "
+            "have lost what anyattn keeps beside them. Pass them as attention gave them, or mask with -inf or False"
+        )
+    output, lse = merge_parts(outputs, values, residuals.nan_to_num(0.0).masked_fill(unknown, math.nan))
+    lse = torch.stack((lse[..., 0], lse[..., 1].masked_fill(lost, math.nan)), -1)
+    return output.to(outputs[0].dtype), public_lse(lse, biased=any(type(part) is BiasedLse for part in lses))
+
+
+def merge_parts(outputs: Sequence[Tensor], values: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes the lses and their residuals stacked. Gives the output in float32 or wider, and the lse beside its own."""
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    values = values.to(torch.promote_types(dtype, outputs[0].dtype))
     # Softmax and logsumexp would give NaN, in values or in gradients, for a row that is empty in every part.
-    peak = stacked.detach().amax(0)
+    peak = values.detach().amax(0)
     empty = peak == -math.inf
-    exponentials = (stacked - peak.masked_fill(empty, 0)).exp()
-    total = exponentials.sum(0).masked_fill(empty, 1)
-    weights = (exponentials / total).unsqueeze(-1).unbind()
+    logits = (values - peak + residuals).masked_fill(empty, 0)
+    weights = logits.softmax(0).masked_fill(empty, 0).unsqueeze(-1).unbind()
     output = outputs[0] * weights[0]
     for part, weight in zip(outputs[1:], weights[1:], strict=True):
         output = torch.addcmul(output, part, weight)
-    return output.to(outputs[0].dtype), peak + total.log()
+    return output, add_to_lse(peak, logits.logsumexp(0), dtype)
 
 
 def _check(outputs: list[Tensor], lses: list[Tensor]) -> None:

@@ -9,6 +9,7 @@ from anyattn._attention.api import Keywords, run
 from anyattn._attention.arguments import check_tensor, read_call
 from anyattn._attention.call import Call
 from anyattn._attention.layout import check_storage
+from anyattn._attention.lse import public_lse
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -65,7 +66,7 @@ def attention_varlen(
         )
     output, lse = run(Call(*call[:4], query_starts, key_starts, None, call.options))
     output = output.squeeze(0).transpose(0, 1)
-    return output if lse is None else (output, lse[0, ..., 0].contiguous())
+    return output if lse is None else (output, public_lse(lse[0]))
 
 
 def _as_batch(name: str, tensor: Tensor) -> Tensor:

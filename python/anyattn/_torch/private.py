@@ -54,6 +54,11 @@ def may_be_replayed() -> bool:
     return is_exporting() if torch.compiler.is_compiling() else bool(has_dispatch_modes()) or is_jit_tracing()
 
 
+def view_base(tensor: Tensor) -> Tensor | None:
+    return getattr(tensor, "_base", None)
+
+
+without_subclasses = probe("._C:DisableTorchFunctionSubclass")
 without_dispatch_modes = probe(".utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 without_proxy_tracing = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:disable_proxy_modes_tracing"))
 current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)

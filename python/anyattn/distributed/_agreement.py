@@ -1,21 +1,13 @@
 """Checks a call on each rank and shares the outcome, so that all ranks go ahead or all raise."""
 
-import json
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn import _native
-from anyattn._attention.arguments import check_tensor, first_call
-from anyattn._attention.call import Call
-from anyattn._attention.layout import compact
-from anyattn._stats import BACKEND_NAMES, PRECISION_NAMES
+from anyattn._attention import Call, check_tensor, compact, first_call, passes
 
-from ._transfer import gather_bytes
-
-_NOTE_BYTES = 1024
 _ERRORS = {error.__name__: error for error in (TypeError, ValueError, NotImplementedError)}
 
 
@@ -36,8 +28,7 @@ def agree(
         if ring is not None:
             _check_ring(call)
     except Exception as error:
-        message = str(error).encode("ascii", "replace")[: _NOTE_BYTES // 3].decode()
-        _share(note | {"error": [type(error).__name__, message]}, ring, ulysses)
+        _share(note | {"error": (type(error).__name__, str(error))}, ring, ulysses)
         raise
     note |= {"queries": call.query.shape[2], "keys": call.key.shape[2], "shared": _describe(call)}
     rows = _share(note, ring, ulysses)
@@ -60,14 +51,14 @@ def _read(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *argum
             )
         if mask.ndim > 0 and mask.shape[-1] not in (1, key.shape[2]):
             raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must cover this rank's {key.shape[2]} keys")
-    call = first_call(query, key, value, mask, *arguments, **options)
-    _native.plan(_with_tokens(call))
+    call = first_call(query, key, value, mask, *arguments, **options, return_lse=True)
+    passes.explain(_with_tokens(call))
     if call.options.dropout:
         raise NotImplementedError(f"dropout_p is {call.options.dropout}, but there is no dropout across ranks")
     if call.mask is None:
         return call
     mask = compact(call.mask)
-    if call.options.flags & _native.MASK_GRADIENT and mask.dtype.itemsize < 4:
+    if call.options.mask_gradient and mask.dtype.itemsize < 4:
         mask = mask.float()  # its gradient is summed over the heads
     return call._replace(mask=mask.expand(*call.query.shape[:2], 1, call.key.shape[2]))
 
@@ -84,20 +75,18 @@ def _with_tokens(call: Call) -> Call:
     def filled(tensor: Tensor) -> Tensor:
         return tensor.new_empty([size if size or axis < 2 else 1 for axis, size in enumerate(tensor.shape)])
 
-    query, key, value, mask, options, _, _ = call
+    query, key, value, mask = call[:4]
     if query.shape[2] == 0:
         query = filled(query)
     if key.shape[2] == value.shape[2] == 0:
         key, value = filled(key), filled(value)
-    return Call(query, key, value, filled(mask) if mask is not None and mask.numel() == 0 else mask, options)
+    return Call(query, key, value, filled(mask) if mask is not None and mask.numel() == 0 else mask, *call[4:])
 
 
 def _check_ring(call: Call) -> None:
-    flags = call.options.flags
     refused = {
-        "is_causal": flags & _native.CAUSAL,
-        "window": flags & _native.HAS_WINDOW,
-        "centre_keys": flags & _native.CENTRE_KEYS,
+        "is_causal": call.options.is_causal,
+        "window": max(call.options.window_left, call.options.window_right) >= 0,
         "float64": call.query.dtype == torch.float64,
     }
     for name, given in refused.items():
@@ -107,7 +96,7 @@ def _check_ring(call: Call) -> None:
 
 def _describe(call: Call) -> dict[str, Any]:
     """All that must be the same on every rank."""
-    query, key, value, mask, options, _, _ = call
+    query, key, value, mask, *_, options = call
     return {
         "batch size": query.shape[0],
         "heads of query and key": [query.shape[1], key.shape[1]],
@@ -115,28 +104,22 @@ def _describe(call: Call) -> dict[str, Any]:
         "dtype": str(query.dtype),
         "device type": query.device.type,
         "attn_mask": None if mask is None else str(mask.dtype),
-        "need for gradients": bool(options.flags & _native.NEEDS_BACKWARD),
-        "need for the mask's gradient": bool(options.flags & _native.MASK_GRADIENT),
-        "is_causal": bool(options.flags & _native.CAUSAL),
-        "centre_keys": bool(options.flags & _native.CENTRE_KEYS),
-        "deterministic": bool(options.flags & _native.DETERMINISTIC),
-        "scale": options.scale if options.flags & _native.HAS_SCALE else None,
-        "softcap": options.softcap,
+        "need for gradients": options.needs_backward,
+        "need for the mask's gradient": options.mask_gradient,
+        "deterministic": bool(options.deterministic),
+        "precision": options.precision or "exact",
         "window": [options.window_left, options.window_right],
-        "precision": PRECISION_NAMES[options.precision],
-        "backend": BACKEND_NAMES.get(options.backend),
-    }
+    } | {name: getattr(options, name) for name in ("is_causal", "centre_keys", "scale", "softcap", "backend")}
 
 
 def _share(note: dict[str, Any], ring: dist.ProcessGroup | None, ulysses: dist.ProcessGroup | None) -> list[list[Any]]:
-    """Every rank's note, in the order of `Lengths`."""
-    text = json.dumps(note).encode().ljust(_NOTE_BYTES)
+    """Every rank's note, in the order of `Lengths`. A group that has gloo shares them without waiting for a GPU."""
+    shared: Any = note
     for group in ulysses, ring:
+        own, shared = shared, [shared] * (1 if group is None else group.size())
         if group is not None:
-            text = gather_bytes(group, text)
-    notes = [json.loads(text[start : start + _NOTE_BYTES]) for start in range(0, len(text), _NOTE_BYTES)]
-    width = 1 if ulysses is None else ulysses.size()
-    return [notes[start : start + width] for start in range(0, len(notes), width)]
+            dist.all_gather_object(shared, own, group)
+    return list(shared)
 
 
 def _compare(notes: list[dict[str, Any]]) -> None:

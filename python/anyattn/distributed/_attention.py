@@ -5,9 +5,9 @@ from typing import Any, Literal, overload
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from anyattn._attention.call import Call
-from anyattn._attention.operator import unfused_purpose
+from anyattn._attention import Call, has_storage, is_bias, public_lse
 
 from ._agreement import Lengths, agree
 from ._block import Method, WholeKeys
@@ -60,7 +60,7 @@ def attention(
         call = call._replace(key=_copy_heads(call.key, copies), value=_copy_heads(call.value, copies))
     mask = () if call.mask is None else (call.mask.mT,)
     output, lse = _Attention.apply(_method(call, lengths, ring, ulysses), call.query, call.key, call.value, *mask)
-    return (output, lse[..., 0]) if return_lse else output
+    return (output, public_lse(lse, biased=is_bias(attn_mask))) if return_lse else output
 
 
 def _read_group(name: str, group: object) -> dist.ProcessGroup | None:
@@ -96,7 +96,9 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if purpose := unfused_purpose(*gradients):
-            raise NotImplementedError(f"attention across ranks has no second derivative, and cannot run {purpose}")
-        gradients = tuple(gradient.clone() if gradient._is_zerotensor() else gradient for gradient in gradients)
+        if torch.is_grad_enabled() or not all(has_storage(x) and unpack_dual(x).tangent is None for x in gradients):
+            raise NotImplementedError(
+                "attention across ranks has no second derivative, and its backward takes no batched gradients "
+                "and no forward-mode AD"
+            )
         return (None, *ctx.method.backward(ctx.saved_tensors, gradients), None)[: len(ctx.needs_input_grad)]

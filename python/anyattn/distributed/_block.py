@@ -6,15 +6,13 @@ from typing import Protocol
 
 from torch import Tensor
 
-from anyattn import _native
-from anyattn._attention import dispatch as _dispatch
-from anyattn._attention.call import Call, Options
+from anyattn._attention import Call, Options, passes
 
 
 class Method(Protocol):
     """Attention with its backward. Every tensor has the axes (batch, heads, tokens, channels).
 
-    The inputs are query, key, value and any mask, which like the log-sum-exp has one channel.
+    The inputs are query, key, value and any mask, which has one channel. The log-sum-exp has a second for its residual.
     """
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -26,20 +24,24 @@ class Method(Protocol):
 
 def make_call(inputs: Sequence[Tensor], options: Options) -> Call:
     query, key, value, *mask = inputs
-    if math.prod(query.shape[:3]) * key.shape[2] == 0:
-        options = options._replace(backend=_dispatch.SLICED, precision=0)  # a named back end would refuse
-    return Call(query, key, value, mask[0].mT if mask else None, options)
+    if not has_scores(query, key):
+        options = options._replace(backend="sliced", precision=None)  # a named back end would refuse
+    return Call(query, key, value, mask[0].mT if mask else None, options=options)
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """Gives the output, and the log-sum-exp with its residual: (2, batch, heads, queries)."""
-    lse = _dispatch.empty_lse(call.query)
-    return _dispatch.forward(call, _dispatch.plan(call), None, lse), lse
+def has_scores(query: Tensor, key: Tensor) -> bool:
+    return math.prod(query.shape[:3]) * key.shape[2] > 0
 
 
-def differentiate(call: Call, output: Tensor, lse: Tensor, grad_output: Tensor, grad_lse: Tensor) -> list[Tensor]:
-    backend, _ = _native.plan(call)
-    *gradients, grad_mask = _dispatch.backward(call, backend, None, output, lse, grad_output, grad_lse[None, ..., 0])
+def attend(call: Call, *, counted: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives the output, the log-sum-exp and the backward's state."""
+    output, lse, state = passes.forward(call, counted=counted)
+    assert lse is not None and state is not None
+    return output, lse, state
+
+
+def differentiate(call: Call, output: Tensor, state: Tensor, grad_output: Tensor, grad_lse: Tensor) -> list[Tensor]:
+    *gradients, grad_mask = passes.backward(call, output, state, grad_output, grad_lse[..., 0])
     return gradients if grad_mask is None else [*gradients, grad_mask.mT]
 
 
@@ -50,9 +52,9 @@ class WholeKeys:
         self._options = options
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        output, lse = attend(make_call(inputs, self._options))
-        return [output, lse[0, ..., None].clone()], [output, lse, *inputs]
+        output, lse, state = attend(make_call(inputs, self._options))
+        return [output, lse], [output, state, *inputs]
 
     def backward(self, saved: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
-        output, lse, *inputs = saved
-        return differentiate(make_call(inputs, self._options), output, lse, *gradients)
+        output, state, *inputs = saved
+        return differentiate(make_call(inputs, self._options), output, state, *gradients)

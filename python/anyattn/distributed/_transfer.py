@@ -65,24 +65,7 @@ class Transfer:
         self._operations, self._staged, self._requests = [], [], []
 
 
-def gather_bytes(group: dist.ProcessGroup, own: bytes) -> bytes:
-    """Joins the bytes of all ranks, which have one length. If the group can, it does so without waiting for a GPU."""
-    backends = _backends(group)
-    device = "cpu" if "cpu" in backends else next(iter(backends))
-    part = torch.frombuffer(bytearray(own), dtype=torch.uint8).to(device)
-    parts = [torch.empty_like(part) for _ in range(group.size())]
-    dist.all_gather(parts, part, group)
-    joined = bytearray(len(own) * len(parts))
-    torch.frombuffer(joined, dtype=torch.uint8).copy_(torch.cat(parts))
-    return bytes(joined)
-
-
 def _carrier(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """gloo sends only from the host's memory."""
-    return torch.device("cpu") if _backends(group).get(device.type, "gloo") == "gloo" else device
-
-
-def _backends(group: dist.ProcessGroup) -> dict[str, str]:
-    """By device type. A group that was split from another may name more than it has."""
-    named = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    return {device.type: named.get(device.type, "") for device in group._device_types}
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return torch.device("cpu") if backends.get(device.type, "gloo") == "gloo" else device

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn._attention.layout import empty_in_order
+from anyattn._attention import empty_in_order
 
 from ._block import Method
 from ._transfer import Parcel, Transfer
@@ -48,7 +48,7 @@ class Ulysses:
         self._key_heads = key.shape[1]
         differentiable = inputs if mask and mask[0].requires_grad else inputs[:3]
         self._gradients_like = [empty_in_order(tensor.to("meta"), tensor.shape[3]) for tensor in differentiable]
-        results = [empty_in_order(query, value.shape[3]), query.new_empty((*query.shape[:3], 1), dtype=torch.float32)]
+        results = [empty_in_order(query, value.shape[3]), query.new_empty((*query.shape[:3], 2), dtype=torch.float32)]
         saved: list[Tensor] = []
 
         def compute(_: int, whole: list[Tensor]) -> list[Tensor]:

@@ -1,0 +1,89 @@
+"""A log-sum-exp and its rounding residual, which inside the package lie side by side on a last axis.
+
+Beside a bias of -1e9, float32 loses the logarithm of the sum, which is all that tells `merge` how to weigh the parts.
+So the tensor that users get has its residual as an attribute.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn._torch.private import view_base, without_subclasses
+from anyattn._torch.state import is_eager
+
+_ATTRIBUTE = "anyattn_residual"
+_LARGEST_WITHOUT_RESIDUAL = 2.0**16  # up to here, rounding changes a part's weight by 0.2% at most
+_REARRANGING = frozenset(
+    "stack cat concat __getitem__ select narrow index_select split chunk unbind flip transpose swapaxes permute "
+    "movedim t T mT view reshape flatten unflatten squeeze unsqueeze expand contiguous clone detach "
+    "to cpu cuda float double".split()
+)
+
+
+def add_to_lse(value: Tensor, term: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Their sum, beside its residual."""
+    total = (value + term).to(dtype)
+    return torch.stack((total, ((value - total) + term).detach().to(dtype).where(total.isfinite(), 0)), -1)
+
+
+def is_bias(mask: Tensor | None) -> bool:
+    return mask is not None and mask.is_floating_point()
+
+
+def public_lse(lse: Tensor, *, biased: bool = False) -> Tensor:
+    """Only a bias makes a huge one likely, so only then is the residual worth a subclass."""
+    value = lse[..., 0].clone(memory_format=torch.contiguous_format)
+    return _attach(value.as_subclass(BiasedLse) if biased and is_eager(lse) else value, lse.detach()[..., 1])
+
+
+def residual_of(lse: Tensor) -> Tensor:
+    """Of a tensor from the user. It is NaN where it is lost and may be large."""
+    residual: Tensor | None = getattr(lse, _ATTRIBUTE, None)
+    if residual is None and (whole := getattr(view_base(lse), _ATTRIBUTE, None)) is not None:
+        residual = whole.contiguous().as_strided(lse.shape, lse.stride(), lse.storage_offset())
+    if residual is not None:
+        return residual
+    is_lost = (lse.abs() > _LARGEST_WITHOUT_RESIDUAL) & lse.isfinite() & (lse == lse.float())
+    return torch.zeros_like(lse, dtype=torch.float32).masked_fill(is_lost, math.nan)
+
+
+class BiasedLse(Tensor):
+    """Whatever rearranges, copies or moves it does the same to its residual. All else gives plain tensors."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with without_subclasses():
+            result = func(*args, **kwargs)
+            name = getattr(func, "__name__", "")
+            name = func.__self__.__name__ if name == "__get__" else name
+            if not args or result is args[0] and name in (*_REARRANGING, "requires_grad_"):
+                return result
+            if result is args[0] or name == "__setitem__":
+                vars(args[0]).pop(_ATTRIBUTE, None)
+            if name not in _REARRANGING or "out" in kwargs:
+                return result
+            residual = func(_each(residual_of, args[0]), *args[1:], **kwargs)
+            return _each(lambda value, rest: _attach(value.as_subclass(cls), rest), result, residual)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)  # `torch.load` refuses classes that it does not know
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(self._plain(), memo)
+
+    def _plain(self) -> Tensor:
+        return _attach(self.data.requires_grad_(self.requires_grad), residual_of(self))
+
+
+def _each(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:
+    return function(first, *others) if isinstance(first, Tensor) else tuple(map(function, first, *others))
+
+
+def _attach(value: Tensor, residual: Tensor) -> Tensor:
+    setattr(value, _ATTRIBUTE, residual)
+    return value
