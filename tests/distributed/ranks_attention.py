@@ -14,9 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn._attention import passes
 from anyattn._measure.memory import peak_bytes
-from anyattn.distributed import _ring, _transfer, _ulysses, attention
+from anyattn.distributed import _block, _ring, _transfer, _ulysses, attention
 from anyattn.distributed._centres import find_centres
 from attention.test_gradient_accuracy import KINDS, assert_accurate
 from attention.test_gradient_accuracy import draw as draw_hard
@@ -323,7 +322,7 @@ def transfers_are_under_way_while_kernels_run(layout):
 
     with (
         mock.patch.multiple(_transfer.Transfer, __init__=started, wait=waited),
-        mock.patch.multiple(passes, forward=watched(passes.forward), backward=watched(passes.backward)),
+        mock.patch.multiple(_block, forward=watched(_block.forward), backward=watched(_block.backward)),
     ):
         run_both_ways(*CPU.inputs(1, 8, 16_000, 4, 8), CPU.randn(1, 8, 16_000, 8), attend=layout)
     forward, backward = seen[: len(seen) // 2], seen[len(seen) // 2 :]
@@ -385,7 +384,7 @@ def _lose_a_rank(name, kernel):
     dist.init_process_group("gloo")
     layout = _layouts()[name]
     if dist.get_rank() == dist.get_world_size() - 1:
-        setattr(passes, kernel, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+        setattr(_block, kernel, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(RuntimeError) as raised:
         run_both_ways(*CPU.randn(4, 1, 4, 32, 16), attend=layout)
     return str(raised.value)

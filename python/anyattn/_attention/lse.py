@@ -17,11 +17,11 @@ from anyattn._torch.state import is_eager
 
 _ATTRIBUTE = "anyattn_residual"
 _LARGEST_WITHOUT_RESIDUAL = 2.0**16  # up to here, rounding changes a part's weight by 0.2% at most
-_REARRANGING = frozenset(
-    "stack cat concat __getitem__ select narrow index_select split chunk unbind flip transpose swapaxes permute "
-    "movedim t T mT view reshape flatten unflatten squeeze unsqueeze expand contiguous clone detach "
-    "to cpu cuda float double".split()
-)
+_REARRANGING = {
+    "stack", "cat", "concat", "__getitem__", "select", "narrow", "index_select", "split", "chunk", "unbind", "flip",
+    "transpose", "swapaxes", "permute", "movedim", "t", "T", "mT", "view", "reshape", "flatten", "unflatten", "squeeze",
+    "unsqueeze", "expand", "contiguous", "clone", "detach", "to", "cpu", "cuda", "float", "double",
+}  # fmt: skip
 
 
 def add_to_lse(value: Tensor, term: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -61,14 +61,14 @@ class BiasedLse(Tensor):
             result = func(*args, **kwargs)
             name = getattr(func, "__name__", "")
             name = func.__self__.__name__ if name == "__get__" else name
-            if not args or result is args[0] and name in (*_REARRANGING, "requires_grad_"):
+            if not args or (result is args[0] and (name in _REARRANGING or name == "requires_grad_")):
                 return result
-            if result is args[0] or name == "__setitem__":
+            if result is args[0] or name == "__setitem__":  # it was written to
                 vars(args[0]).pop(_ATTRIBUTE, None)
-            if name not in _REARRANGING or "out" in kwargs:
+            if name not in _REARRANGING or "out" in kwargs or not _are_floats(result):
                 return result
-            residual = func(_each(residual_of, args[0]), *args[1:], **kwargs)
-            return _each(lambda value, rest: _attach(value.as_subclass(cls), rest), result, residual)
+            rest = func(_each(residual_of, args[0]), *args[1:], **kwargs)
+            return _each(lambda value, residual: _attach(value.as_subclass(cls), residual), result, rest)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)  # `torch.load` refuses classes that it does not know
@@ -78,6 +78,12 @@ class BiasedLse(Tensor):
 
     def _plain(self) -> Tensor:
         return _attach(self.data.requires_grad_(self.requires_grad), residual_of(self))
+
+
+def _are_floats(result: Any) -> bool:
+    """A narrower dtype has lost more than the residual holds."""
+    parts = [result] if isinstance(result, Tensor) else result
+    return all(part.dtype in (torch.float32, torch.float64) for part in parts)
 
 
 def _each(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn._attention import Call, check_tensor, compact, first_call, passes
+from anyattn._attention import Call, check_tensor, compact, first_call, plan
 
 _ERRORS = {error.__name__: error for error in (TypeError, ValueError, NotImplementedError)}
 
@@ -52,7 +52,7 @@ def _read(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *argum
         if mask.ndim > 0 and mask.shape[-1] not in (1, key.shape[2]):
             raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must cover this rank's {key.shape[2]} keys")
     call = first_call(query, key, value, mask, *arguments, **options, return_lse=True)
-    passes.explain(_with_tokens(call))
+    plan(_with_tokens(call))
     if call.options.dropout:
         raise NotImplementedError(f"dropout_p is {call.options.dropout}, but there is no dropout across ranks")
     if call.mask is None:

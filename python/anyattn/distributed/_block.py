@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from anyattn._attention import Call, Options, passes
+from anyattn._attention import Call, Options, backward, forward
 
 
 class Method(Protocol):
@@ -35,13 +35,13 @@ def has_scores(query: Tensor, key: Tensor) -> bool:
 
 def attend(call: Call, *, counted: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the output, the log-sum-exp and the backward's state."""
-    output, lse, state = passes.forward(call, counted=counted)
+    output, lse, state = forward(call, counted=counted)
     assert lse is not None and state is not None
     return output, lse, state
 
 
 def differentiate(call: Call, output: Tensor, state: Tensor, grad_output: Tensor, grad_lse: Tensor) -> list[Tensor]:
-    *gradients, grad_mask = passes.backward(call, output, state, grad_output, grad_lse[..., 0])
+    *gradients, grad_mask = backward(call, output, state, grad_output, grad_lse[..., 0])
     return gradients if grad_mask is None else [*gradients, grad_mask.mT]
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn._attention import Call, Options, add_to_lse, empty_in_order, merge_parts, passes, scale_of
+from anyattn._attention import Call, Options, add_to_lse, empty_in_order, merge_parts, plan, scale_of
 
 from ._block import attend, differentiate, has_scores, make_call
 from ._centres import find_centres
@@ -126,7 +126,7 @@ def _needs_own_results(call: Call) -> bool:
     """Centring, 8 bits and the mask's gradient count on a row of dS summing to dlse. `sliced` normalises by itself."""
     if _centres(call.options, call.key) or call.options.mask_gradient:
         return True
-    backend, precision, _ = passes.explain(call)
+    backend, precision, _ = plan(call)
     return backend == "sliced" or precision != "exact"
 
 
