@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._torch.private import view_base, without_subclasses
-from anyattn._torch.state import is_eager
+from anyattn._torch.private import is_eager, view_base, without_subclasses
 
 _ATTRIBUTE = "anyattn_residual"
 _LARGEST_WITHOUT_RESIDUAL = 2.0**16  # up to here, rounding changes a part's weight by 0.2% at most
@@ -36,19 +35,17 @@ def is_bias(mask: Tensor | None) -> bool:
 
 def public_lse(lse: Tensor, *, biased: bool = False) -> Tensor:
     """Only a bias makes a huge one likely, so only then is the residual worth a subclass."""
-    value = lse[..., 0].clone(memory_format=torch.contiguous_format)
-    return _attach(value.as_subclass(BiasedLse) if biased and is_eager(lse) else value, lse.detach()[..., 1])
+    value, residual = (x.clone(memory_format=torch.contiguous_format) for x in (lse[..., 0], lse.detach()[..., 1]))
+    if biased and without_subclasses is not None and is_eager(lse):
+        value = value.as_subclass(BiasedLse)
+    return _attach(value, residual)
 
 
 def residual_of(lse: Tensor) -> Tensor:
     """Of a tensor from the user. It is NaN where it is lost and may be large."""
-    residual: Tensor | None = getattr(lse, _ATTRIBUTE, None)
-    if residual is None and (whole := getattr(view_base(lse), _ATTRIBUTE, None)) is not None:
-        residual = whole.contiguous().as_strided(lse.shape, lse.stride(), lse.storage_offset())
-    if residual is not None:
-        return residual
-    is_lost = (lse.abs() > _LARGEST_WITHOUT_RESIDUAL) & lse.isfinite() & (lse == lse.float())
-    return torch.zeros_like(lse, dtype=torch.float32).masked_fill(is_lost, math.nan)
+    residual = _carried(lse)
+    may_be_large = (lse.abs() > _LARGEST_WITHOUT_RESIDUAL) & lse.isfinite() & (lse == lse.float())
+    return residual.where(may_be_large, residual.nan_to_num(0.0))
 
 
 class BiasedLse(Tensor):
@@ -63,11 +60,11 @@ class BiasedLse(Tensor):
             name = func.__self__.__name__ if name == "__get__" else name
             if not args or (result is args[0] and (name in _REARRANGING or name == "requires_grad_")):
                 return result
-            if result is args[0] or name == "__setitem__":  # it was written to
-                vars(args[0]).pop(_ATTRIBUTE, None)
+            if (result is args[0] or name == "__setitem__") and hasattr(args[0], _ATTRIBUTE):  # it was written to
+                getattr(args[0], _ATTRIBUTE).fill_(math.nan)  # for its views too
             if name not in _REARRANGING or "out" in kwargs or not _are_floats(result):
                 return result
-            rest = func(_each(residual_of, args[0]), *args[1:], **kwargs)
+            rest = func(_each(_carried, args[0]), *args[1:], **kwargs)
             return _each(lambda value, residual: _attach(value.as_subclass(cls), residual), result, rest)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -76,8 +73,18 @@ class BiasedLse(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
 
+    def __format__(self, specification: str) -> str:
+        return format(self._plain(), specification)
+
     def _plain(self) -> Tensor:
-        return _attach(self.data.requires_grad_(self.requires_grad), residual_of(self))
+        return _attach(self.data.requires_grad_(self.requires_grad), _carried(self))
+
+
+def _carried(lse: Tensor) -> Tensor:
+    residual: Tensor | None = getattr(lse, _ATTRIBUTE, None)
+    if residual is None and (whole := getattr(view_base(lse), _ATTRIBUTE, None)) is not None:
+        residual = whole.as_strided(lse.shape, lse.stride(), lse.storage_offset())
+    return torch.full_like(lse, math.nan, dtype=torch.float32) if residual is None else residual
 
 
 def _are_floats(result: Any) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn._attention.arguments import check_tensor
 from anyattn._attention.lse import BiasedLse, add_to_lse, public_lse, residual_of
-from anyattn._torch.state import is_eager
+from anyattn._torch.private import is_eager
 
 _NEGLIGIBLE = 100.0  # a part whose lse is this far below another's has no weight
 

@@ -20,7 +20,7 @@ from anyattn._attention.call import Call, Gradients, Options
 from anyattn._attention.dropout import kept_weights
 from anyattn._attention.layout import empty_in_order
 from anyattn._attention.lse import add_to_lse
-from anyattn._torch.state import is_eager
+from anyattn._torch.private import is_eager
 
 # Scores in one slice: few enough for a CPU's cache, and enough to hide an accelerator's launches.
 CPU_SCORES = 1 << 20

@@ -54,11 +54,18 @@ def may_be_replayed() -> bool:
     return is_exporting() if torch.compiler.is_compiling() else bool(has_dispatch_modes()) or is_jit_tracing()
 
 
+def is_eager(tensor: Tensor) -> bool:
+    """Whether it holds values that Python may act on, as nothing records or transforms the program."""
+    if torch.compiler.is_compiling() or is_jit_tracing() or are_transforms_active() or has_dispatch_modes():
+        return False
+    return type(tensor) is Tensor and has_storage(tensor)
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_base", None)
 
 
-without_subclasses = probe("._C:DisableTorchFunctionSubclass")
+without_subclasses = probe("._C:DisableTorchFunctionSubclass")  # without it, no lse is of a subclass
 without_dispatch_modes = probe(".utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 without_proxy_tracing = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:disable_proxy_modes_tracing"))
 current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
