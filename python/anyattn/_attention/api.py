@@ -24,8 +24,6 @@ observer: Callable[[Call], None] | None = None
 
 
 class Keywords(TypedDict, total=False):
-    dropout_p: float
-    is_causal: bool
     scale: float | None
     enable_gqa: bool
     precision: str | None
@@ -37,11 +35,15 @@ class Keywords(TypedDict, total=False):
 
 
 @overload
-def attention(*arguments: object, return_lse: Literal[False] = ..., **options: "Unpack[Keywords]") -> Tensor: ...
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: Literal[False] = ..., **options: "Unpack[Keywords]",
+) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
-    *arguments: object, return_lse: Literal[True], **options: "Unpack[Keywords]"
-) -> tuple[Tensor, Tensor]: ...
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: Literal[True], **options: "Unpack[Keywords]",
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 def attention(

@@ -1,5 +1,6 @@
 """An attention call. The binding reads these fields by name, and the operators' schemas are made from them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -39,6 +40,12 @@ class Call(NamedTuple):
 
 
 TENSORS = len(Call._fields) - 1  # they come first
+
+
+def call_of(tensors: Sequence[Tensor | None], options: Options) -> Call:
+    """Any further tensors are ignored."""
+    return tuple.__new__(Call, (*tensors[:TENSORS], options))
+
 
 # The output; if asked for, the log-sum-exp and its rounding residual along a last axis; and the backward's state.
 Results = tuple[Tensor, Tensor | None, Tensor | None]

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
-from anyattn._attention.call import TENSORS, Call, Options, Results
+from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
 from anyattn._attention.layout import map_samples, private_copy
 from anyattn._native import are_plain
 from anyattn._torch.derivatives import Rule, apply_rule
@@ -85,7 +85,7 @@ class Attention(torch.autograd.Function):
         is_recorded = is_compiling() or torch.is_grad_enabled() or is_dual_level_open() or are_transforms_active()
         if is_recorded or not (are_plain(saved) and _have_memory(grad_output, grad_lse)):
             return *_backward_operator(options, *tensors, grad_output, grad_lse, output, state), None
-        return *passes.backward(Call(*tensors, options), output, state, grad_output, grad_lse), None
+        return *passes.backward(call_of(tensors, options), output, state, grad_output, grad_lse), None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -93,7 +93,7 @@ class Attention(torch.autograd.Function):
         _require_sliced(options, "forward-mode AD")
 
         def define(*tensors: Any) -> Sequence[Tensor | None]:
-            return sliced.tangents(Call(*tensors[:TENSORS], options), *tensors[TENSORS:])
+            return sliced.tangents(call_of(tensors, options), *tensors[TENSORS:])
 
         output, lse = apply_rule(Rule(define, define, map_samples), *ctx.saved_tensors, *tangents[:4])
         return output, torch.stack((lse, torch.zeros_like(lse)), -1) if options.return_lse else None, None
@@ -103,7 +103,7 @@ class Attention(torch.autograd.Function):
         axes, fields = axes[4], inputs[4]
 
         def run(*tensors: Any) -> Sequence[Tensor | None]:
-            call = Call(*tensors, fields[TENSORS]._replace(needs_backward=False, mask_gradient=False))
+            call = call_of(tensors, fields[TENSORS]._replace(needs_backward=False, mask_gradient=False))
             return differentiable(with_gradients_needed(call))[:2]
 
         # The state has no axis for the samples, so a backward inside vmap makes it again.
@@ -120,15 +120,15 @@ def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor 
     def run(*tensors: Any) -> Sequence[Tensor | None]:
         grad_output, grad_lse, output, state = tensors[TENSORS:]
         if are_plain(tensors) and _have_memory(grad_output, grad_lse):
-            return passes.backward(Call(*tensors[:TENSORS], options), output, state, grad_output, grad_lse)
+            return passes.backward(call_of(tensors, options), output, state, grad_output, grad_lse)
         with below_autograd():
             return _backward_operator(options, *tensors)
 
     def define(*tensors: Any) -> Sequence[Tensor | None]:
         _require_sliced(options, "a second derivative")
-        return sliced.backward(Call(*tensors[:TENSORS], options), *tensors[TENSORS:])
+        return sliced.backward(call_of(tensors, options), *tensors[TENSORS:])
 
-    return apply_rule(Rule(run, define, map_samples, aids=2), *tensors)
+    return tuple(apply_rule(Rule(run, define, map_samples, aids=2), *tensors))
 
 
 def _forward_operator(call: Call) -> Results:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import passes
-from anyattn._attention.call import TENSORS, Call, Options, Results
+from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
 from anyattn._attention.function import differentiable, differentiable_backward, with_gradients_needed
 from anyattn._attention.layout import empty_in_order, evaluate
 from anyattn._imports import after_import
@@ -42,7 +42,7 @@ def _filled(results: Sequence[Tensor | None], like: Tensor, *dtypes: torch.dtype
 
 def _forward_through(run: Callable[[Call], Results]) -> Callable[..., tuple[Tensor, ...]]:
     def kernel(*arguments: Any) -> tuple[Tensor, ...]:
-        call = Call(*arguments[:TENSORS], Options(*arguments[TENSORS:]))
+        call = call_of(arguments, Options(*arguments[TENSORS:]))
         return _filled(evaluate(call, run), call.query, call.query.dtype, torch.float32, torch.int32)
 
     return never_compiled(kernel)
@@ -57,7 +57,7 @@ def _backward_through(run: Callable[..., Sequence[Tensor | None]]) -> Callable[.
 
 def _run_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:
     grad_output, grad_lse, output, state = tensors[TENSORS:]
-    return passes.backward(Call(*tensors[:TENSORS], options), output, state, grad_output, grad_lse)
+    return passes.backward(call_of(tensors, options), output, state, grad_output, grad_lse)
 
 
 def _forward_shapes(call: Call) -> Results:

@@ -16,11 +16,17 @@ if TYPE_CHECKING:
 
 
 @overload
-def attention_varlen(*tensors: object, return_lse: Literal[False] = ..., **options: "Unpack[Keywords]") -> Tensor: ...
+def attention_varlen(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor | None = ..., max_seqlen_k: int | Tensor | None = ..., *, dropout_p: float = ...,
+    is_causal: bool = ..., return_lse: Literal[False] = ..., **options: "Unpack[Keywords]",
+) -> Tensor: ...  # fmt: skip
 @overload
 def attention_varlen(
-    *tensors: object, return_lse: Literal[True], **options: "Unpack[Keywords]"
-) -> tuple[Tensor, Tensor]: ...
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor | None = ..., max_seqlen_k: int | Tensor | None = ..., *, dropout_p: float = ...,
+    is_causal: bool = ..., return_lse: Literal[True], **options: "Unpack[Keywords]",
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 def attention_varlen(

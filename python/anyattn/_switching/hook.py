@@ -26,7 +26,7 @@ from anyattn._torch import private
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 # Torch's own kernel is a composite one. These keys go before it, and leave it in reach.
 _KEYS = [prefix + device for device in ("CPU", "CUDA", "MPS", "XPU") for prefix in ("", "Autograd")]
-_MATH, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+_MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 
 _library = torch.library.Library("aten", "IMPL")
 _torch_kernel: Callable[..., Tensor] = private.composite_kernel(SDPA)
@@ -77,7 +77,7 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
     try:
         if not is_plain:
             _check_subclasses(tensors)
-        call = read_call(*arguments, **options, **(settings or Settings()).options())
+        call = read_call(*arguments, **(options if settings is None else options | settings.options()))
         if settings is not None:
             _check_call(call)
             return _serve_traced(call) if is_traced else _serve(call, is_plain)

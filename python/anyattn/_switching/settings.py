@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     def over(self, below: "Settings | None") -> "Settings":
         if below is None:
             return self
-        return Settings(*(theirs if own is None else own for own, theirs in zip(self, below, strict=True)))
+        return Settings._make(theirs if own is None else own for own, theirs in zip(self, below, strict=True))
 
 
 class Block:

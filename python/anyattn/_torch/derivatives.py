@@ -85,11 +85,11 @@ def _pull_back(function: _Function, wanted: Sequence[bool]) -> _Function:
                 elif wanted[index]:
                     inputs[index] = tensor.view_as(tensor)  # one tensor may be several of the inputs
             pairs = zip(function(*inputs), tensors[len(wanted) :], strict=True)
-            pairs_used = [(out, grad) for out, grad in pairs if grad is not None and getattr(out, "requires_grad", 0)]
+            used = [(out, grad) for out, grad in pairs if grad is not None and out is not None and out.requires_grad]
         leaves = [tensor for tensor, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-        if pairs_used:
-            outputs: Any = [output for output, _ in pairs_used]
-            incoming = [gradient for _, gradient in pairs_used]
+        if used:
+            outputs: Any = [output for output, _ in used]
+            incoming = [gradient for _, gradient in used]
             found = iter(torch.autograd.grad(outputs, leaves, incoming, create_graph=nested, materialize_grads=True))
         else:
             found = map(torch.zeros_like, leaves)

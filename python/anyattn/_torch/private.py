@@ -77,8 +77,8 @@ MODULE_CALL = "_call_impl"  # the method of nn.Module that runs the hooks and `f
 
 
 def _exclude_autograd() -> Any:
-    keys = torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)  # type: ignore[attr-defined, unused-ignore]
-    return torch._C._ExcludeDispatchKeyGuard(keys.add(torch.DispatchKey.AutogradOther))  # type: ignore[attr-defined]
+    keys = torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)
+    return torch._C._ExcludeDispatchKeyGuard(keys.add(torch.DispatchKey.AutogradOther))
 
 
 below_autograd = probe("._C:_AutoDispatchBelowAutograd", _exclude_autograd)

@@ -107,8 +107,8 @@ def _backend(settings: Settings) -> Callable[..., Any]:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
         if _parallel_config is None and not return_lse and torch.overrides.has_torch_function(arguments[:3]):
             return _through_sdpa(settings, *arguments, **options).transpose(1, 2)
-        run = attention if _parallel_config is None else _across_ranks(_parallel_config.context_parallel_config)
-        result: Any = run(*arguments, return_lse=return_lse, **options, **settings.over(current()).options())
+        run: Any = attention if _parallel_config is None else _across_ranks(_parallel_config.context_parallel_config)
+        result = run(*arguments, return_lse=return_lse, **options, **settings.over(current()).options())
         return (result[0].transpose(1, 2), result[1].transpose(1, 2)) if return_lse else result.transpose(1, 2)
 
     install()
