@@ -111,9 +111,9 @@ def peer_of(task: Task) -> str:
 def time_tunings(task: Task, complaints: dict[str, str]) -> None:
     """A backward's time includes the planner's forward."""
 
-    def attend(tuning: str, *tensors: Any, **options: Any) -> torch.Tensor:
+    def attend(tuning: str, query: Any, key: Any, value: Any, *mask: Any, **options: Any) -> torch.Tensor:
         os.environ[task.variable] = tuning  # it stays, for the backward that follows
-        output: torch.Tensor = anyattn.attention(*tensors, **options, **task.options)
+        output: torch.Tensor = anyattn.attention(query, key, value, *mask, **(options | task.options))
         return output
 
     peer = peer_of(task)

@@ -69,14 +69,14 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
         return _torch_kernel(*arguments, **options)
     tensors = arguments[:4]
     is_plain = are_plain(tensors)
-    is_traced = not is_plain and private.is_fake(tensors[0])
+    is_traced = not is_plain and private.find_fake_mode(tensors) is not None
     # An exported graph keeps torch's operator, and a cached one must not depend on settings that its key lacks.
     if is_traced and thread.settings is None:
         return _torch_kernel(*arguments, **options)
     call, reason = None, ""
     try:
         if not is_plain:
-            _check_subclasses(tensors)
+            _check_subclasses(tensors, is_traced)
         call = read_call(*arguments, **(options if settings is None else options | settings.options()))
         if settings is not None:
             _check_call(call)
@@ -107,10 +107,10 @@ def _kernel_under_transforms(
         return _kernel(*tensors, *arguments, **options)
 
 
-def _check_subclasses(tensors: tuple[Any, ...]) -> None:
+def _check_subclasses(tensors: tuple[Any, ...], is_traced: bool) -> None:
     for tensor in tensors:
         dispatches = tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if dispatches and (hasattr(tensor, "__tensor_flatten__") or not private.is_fake(tensor)):
+        if dispatches and (not is_traced or hasattr(tensor, "__tensor_flatten__")):
             raise _LeftToTorch(f"{type(tensor).__name__} has rules for torch's attention, and none for anyattn's")
 
 

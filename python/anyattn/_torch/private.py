@@ -36,7 +36,7 @@ is_any_autocast_enabled: Callable[[], bool] = probe("._C:_is_any_autocast_enable
 has_storage: Callable[[Tensor], bool] = probe("._C:_has_storage", _no)
 is_jit_tracing: Callable[[], bool] = probe("._C:_is_tracing") or probe(".jit:is_tracing", _no)
 is_exporting: Callable[[], bool] = probe(".compiler:is_exporting", _yes)  # torch 2.6 lacks it
-is_fake: Callable[[Tensor], bool] = probe("._subclasses.fake_tensor:is_fake", _yes)
+find_fake_mode: Callable[[Any], object] = probe("._guards:detect_fake_mode", _yes)
 _interpreters = probe("._C._functorch:get_interpreter_stack", list)
 _forward_ad: Any = torch.autograd.forward_ad if probe(".autograd.forward_ad:_current_level") is not None else None
 
