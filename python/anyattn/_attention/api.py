@@ -12,7 +12,7 @@ from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call
 from anyattn._attention.dropout import draw_seed
 from anyattn._attention.function import differentiable
-from anyattn._attention.layout import evaluate
+from anyattn._attention.layout import autocast, evaluate
 from anyattn._attention.lse import is_bias, public_lse
 from anyattn._torch.private import is_jit_tracing
 
@@ -93,7 +93,10 @@ def run(call: Call, in_graph: bool = False) -> tuple[Tensor, Tensor | None]:
     if not compiling and observer is not None:
         observer(call)
     if call.options.dropout > 0:
-        call = call._replace(seed=draw_seed(call))
-    if in_graph or compiling or is_jit_tracing() or has_torch_function(call[:4]):
+        query, key, value, mask, query_starts, key_starts, _, options = call
+        call = Call(query, key, value, mask, query_starts, key_starts, draw_seed(call), options)
+    if not compiling and is_jit_tracing():  # it records autocast's casts, and not its state
+        return operator.run(autocast(call))
+    if in_graph or compiling or has_torch_function(call[:4]):
         return operator.run(call)
     return evaluate(call, differentiable)[:2]

@@ -45,7 +45,7 @@ def autocast(call: Call) -> Call:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
-    mask = None if mask is None else cast(compact(mask)).expand(mask.shape)
+    mask = None if mask is None else _keeping_expanded(cast, mask)
     return Call(cast(query), cast(key), cast(value), mask, *call[4:])
 
 
@@ -71,8 +71,7 @@ def compact(mask: Tensor) -> Tensor:
 def private_copy(name: str, tensor: Tensor) -> Tensor:
     """One that the caller cannot change, and that stays expanded."""
     check_storage(name, tensor)
-    smaller = compact(tensor)
-    return tensor.clone() if smaller is tensor else smaller.clone().expand(tensor.shape)
+    return _keeping_expanded(Tensor.clone, tensor)
 
 
 def check_storage(name: str, tensor: Tensor | None) -> None:
@@ -128,6 +127,11 @@ def map_samples(run: Callable[..., _Tensors], count: int, axes: Sequence[int | N
         return [result if result is None else result.unflatten(0, (count, batch)) for result in results]
     samples = [run(*(tensor if tensor is None else tensor[index] for tensor in stacked)) for index in range(count)]
     return [None if parts[0] is None else torch.stack(parts) for parts in zip(*samples, strict=True)]
+
+
+def _keeping_expanded(copy: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    smaller = compact(tensor)
+    return copy(tensor) if smaller is tensor else copy(smaller).expand(tensor.shape)
 
 
 def _check_inputs(call: Call) -> None:

@@ -25,8 +25,9 @@ _SAVED = TENSORS + 4  # the backward's tensors
 
 def run(call: Call) -> tuple[Tensor, Tensor | None]:
     # Which gradients are needed is found each time that the graph runs.
-    options = call.options._replace(needs_backward=False, mask_gradient=False)
-    output, lse, _ = torch.ops.anyattn.forward.default(*call[:TENSORS], *options)
+    *fields, options = call  # torch 2.6 cannot compile a named tuple's slices or `_replace`
+    *fields, _needs_backward, _mask_gradient = *fields, *options
+    output, lse, _ = torch.ops.anyattn.forward.default(*fields, False, False)
     return output, lse if options.return_lse else None
 
 
