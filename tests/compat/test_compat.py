@@ -190,7 +190,10 @@ def test_later_flash_attn_versions_with_unused_tokens(rig, version):
             return flash_3.flash_attn_varlen_func(*packed, 50, 45, used_q, used_k, None, True)[None]
         return cute.flash_attn_varlen_func(*packed, seqused_q=used_q, seqused_k=used_k, causal=True)[0][None]
 
-    parts = [pad(band(q, k, right=0), (0, s - k, 0, n - q)) for n, s, q, k in zip(QUERIES, KEYS, *used, strict=True)]
+    parts = [
+        torch.block_diag(band(q, k, right=0), torch.zeros(n - q, s - k, dtype=torch.bool))
+        for n, s, q, k in zip(QUERIES, KEYS, *used, strict=True)
+    ]
     check(rig, attend, rig.inputs(1, 2, *SIZES), torch.block_diag(*parts))
 
 

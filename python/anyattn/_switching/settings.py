@@ -31,7 +31,8 @@ class Settings(NamedTuple):
     def over(self, below: "Settings | None") -> "Settings":
         if below is None:
             return self
-        return Settings._make(theirs if own is None else own for own, theirs in zip(self, below, strict=True))
+        centre_keys = below.centre_keys if self.centre_keys is None else self.centre_keys
+        return Settings(self.precision or below.precision, self.backend or below.backend, centre_keys)
 
 
 class Block:

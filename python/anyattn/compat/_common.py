@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn import attention, attention_varlen
+from anyattn._scalars import read_flag
 from anyattn._switching.settings import Settings, current
 
 BATCHED, PACKED = "batch, tokens, heads, head size", "tokens, heads, head size"
@@ -25,8 +26,7 @@ def check_rank(layout: str, **tensors: Tensor) -> None:
 def check_flags(**flags: object) -> None:
     """A flag that is neither true nor false is an argument in the wrong position, or text."""
     for name, flag in flags.items():
-        if getattr(flag, "ndim", 0) != 0 or flag not in (None, False, True):
-            raise TypeError(f"{name} is {flag!r}; it must be True or False")
+        read_flag(name, flag)
 
 
 def refuse(**arguments: object) -> None:
