@@ -20,7 +20,7 @@ def merge(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -
         outputs: One tensor (..., Dv) for each part, or those stacked along a new first axis.
         lses: Likewise, each shaped (...). It is -inf where a part has no visible key.
     """
-    outputs, lses = list(outputs), list(lses)
+    outputs, lses = list(outputs), list(lses.unbind() if isinstance(lses, Tensor) else lses)
     _check(outputs, lses)
     values, residuals = torch.stack(lses), torch.stack([residual_of(lse) for lse in lses])
     # A lost residual spoils the weights only where another part comes close enough to count.
