@@ -25,6 +25,12 @@ constexpr float kBiasRounding = 1e-3F;
 /// The search for a row's largest bias ends at one of this or more: a higher one would hardly let more be skipped.
 constexpr float kHighEnoughBias = -64;
 
+/// Beside a huge bias float32 loses the scores, so it must lose an 8-bit centre's share of them too, or parts with
+/// different centres would merge wrongly. The level is no round number, as a bias right at it could be shifted across.
+constexpr bool absorbs_shift(float lse, float shift) {
+  return (lse < -0x1.357p28F || lse > 0x1.357p28F) && shift > -4096 && shift < 4096;
+}
+
 /// Whether a row's lse, as the caller gave it, also counts other keys than those of the forward that gave `lse`.
 constexpr bool is_merged(float given, const float* given_residual, float lse, float lse_residual) {
   const float excess = given - lse + (given_residual != nullptr ? *given_residual - lse_residual : 0.F);

@@ -12,7 +12,7 @@ import anyattn
 from anyattn._attention import passes
 from anyattn._attention.arguments import first_call
 from exactness import assert_exact
-from rigs import CPU, HOPPER, MMA, MMA_FLOAT32, on, on_each_backend
+from rigs import CPU, CPU_INT8, HOPPER, HOPPER_INT8, MMA, MMA_FLOAT32, MMA_INT8, on, on_each_backend
 
 
 def attend_in_parts(*sizes, merge=anyattn.merge):
@@ -70,17 +70,27 @@ def test_rows_masked_wholly_with_a_finite_bias(rig, merge, level):
     assert_as_the_whole(rig, attend_in_parts(10, 25, 65, merge=merge), level)
 
 
+@on(CPU_INT8, HOPPER_INT8, MMA_INT8)
+@pytest.mark.parametrize("level", [-1e9, torch.finfo(torch.float32).min])
+def test_such_rows_in_8_bits_where_each_part_has_its_own_centre(rig, level):
+    query, key, value = rig.inputs(1, 2, 20, 100)
+    key[:, :, :10] += 0.3 * rig.randn(64)
+    mask = torch.zeros(1, 1, 20, 100, device=rig.device).index_fill(2, rig.starts(3).long(), level)
+    output, _ = attend_in_parts(10, 90)(query, key, value.requires_grad_(), mask, return_lse=True, **rig.options)
+    torch.testing.assert_close(output[:, :, 3].float(), value.float().mean(2), rtol=0.02, atol=0.004)
+    (gradient,) = torch.autograd.grad(output[:, :, 3].sum(), value)
+    torch.testing.assert_close(gradient, torch.full_like(value, 0.01), rtol=0.02, atol=0)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="the residual is not carried through compiled code")
 @on(CPU)
-@pytest.mark.parametrize("inside", [True, False])
-def test_such_rows_in_compiled_code(rig, inside):
+@pytest.mark.parametrize("merge", [nested, stacked, None])
+def test_such_rows_in_compiled_code(rig, merge):
+    """With None, only the merging is compiled."""
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
-    way = (
-        compiled(attend_in_parts(10, 25, 65, merge=nested))
-        if inside
-        else attend_in_parts(10, 90, merge=compiled(anyattn.merge))
-    )
-    assert_as_the_whole(rig, way, -1e9)
+    attend = attend_in_parts(10, 25, 65, merge=merge or compiled(anyattn.merge))
+    assert_as_the_whole(rig, compiled(attend) if merge else attend, -1e9)
 
 
 def test_such_rows_in_float64():
@@ -105,7 +115,7 @@ def test_packed_sequences_whose_scores_are_all_huge(rig):
     torch.testing.assert_close(output.float(), value.float().mean(0).expand_as(output), rtol=0.01, atol=0.002)
 
 
-@pytest.mark.parametrize("lose", [lambda lse: lse * 1, lambda lse: lse.clone().copy_(lse.flip(0))])
+@pytest.mark.parametrize("lose", [lambda lse: lse * 1, lambda lse: (same := lse.clone(), same[0].copy_(lse[0]))[0]])
 def test_a_lost_residual_gives_no_number(lose):
     def merge(outputs, lses):
         return anyattn.merge(outputs, [lose(lse) for lse in lses])

@@ -5,6 +5,7 @@
 // or its delta too.
 #pragma once
 
+#include "attention/thresholds.hpp"
 #include "cpu/attention/tiling.hpp"
 
 namespace anyattn::cpu {
@@ -76,6 +77,7 @@ struct SplitLse {
   }
   /// The opposite shift gives `value` back, however large either is.
   SplitLse shifted(float shift) const {
+    if (absorbs_shift(value, shift)) return *this;
     const SplitLse sum = of_sum(value, shift);
     return of_sum(sum.value, double{sum.residual} + residual);
   }
