@@ -198,6 +198,7 @@ def _weights(call: Call, part: _Slice) -> _Weights:
     if call.options.softcap > 0:
         tanh = (scores / call.options.softcap).tanh_()
         scores = tanh * call.options.softcap
+    hidden: Tensor | None
     if part.diagonal is None:
         hidden, are_bad = _outside_sequence(call, part)
         scores = scores.masked_fill(are_bad, math.nan)
