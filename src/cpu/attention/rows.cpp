@@ -14,6 +14,12 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 /// exp(-residual). The residual is tiny unless scores are huge.
 float correction_for(float residual) { return std::abs(residual) < 1e-4F ? 1 - residual : std::exp(-residual); }
 
+SplitLse lse_of(const BackwardTensors& tensors, int64_t row) {
+  if (!was_merged(tensors, row)) return {tensors.lse[row], tensors.lse_residual[row]};
+  const BackwardTensors::Given& given = tensors.given;
+  return {given.lse[row], given.lse_residual != nullptr ? given.lse_residual[row] : 0};
+}
+
 }  // namespace
 
 Rows::Rows(const CpuTiling& tiling, Matrix spare, Workspace& workspace)
@@ -34,14 +40,12 @@ void Rows::begin(const CpuTiling& tiling, const BackwardTensors& tensors, const 
   const int lanes = tiling.lanes(queries);
   for (int lane = 0; lane < lanes; ++lane) {
     const int64_t row = first_row + lane;
-    const bool merged = lane < queries.count && was_merged(tensors, row);
-    const float* values = merged ? tensors.given.lse : tensors.lse;
-    const float* residuals = merged ? tensors.given.lse_residual : tensors.lse_residual;
-    if (lane >= queries.count || values[row] == -kInfinity) {
+    SplitLse lse{-kInfinity, 0};
+    if (lane < queries.count) lse = lse_of(tensors, row);
+    if (lse.value == -kInfinity) {
       terms.lse[lane] = kInfinity;  // makes every probability 0
       terms.correction[lane] = 0;
     } else {
-      SplitLse lse{values[row], residuals != nullptr ? residuals[row] : 0};
       if (scores.in_8_bits()) lse = lse.shifted(-tiling.problem.scale * shifts_[lane]);
       terms.lse[lane] = lse.value;
       terms.correction[lane] = correction_for(lse.residual);
