@@ -1,5 +1,7 @@
-"""Counts calls by back end and precision."""
+"""Counts calls by back end and precision, and tells the user about them."""
 
+import contextlib
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +19,12 @@ def count(backend: str, precision: str, reason: str = "", query: Any = None) -> 
     _calls[backend, precision] += 1
     if reporter is not None:
         reporter((backend, precision, reason), query)
+
+
+def say(message: str) -> None:
+    if not quiet and sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):  # the program may have closed the stream
+            print(f"anyattn: {message}", file=sys.stderr, flush=True)
 
 
 def stats(*, reset: bool = False) -> Counter[tuple[str, str]]:

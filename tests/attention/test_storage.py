@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import anyattn
@@ -47,6 +48,21 @@ def test_storage_freed_before_the_backward_is_an_error(rig, which):
     free([*inputs, output, grad_output][which], 0.9)
     with pytest.raises(RuntimeError, match="freed or resized"):
         torch.autograd.grad(output, inputs, grad_output)
+
+
+def test_freed_storage_is_an_error_in_further_derivatives_and_in_merge():
+    query, key, value, tangent = (offset_copy(tensor) for tensor in torch.randn(4, 1, 2, 9, 8))
+    output, lse = anyattn.attention(query.requires_grad_(), key, value, return_lse=True)
+    (gradient,) = torch.autograd.grad(output.square().sum(), query, create_graph=True)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(offset_copy(value), tangent)
+        free(tangent)
+        with pytest.raises(RuntimeError, match="freed or resized"):
+            anyattn.attention(query, key, dual)
+    free(key)
+    for use in gradient.sum().backward, lambda: anyattn.merge([output, key], [lse, lse]):
+        with pytest.raises(RuntimeError, match="freed or resized"):
+            use()
 
 
 def test_freed_offsets_are_an_error():

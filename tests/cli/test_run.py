@@ -27,7 +27,7 @@ def run(tmp_path):
     return run
 
 
-FIRST = f"anyattn {anyattn.__version__}: the first attention call"
+FIRST = f"anyattn: version {anyattn.__version__}; the first attention call"
 PLAIN = """
 import sys
 print(__name__, sys.argv[1:], "torch" in sys.modules, sys.modules["sitecustomize"].MINE)
@@ -176,6 +176,12 @@ def test_the_report_appears_on_sigterm_and_the_program_ends_its_own_way(run, han
     assert result.stderr == f"{FIRST} ran on mma (exact)\nanyattn: attention calls: 1 on mma (exact)\n"
     assert result.returncode == status
     assert not list(tmp_path.glob("anyattn-run-*"))
+
+
+def test_a_process_left_in_the_background_does_not_hold_the_report(run):
+    result = run("sh", "-c", "sleep 100 >/dev/null 2>&1 & echo $!")
+    os.kill(int(result.stdout), signal.SIGKILL)  # it raises if the run waited for the process
+    assert result.stderr == "anyattn: attention calls: none arrived\n"
 
 
 REASONS = """

@@ -334,6 +334,25 @@ def test_cards_with_a_faster_cudnn_stay_with_torch(capability, monkeypatch):
     assert "cuDNN" in enable.hook._why_torch_is_faster.__wrapped__(torch.device("cuda"), torch.bfloat16, 64, 64, False)
 
 
+def test_compiled_sizes_that_are_dynamic_or_depend_on_data():
+    def attend(query, keep):
+        return bound_earlier(query, query[:, :, keep], query[:, :, keep])
+
+    torch.compiler.reset()
+    query, keep = torch.randn(2, 2, 9, 8), torch.arange(9) % 2 == 0
+    torch._dynamo.mark_dynamic(query, 3)
+    with anyattn.enable(), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        output = torch.compile(attend, backend="aot_eager", fullgraph=True)(query, keep)
+    assert_exact({"output": output}, (query, query, query, keep[None]))
+    assert anyattn.stats().total() == 1
+
+
+def test_a_named_back_end_takes_calls_of_other_devices():
+    with anyattn.enable(backend="sliced"):
+        enable.hook._kernel(*torch.empty(3, 1, 2, 9, 8, device="meta"))
+    assert anyattn.stats() == {("sliced", "exact"): 1}
+
+
 def test_the_compilers_disk_cache_is_keyed_by_the_settings(seen_options, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     inputs = CPU.inputs(1, 2, 9, 11)

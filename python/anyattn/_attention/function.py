@@ -1,5 +1,6 @@
 """The one autograd function. Eager calls apply it directly, and the traced operator applies it as its own rule."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.compiler import is_compiling
 from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
-from anyattn._attention.layout import map_samples, private_copy
+from anyattn._attention.layout import check_storage, map_samples, private_copy
 from anyattn._native import are_plain
 from anyattn._torch.derivatives import Rule, apply_rule
 from anyattn._torch.private import (
@@ -93,6 +94,7 @@ class Attention(torch.autograd.Function):
         _require_sliced(options, "forward-mode AD")
 
         def define(*tensors: Any) -> Sequence[Tensor | None]:
+            _check_storages(tensors)
             return sliced.tangents(call_of(tensors, options), *tensors[TENSORS:])
 
         output, lse = apply_rule(Rule(define, define, map_samples), *ctx.saved_tensors, *tangents[:4])
@@ -126,6 +128,7 @@ def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor 
 
     def define(*tensors: Any) -> Sequence[Tensor | None]:
         _require_sliced(options, "a second derivative")
+        _check_storages(tensors)
         return sliced.backward(call_of(tensors, options), *tensors[TENSORS:])
 
     return tuple(apply_rule(Rule(run, define, map_samples, aids=2), *tensors))
@@ -157,6 +160,11 @@ def _with_own_visibility(call: Call) -> Call:
     if mask is not None and (mask.dtype == torch.bool or mask.is_inference()):
         call = call._replace(mask=private_copy("attn_mask", mask))
     return call
+
+
+def _check_storages(tensors: Sequence[Tensor | None]) -> None:
+    for name, tensor in itertools.zip_longest(Call._fields[:TENSORS], tensors, fillvalue="a gradient or a tangent"):
+        check_storage(name, tensor)  # type: ignore[arg-type]
 
 
 def _require_sliced(options: Options, purpose: str) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn._attention.arguments import check_tensor
+from anyattn._attention.layout import check_storage
 from anyattn._attention.lse import BiasedLse, add_to_lse, public_lse, residual_of
 from anyattn._torch.private import is_eager
 
@@ -58,8 +59,9 @@ def _check(outputs: list[Tensor], lses: list[Tensor]) -> None:
         raise ValueError(f"merge got {len(outputs)} outputs and {len(lses)} lses; it needs one or more pairs")
     first = outputs[0]
     for index, (output, lse) in enumerate(zip(outputs, lses, strict=True)):
-        check_tensor(f"outputs[{index}]", output)
-        check_tensor(f"lses[{index}]", lse)
+        for name, tensor in (f"outputs[{index}]", output), (f"lses[{index}]", lse):
+            check_tensor(name, tensor)
+            check_storage(name, tensor)
         if output.shape != first.shape or output.dtype != first.dtype:
             raise ValueError(
                 f"outputs[{index}] is {output.dtype} {tuple(output.shape)} but outputs[0] is {first.dtype} "

@@ -6,7 +6,7 @@ Function modes, tensor subclasses and autocast have had their turn by then, and 
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -81,10 +81,12 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
         if settings is not None:
             _check_call(call)
             return _serve_traced(call) if is_traced else _serve(call, is_plain)
-    except (_LeftToTorch, ValueError, NotImplementedError) as error:
-        if isinstance(error, NotImplementedError) and settings is not None and settings.backend is not None:
+    except (_LeftToTorch, ValueError, RuntimeError) as error:
+        # Tracing raises a RuntimeError for a question about a size that depends on data.
+        is_refusal = isinstance(error, NotImplementedError)
+        if isinstance(error, RuntimeError) and (settings and settings.backend if is_refusal else not is_traced):
             raise
-        reason = str(error)
+        reason = str(error).partition("\n")[0]
     output = _torch_kernel(*arguments, **options)  # if the call is wrong, this raises what the caller expects
     if is_traced:
         thread.left_to_torch = reason
@@ -123,12 +125,10 @@ def _check_call(call: Call) -> None:
     if query.ndim < 2 + options.enable_gqa or key.ndim != query.ndim or value.ndim != query.ndim:
         raise _LeftToTorch("query, key and value differ in rank, or lack an axis")
     if options.backend is None:
-        sizes = int(query.size(-1)), int(value.size(-1))
+        sizes = (private.example_size(tensor.size(-1)) or 64 for tensor in (query, value))
         ordered_mask_gradient = options.mask_gradient and bool(options.deterministic)
         if reason := _why_torch_is_faster(query.device, query.dtype, *sizes, ordered_mask_gradient):
             raise _LeftToTorch(reason)
-        if query.numel() == 0 or value.numel() == 0:
-            raise _LeftToTorch("a tensor is empty")
         if private.are_transforms_active() and private.is_functionalizing():
             raise _LeftToTorch("torch.func.functionalize would need slices")
 
@@ -147,11 +147,8 @@ def _why_torch_is_faster(device: torch.device, dtype: torch.dtype, size: int, va
 
 def _serve(call: Call, is_plain: bool) -> Tensor:
     """Programs rely on how the kernel that torch would choose lays its output out, and on what it does not save."""
-    if is_plain:
-        choice = _choose(call)
-    else:
-        with private.without_dispatch_modes():
-            choice = _choose(call)
+    with nullcontext() if is_plain else private.without_dispatch_modes():
+        choice = _choose(call) if call.query.is_cuda or call.query.is_cpu else _MATH
     saves = call.options.needs_backward
     if saves and choice == _MATH:
         copies = (private_copy(name, tensor) for name, tensor in zip(("query", "key", "value"), call[:3], strict=True))
@@ -166,6 +163,8 @@ def _serve(call: Call, is_plain: bool) -> Tensor:
 
 def _choose(call: Call) -> int:
     options = call.options
+    if options.backend is None and (call.query.numel() == 0 or call.value.numel() == 0):
+        raise _LeftToTorch("a tensor is empty")
     # vmap has no rule for the choice.
     tensors = map(_stand_in, call[:4]) if private.are_transforms_active() else call[:4]
     try:
@@ -173,7 +172,7 @@ def _choose(call: Call) -> int:
             *tensors, options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
         )
     except RuntimeError as error:
-        raise _LeftToTorch(str(error).partition("\n")[0]) from None
+        raise _LeftToTorch(str(error)) from None
 
 
 def _serve_traced(call: Call) -> Tensor:
@@ -184,7 +183,10 @@ def _serve_traced(call: Call) -> Tensor:
         strides = _torch_kernel(
             *tensors, options.dropout, options.is_causal, scale=options.scale, enable_gqa=options.enable_gqa
         ).stride()
-    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    known = [stride for stride in map(private.example_size, strides) if stride is not None]
+    if len(known) < len(strides):
+        raise _LeftToTorch("the output's strides depend on data")
+    order = sorted(range(len(known)), key=lambda axis: -known[axis])
     output, _ = api.run(call, in_graph=True)
     return output.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 

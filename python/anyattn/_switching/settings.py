@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from anyattn import _stats
 from anyattn._torch.private import MODULE_CALL
 
 _MARKS = "_anyattn_marks"  # an attribute of a switched module, which its copies get too
@@ -137,11 +136,6 @@ def pinned(blocks: Stack, marks: tuple[str, ...] = ()) -> Iterator[None]:
         yield
     finally:
         thread.stack, thread.marks = before
-
-
-def say(message: str) -> None:
-    if not _stats.quiet:
-        print(f"anyattn: {message}", file=sys.stderr, flush=True)
 
 
 def _unmark(modules: Iterable[Module], marks: set[str]) -> None:

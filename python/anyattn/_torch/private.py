@@ -84,6 +84,11 @@ def _exclude_autograd() -> Any:
 below_autograd = probe("._C:_AutoDispatchBelowAutograd", _exclude_autograd)
 
 
+def example_size(size: Any) -> int | None:
+    """A size's value in the example that is being traced, without a guard on it. None if it depends on data."""
+    return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None)
+
+
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd function's `apply` for use outside torch.func, less the tens of microseconds that only that needs.
 

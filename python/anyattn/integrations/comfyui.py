@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from anyattn import attention
-from anyattn._stats import count
-from anyattn._switching.settings import Settings, current, say
+from anyattn._stats import count, say
+from anyattn._switching.settings import Settings, current
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "AnyAttnNode", "attention_override"]
 

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from anyattn import attention
 from anyattn._native import PRECISIONS
+from anyattn._stats import say
 from anyattn._switching.enable import install, open_block, read_settings
 from anyattn._switching.hook import forced
-from anyattn._switching.settings import Block, Settings, current, say
+from anyattn._switching.settings import Block, Settings, current
 
 __all__ = ["register", "switch"]
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from anyattn import _native
 from anyattn.cli.errors import UsageError
-from anyattn.cli.run.report import cancel_report, report_the_rest
+from anyattn.cli.run.report import cancel_report, report_after_exit, report_the_rest
 from anyattn.cli.run.startup import OWNER_VARIABLE, VARIABLE, Run
 from anyattn.compat import PACKAGES
 
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     try:
         if replaces:
             if folder is not None:
-                _report_after_exit(folder)
+                report_after_exit(folder)
             os.execve(command[0], command, environment)
         signal.signal(signal.SIGINT, lambda *_: None)  # the console interrupts the program too
         status = subprocess.call(command, env=environment)
@@ -67,25 +67,6 @@ def _make_folder() -> str:
         return tempfile.mkdtemp(prefix="anyattn-run-")
     except OSError:
         return os.path.join(os.devnull, "none")  # no file can be made there, and each process reports itself
-
-
-def _report_after_exit(folder: str) -> None:
-    """Leaves a process that waits for the program's end. A handler for SIGTERM would change how the program ends."""
-    wait, held = os.pipe()
-    if child := os.fork():
-        os.waitpid(child, 0)
-        os.set_inheritable(held, True)
-        return
-    try:
-        os.setsid()
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if os.fork() == 0:  # it is not the program's child
-            for descriptor in held, 0, 1:
-                os.close(descriptor)
-            os.read(wait, 1)
-            report_the_rest(folder)
-    finally:
-        os._exit(0)
 
 
 def _read_packages(text: str) -> list[str]:

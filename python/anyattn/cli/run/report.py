@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import threading
@@ -13,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import anyattn
-from anyattn._stats import Group
+from anyattn._stats import Group, say
 
 _GROUPS = 512  # a ledger has this many counters of 8 bytes, and then a line for each group
 _MOST_REASONS = 12
+_UNUSUAL_DESCRIPTOR = 100  # shell scripts reuse the low ones
 _STARTED, _REPORTED = "started", "reported"
 
 
@@ -69,7 +71,32 @@ class Ledger:
                 file.flush()
                 self._counts, self._path = memoryview(mmap.mmap(descriptor, 8 * _GROUPS)).cast("q"), Path(path)
         if _create(self._folder / _STARTED):
-            _say(f"anyattn {anyattn.__version__}: the first attention call{_device(query)} ran on {_place(group)}")
+            say(f"version {anyattn.__version__}; the first attention call{_device(query)} ran on {_place(group)}")
+
+
+def report_after_exit(folder: str) -> None:
+    """Leaves a process that waits for this one's end. A handler for SIGTERM would change how the program ends."""
+    import fcntl  # Windows lacks it
+
+    if os.getpid() == 1 or not os.path.isdir(folder):  # nothing outlives a container's first process
+        return
+    # A record lock lasts through exec and ends with the process, and no child inherits it.
+    with open(Path(folder, "lock"), "w") as file:
+        lock = fcntl.fcntl(file, fcntl.F_DUPFD, _UNUSUAL_DESCRIPTOR)
+    fcntl.lockf(lock, fcntl.LOCK_EX)
+    if child := os.fork():
+        with contextlib.suppress(ChildProcessError):  # where SIGCHLD is ignored
+            os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if os.fork() == 0:  # it is not the program's child
+            os.closerange(0, 2)
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            report_the_rest(folder)
+    finally:
+        os._exit(0)
 
 
 def report_the_rest(folder: str) -> None:
@@ -126,9 +153,4 @@ def _print(processes: list[Counter[Group]]) -> None:
     reasons = [f"  {calls:,} on {_place(group)}: {group[2]}" for group, calls in groups.most_common() if group[2]]
     if len(reasons) > _MOST_REASONS:
         reasons[_MOST_REASONS:] = [f"  and {len(reasons) - _MOST_REASONS} rarer reasons"]
-    _say("\n".join([f"anyattn: attention calls{where}: {served or 'none arrived'}", *reasons]))
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # the program may have closed the stream
-        print(text, file=sys.stderr, flush=True)
+    say("\n".join([f"attention calls{where}: {served or 'none arrived'}", *reasons]))
