@@ -118,8 +118,8 @@ def centring_in_each_dtype_and_under_a_softcap(layout):
 
 @check_on("ring of 2")
 def subtracting_the_centres_rounds_nothing(layout):
+    offsets = torch.randn(2, 1, 4, 1, 256) * torch.logspace(-1, 2, 256)  # the ranks' generators still agree
     for dtype in torch.bfloat16, torch.float16, torch.float32:
-        offsets = torch.randn(2, 1, 4, 1, 256) * torch.logspace(-1, 2, 256)
         tokens = (torch.randn(2, 1, 4, 20 + dist.get_rank(), 256) + offsets).to(dtype)
         for tensor, centre in zip(tokens, find_centres(layout.ring, *tokens), strict=True):
             assert torch.equal((tensor - centre).double(), tensor.double() - centre.double())
