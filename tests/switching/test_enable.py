@@ -353,6 +353,19 @@ def test_a_named_back_end_takes_calls_of_other_devices():
     assert anyattn.stats() == {("sliced", "exact"): 1}
 
 
+def test_torch_still_takes_its_operator_for_a_composite():
+    def operators(program):
+        return {str(node.target) for node in program.graph.nodes if "attention" in str(node.target)}
+
+    layer = type("Layer", (torch.nn.Module,), {"forward": lambda _, q, k, v: attend_in_a_graph(q, k, v)})()
+    with anyattn.enable():
+        program = torch.export.export(layer, tuple(CPU.inputs(1, 2, 9, 11)))
+        assert operators(program.run_decompositions({})) == {"aten.scaled_dot_product_attention.default"}
+        assert operators(program.run_decompositions()) == set()
+        with torch.inference_mode():
+            assert bound_earlier(*torch.empty(3, 1, 2, 9, 8, device="meta")).is_meta
+
+
 def test_the_compilers_disk_cache_is_keyed_by_the_settings(seen_options, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     inputs = CPU.inputs(1, 2, 9, 11)

@@ -26,9 +26,11 @@ def install() -> None:
         watch_flex_attention(functools.partial(_stats.count, "torch", "exact", "they are calls of FlexAttention"))
 
 
-def _attention(*arguments: Any, label: str, **options: Any) -> Any:
+def _attention(query: torch.Tensor, *arguments: Any, label: str, **options: Any) -> Any:
+    # In inference mode, older compilers take the operator apart before the hook sees it.
+    is_direct = torch.is_inference_mode_enabled() and (query.is_cpu or query.is_cuda)
     with hook.forced(_by_label[label]):
-        return _SDPA(*arguments, **options)
+        return (hook.kernel_before_autocast if is_direct else _SDPA)(query, *arguments, **options)
 
 
 def _multi_head_attention(*arguments: Any, label: str, **options: Any) -> Any:

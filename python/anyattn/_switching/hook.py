@@ -24,8 +24,7 @@ from anyattn._switching.settings import Settings, current
 from anyattn._torch import private
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
-# Torch's own kernel is a composite one. These keys go before it, and leave it in reach.
-_KEYS = [prefix + device for device in ("CPU", "CUDA", "MPS", "XPU") for prefix in ("", "Autograd")]
+_DEVICES = "CPU", "CUDA", "MPS", "XPU", "NestedTensor"
 _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 
 _library = torch.library.Library("aten", "IMPL")
@@ -45,12 +44,20 @@ class _LeftToTorch(Exception):
 
 
 def install() -> None:
-    for key in (*_KEYS, "AutogradNestedTensor"):
-        # An entry here is another library's kernel, which torch would warn about and we could not call.
-        if not private.has_kernel(SDPA.name(), key):
-            _library.impl(SDPA, private.never_compiled(_kernel), key)
-    _library.impl(SDPA, private.never_compiled(_kernel_under_transforms), private.TRANSFORMS_KEY)
+    """Torch's own kernel is a composite one. These keys go before it, and leave it in reach."""
+    for device in _DEVICES:
+        if not _has_foreign_kernel(device):
+            _library.impl(SDPA, private.never_compiled(_kernel), f"Autograd{device}")
+    _library.impl(SDPA, private.never_compiled(kernel_before_autocast), private.TRANSFORMS_KEY)
+    # With a kernel for the device itself, export and the compiler would no longer take the operator for a composite.
+    _library.impl(SDPA, private.never_compiled(_kernel_in_inference_mode), "BackendSelect", with_keyset=True)
     private.forget_dispatches(SDPA)
+
+
+@functools.cache
+def _has_foreign_kernel(device: str) -> bool:
+    keys = ["AutogradNestedTensor"] if device == "NestedTensor" else [device, f"Autograd{device}"]
+    return any(private.has_kernel(SDPA.name(), key) for key in keys)
 
 
 @contextmanager
@@ -98,13 +105,20 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
     return output
 
 
-def _kernel_under_transforms(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *arguments: Any, **options: Any
+def _kernel_in_inference_mode(keys: Any, *arguments: Any, **options: Any) -> Tensor:
+    keys = keys.remove(torch.DispatchKey.BackendSelect)
+    device = keys.highestPriorityTypeId().name
+    is_ours = device in _DEVICES and not _has_foreign_kernel(device)
+    return _kernel(*arguments, **options) if is_ours else SDPA.redispatch(keys, *arguments, **options)
+
+
+def kernel_before_autocast(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *arguments: Any, **options: Any
 ) -> Tensor:
-    """torch.func meets the operator before autocast does."""
+    """torch.func meets the operator there."""
     if query.is_meta or not torch.is_autocast_enabled(query.device.type):
-        return _kernel(query, key, value, mask, *arguments, **options)
-    tensors = autocast(Call(query, key, value, mask))[:4]
+        return _kernel(query, key, value, attn_mask, *arguments, **options)
+    tensors = autocast(Call(query, key, value, attn_mask))[:4]
     with torch.autocast(query.device.type, enabled=False):
         return _kernel(*tensors, *arguments, **options)
 
