@@ -42,6 +42,10 @@ def rearranged(outputs, lses):
     return output.transpose(1, 2), lse.transpose(1, 2)
 
 
+NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.16", reason="stacking loses the residual")
+STACKED, REARRANGED = (pytest.param(merge, marks=NEW_TORCH) for merge in (stacked, rearranged))
+
+
 def masked_rows(rig, level):
     """Every second query is padding, and the rest see some keys."""
     keep = rig.keep(1, 1, 20, 100) & (torch.arange(20, device=rig.device) % 2 == 0)[:, None]
@@ -64,7 +68,7 @@ def assert_as_the_whole(rig, attend, level):
 
 
 @on_each_backend
-@pytest.mark.parametrize("merge", [anyattn.merge, nested, stacked, rearranged])
+@pytest.mark.parametrize("merge", [anyattn.merge, nested, STACKED, REARRANGED])
 @pytest.mark.parametrize("level", [-1e4, -1e9, torch.finfo(torch.float32).min])
 def test_rows_masked_wholly_with_a_finite_bias(rig, merge, level):
     assert_as_the_whole(rig, attend_in_parts(10, 25, 65, merge=merge), level)
@@ -82,9 +86,9 @@ def test_such_rows_in_8_bits_where_each_part_has_its_own_centre(rig, level):
     torch.testing.assert_close(gradient, torch.full_like(value, 0.01), rtol=0.02, atol=0)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="the residual is not carried through compiled code")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the residual is not carried through compiled code")
 @on(CPU)
-@pytest.mark.parametrize("merge", [nested, stacked, None])
+@pytest.mark.parametrize("merge", [nested, STACKED, None])
 def test_such_rows_in_compiled_code(rig, merge):
     """With None, only the merging is compiled."""
     torch.compiler.reset()

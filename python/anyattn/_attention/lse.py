@@ -17,7 +17,9 @@ from anyattn._torch.private import is_eager, view_base, without_subclasses
 
 _ATTRIBUTE = "anyattn_residual"
 _LARGEST_WITHOUT_RESIDUAL = 2.0**16  # up to here, rounding changes a part's weight by 0.2% at most
-_IS_TRACEABLE = torch.__version__ >= "2.16"  # 2.6 compiles neither attribute nor subclass; others are untried
+# The oldest versions that were seen to compile each. 2.6 compiles neither, and 2.11 fails on the subclass as an input.
+_COMPILES_ATTRIBUTE = torch.__version__ >= "2.11"
+_HAS_SUBCLASS = torch.__version__ >= "2.16" and without_subclasses is not None
 _REARRANGING = {
     "stack", "cat", "concat", "__getitem__", "select", "narrow", "index_select", "split", "chunk", "unbind", "flip",
     "transpose", "swapaxes", "permute", "movedim", "t", "T", "mT", "view", "reshape", "flatten", "unflatten", "squeeze",
@@ -38,9 +40,9 @@ def is_bias(mask: Tensor | None) -> bool:
 def public_lse(lse: Tensor, *, biased: bool = False) -> Tensor:
     """Only a bias makes a huge one likely, so only then is the residual worth a subclass."""
     value, residual = (x.clone(memory_format=torch.contiguous_format) for x in (lse[..., 0], lse.detach()[..., 1]))
-    if is_dynamo_compiling() and not _IS_TRACEABLE:
+    if is_dynamo_compiling() and not _COMPILES_ATTRIBUTE:
         return value
-    if biased and without_subclasses is not None and (is_dynamo_compiling() or is_eager(lse)):
+    if biased and _HAS_SUBCLASS and (is_dynamo_compiling() or is_eager(lse)):
         value = value.as_subclass(BiasedLse)
     return _attach(value, residual)
 
