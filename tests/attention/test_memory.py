@@ -1,11 +1,13 @@
 """Memory is linear in length, and masks are never expanded."""
 
+import contextlib
 import functools
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
 from anyattn._measure.memory import peak_bytes
@@ -69,15 +71,17 @@ def test_sliced_holds_a_few_slices_at_a_time(options):
     assert 2**20 < peak < 8192**2, "a byte for each score would be quadratic"
 
 
-@pytest.mark.parametrize("mode", ["eager", "autocast", "compiled"])
+@pytest.mark.parametrize("mode", ["eager", "autocast", "compiled", "watched"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool], ids=str)
 @pytest.mark.parametrize("batch", [(4,), (2, 2)], ids=str)
-def test_broadcast_masks_are_not_written_out(mode, batch):
+def test_broadcast_masks_are_not_written_out(mode, batch, dtype):
     inputs = [torch.randn(*batch, 1, 2048, 8, requires_grad=True) for _ in range(3)]
-    mask = torch.randn(batch[0], *[1] * len(batch), 1, 2048).expand(*batch, 1, 2048, 2048)
+    mask = torch.randn(batch[0], *[1] * len(batch), 1, 2048).to(dtype).expand(*batch, 1, 2048, 2048)
     attend = torch.compile(anyattn.attention, backend="aot_eager") if mode == "compiled" else anyattn.attention
 
     def step():
-        with torch.autocast("cpu", enabled=mode == "autocast"):
+        watcher = FlopCounterMode(display=False) if mode == "watched" else contextlib.nullcontext()
+        with torch.autocast("cpu", enabled=mode == "autocast"), watcher:
             attend(*inputs, mask, backend="cpu").sum().backward()
 
     assert 0 < peak_bytes(step, HOST) < mask.numel() / 2

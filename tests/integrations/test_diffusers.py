@@ -338,6 +338,19 @@ def test_compiled_code_follows_each_switch(whole, seen_options):
     assert counts[0] == counts[1], "switching again must not compile again"
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "nested_compile_region"), reason="this torch has no nested regions")
+def test_a_nested_region_is_reused_only_under_the_same_settings(seen_options):
+    class Layer(torch.nn.Module):
+        @torch.compiler.nested_compile_region
+        def forward(self, tokens):
+            return torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens)
+
+    model = torch.nn.Sequential(Layer(), Layer(), Layer())
+    with switch(model, {"1": "int8"}):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(1, 2, 9, 8))
+    assert precisions(seen_options) == ["exact", "int8", "exact"]
+
+
 def test_switch_says_when_nothing_arrived(capsys):
     model, inputs = small_unet()
     with switch(model):

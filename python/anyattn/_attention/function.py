@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from anyattn._attention import passes, sliced
@@ -33,12 +33,12 @@ def differentiable(call: Call, in_graph: bool = False) -> Results:
             output, lse = sliced.forward(call)
             return output, lse if call.options.return_lse else None, None
         # A wrapper hides whether the tensor inside it requires a gradient.
-        call, apply = call.with_options(needs_backward=torch.is_grad_enabled()), Attention.apply
+        call, apply = call.with_options(needs_backward=is_grad_enabled()), Attention.apply
     elif call.options.needs_backward or in_graph or is_dual_level_open():  # a graph opens a dual level unseen
         apply = _apply
     else:
         return passes.forward(call) if are_plain(call) else _forward_operator(call)
-    if call.options.needs_backward and (call.mask is not None or call.query_starts is not None):
+    if (call.mask is not None or call.query_starts is not None) and call.options.needs_backward and is_grad_enabled():
         call = _with_own_visibility(call)
     output, lse, (state,) = apply(call.query, call.key, call.value, call.mask, call)
     return output, lse, state
@@ -83,7 +83,7 @@ class Attention(torch.autograd.Function):
         if grad_lse is not None:
             grad_lse = grad_lse[..., 0]
         # Whatever records, batches or watches the backward may have begun since the forward.
-        is_recorded = is_compiling() or torch.is_grad_enabled() or is_dual_level_open() or are_transforms_active()
+        is_recorded = is_compiling() or is_grad_enabled() or is_dual_level_open() or are_transforms_active()
         if is_recorded or not (are_plain(saved) and _have_memory(grad_output, grad_lse)):
             return *_backward_operator(options, *tensors, grad_output, grad_lse, output, state), None
         return *passes.backward(call_of(tensors, options), output, state, grad_output, grad_lse), None

@@ -26,8 +26,8 @@ _SAVED = TENSORS + 4  # the backward's tensors
 def run(call: Call) -> tuple[Tensor, Tensor | None]:
     # Which gradients are needed is found each time that the graph runs.
     *fields, options = call  # torch 2.6 cannot compile a named tuple's slices or `_replace`
-    *fields, _needs_backward, _mask_gradient = *fields, *options
-    output, lse, _ = torch.ops.anyattn.forward.default(*fields, False, False)
+    *given, _needs_backward, _mask_gradient = options
+    output, lse, _ = torch.ops.anyattn.forward.default(*fields, *given, False, False)
     return output, lse if options.return_lse else None
 
 

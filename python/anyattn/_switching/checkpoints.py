@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from anyattn._switching.settings import Stack, calling_marks, pinned, stack
+from anyattn._switching.settings import Stack, calling_marks, run_pinned, stack
 from anyattn._torch.private import checkpoint_functions
 
 
@@ -13,18 +13,13 @@ def install() -> None:
         setattr(owner, name, _remembering(name))
 
 
-def _recompute(blocks: Stack, marks: tuple[str, ...], run: Callable[..., Any], *arguments: Any) -> Any:
-    with pinned(blocks, marks):
-        return run(*arguments)
-
-
 def _remembering(name: str) -> property:
     def store(owner: Any, function: Callable[..., Any]) -> None:
-        vars(owner)[name] = functools.partial(_recompute, stack(), calling_marks(), function)
+        vars(owner)[name] = functools.partial(run_pinned, stack(), calling_marks(), function)
 
     def load(owner: Any) -> Any:
         function = vars(owner)[name]
-        is_ours = getattr(function, "func", None) is _recompute  # else it is older than the first block
-        return function if is_ours else functools.partial(_recompute, Stack(), (), function)
+        is_ours = getattr(function, "func", None) is run_pinned  # else it is older than the first block
+        return function if is_ours else functools.partial(run_pinned, Stack(), (), function)
 
     return property(load, store)

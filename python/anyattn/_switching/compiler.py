@@ -27,8 +27,8 @@ def install() -> None:
 
 
 def _attention(query: torch.Tensor, *arguments: Any, label: str, **options: Any) -> Any:
-    # In inference mode, older compilers take the operator apart before the hook sees it.
-    is_direct = torch.is_inference_mode_enabled() and (query.is_cpu or query.is_cuda)
+    # Where autograd is skipped, as in inference mode or a nested region, the compiler would take the operator apart.
+    is_direct = query.is_cpu or query.is_cuda
     with hook.forced(_by_label[label]):
         return (hook.kernel_before_autocast if is_direct else _SDPA)(query, *arguments, **options)
 

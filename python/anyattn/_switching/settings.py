@@ -4,8 +4,7 @@ import sys
 import threading
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -127,13 +126,12 @@ def change(add: Iterable[Block] = (), remove: Iterable[Block] = ()) -> None:
         holder.stack = Stack([*(block for block in stack().blocks if block not in removed), *add])
 
 
-@contextmanager
-def pinned(blocks: Stack, marks: tuple[str, ...] = ()) -> Iterator[None]:
-    """Gives this thread a stack of its own for a block."""
+def run_pinned(blocks: Stack, marks: tuple[str, ...], run: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `run` with a stack of this thread's own."""
     before = thread.stack, thread.marks
     thread.stack, thread.marks = blocks, marks
     try:
-        yield
+        return run(*arguments)
     finally:
         thread.stack, thread.marks = before
 

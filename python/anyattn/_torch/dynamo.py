@@ -1,5 +1,7 @@
 """Lets anyattn see the calls that torch.compile puts into its graph unread."""
 
+import functools
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,15 +29,8 @@ class Site(NamedTuple):
 
     def guard(self, check: Callable[[Any], bool], text: str, source: Any = None) -> None:
         """The graph then runs only while `check` holds. That gets the value at `source`."""
-
-        def add(builder: Any, guard: Any) -> None:
-            add_guard = builder.get_guard_manager(guard).add_lambda_guard
-            try:
-                add_guard(check, [text], None)
-            except TypeError:  # older versions take no stack
-                add_guard(check, [text])
-
-        private.dynamo().guard((source or self.tracer.import_source(__name__)).make_guard(add))
+        create = functools.partial(_passes_check, check=check, text=text)
+        private.dynamo().guard((source or self.tracer.import_source(__name__)).make_guard(create))
 
     def before_each_run(self, action: Callable[[], None]) -> None:
         """Calls it beside the graph, which stays as it is."""
@@ -46,6 +41,14 @@ class Site(NamedTuple):
         code.call_function(0, False)
         code.pop_top()
         output.pregraph_bytecode.extend(code.get_instructions())
+
+
+def _passes_check(builder: Any, guard: Any, check: Callable[[Any], bool], text: str) -> None:
+    add_guard = builder.get_guard_manager(guard).add_lambda_guard
+    try:
+        add_guard(check, [text], None)
+    except TypeError:  # older versions take no stack
+        add_guard(check, [text])
 
 
 def intercept(functions: Iterable[Any], handle: Callable[[Site, Any, Record], Any]) -> None:
@@ -67,6 +70,10 @@ def intercept(functions: Iterable[Any], handle: Callable[[Site, Any, Record], An
         return handle(Site(tracer), self.value, record)
 
     names.Function.call_function = call_function
+    # A nested region's graph is reused for another layer if the guards hold for that too.
+    names.guard_kinds[_passes_check.__name__] = types.SimpleNamespace(
+        get_metadata_fn=lambda guard, _: guard.create_fn.keywords["check"], eval_fn=lambda value, check: check(value)
+    )
     names.reset()  # what was compiled until now lacks the guards
 
 

@@ -49,9 +49,14 @@ def is_functionalizing() -> bool:
     return any(interpreter.key().name == "Functionalize" for interpreter in _interpreters() or ())
 
 
+_proxy_mode = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:get_proxy_mode", _yes))  # slow to import
+
+
 def may_be_replayed() -> bool:
     """Whether these operations may be recorded, and then run on tensors with other strides."""
-    return is_exporting() if torch.compiler.is_compiling() else bool(has_dispatch_modes()) or is_jit_tracing()
+    if torch.compiler.is_compiling():
+        return is_exporting()
+    return is_jit_tracing() or bool(has_dispatch_modes() and _proxy_mode()())
 
 
 def is_eager(tensor: Tensor) -> bool:
@@ -148,5 +153,6 @@ def dynamo() -> types.SimpleNamespace:
     return types.SimpleNamespace(
         reset=reset_code_caches, guard=install_guard, Code=PyCodegen, Constant=ConstantVariable,
         Function=TorchInGraphFunctionVariable,
+        guard_kinds=probe("._dynamo.guards:GUARD_VALUE_DISPATCH", {}),
         Flex=probe("._dynamo.variables.higher_order_ops:FlexAttentionHigherOrderVariable"),
     )  # fmt: skip
