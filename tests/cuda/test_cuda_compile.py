@@ -187,6 +187,21 @@ def test_a_damaged_entry_is_replaced(cache, damage):
         assert path.stat().st_size == pytest.approx(sizes[path], abs=16)  # the report holds the compile time
 
 
+def test_the_cache_keeps_what_was_used_last_and_every_file_that_is_not_its_own(cache):
+    compile_for(90, *stand_ins(*SMALL, grad=False))
+    used = set(cache.iterdir())
+    old = [cache / f"{age:016x}.kernel" for age in (1, 2, 3)] + [cache / f"{4:016x}.kernel.12.345"]
+    foreign = [cache / name for name in ("weights.kernel", f"{5:016x}.kernel.bak", f"{6:016x}")]
+    for age, path in enumerate((*old, *foreign, *used), 1):
+        if path not in used:
+            path.touch()
+            os.truncate(path, 100 << 20)
+        os.utime(path, (1e9 - age, 1e9 - age))
+    compile_for(90, *stand_ins(*SMALL, grad=False))
+    compile_for(90, *stand_ins(*SMALL, grad=False), is_causal=True)
+    assert {path for path in (*old, *foreign, *used) if path.exists()} == {*old[:2], *foreign, *used}
+
+
 def test_a_cache_that_cannot_be_written_is_no_error(cache):
     cache.write_text("a file where the folder should be")
     assert spilled_bytes(compile_for(90, *stand_ins(*SMALL, grad=False))) == 0

@@ -1,9 +1,12 @@
 #include "cuda/runtime/cache.hpp"
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
 #include <random>
+#include <tuple>
+#include <vector>
 
 #include "core/error.hpp"
 #include "core/paths.hpp"
@@ -32,6 +35,34 @@ fs::path folder() {
 fs::path path_of(const std::string& key) {
   const fs::path root = folder();
   return root.empty() ? root : root / (checksum(key) + ".kernel");
+}
+
+/// Whether this is the name of an entry, or of the temporary file of a writer that may have died.
+bool is_ours(const std::string& name) {
+  constexpr std::string_view kSuffix = ".kernel";
+  const size_t end = kChecksumDigits + kSuffix.size();
+  return name.find_first_not_of("0123456789abcdef") == kChecksumDigits &&
+         name.substr(kChecksumDigits, kSuffix.size()) == kSuffix &&
+         name.find_first_not_of(".0123456789", end) == std::string::npos;
+}
+
+/// Removes the entries used longest ago, as far as they pass the limit. To a reader, losing one is a miss.
+void prune(const fs::path& root) {
+  constexpr uintmax_t kLimit = uintmax_t{256} << 20;
+  std::vector<std::tuple<fs::file_time_type, uintmax_t, fs::path>> entries;
+  std::error_code error;
+  for (fs::directory_iterator at(root, error); !error && at != fs::directory_iterator(); at.increment(error)) {
+    std::error_code gone;
+    if (!is_ours(to_utf8(at->path().filename())) || !fs::is_regular_file(at->symlink_status(gone))) continue;
+    if (const uintmax_t size = at->file_size(gone); !gone)
+      entries.emplace_back(at->last_write_time(gone), size, at->path());
+  }
+  std::sort(entries.rbegin(), entries.rend());
+  uintmax_t total = 0;
+  for (const auto& [time, size, path] : entries) {
+    total += size;
+    if (total > kLimit) fs::remove(path, error);
+  }
 }
 
 }  // namespace
@@ -67,6 +98,8 @@ std::optional<Compiled> read_cached(const std::string& key) {
 
   std::string_view body = std::string_view(bytes).substr(kChecksumDigits);
   if (!bytes.starts_with(checksum(body)) || !body.starts_with(key + '\0')) return std::nullopt;
+  std::error_code ignored;
+  fs::last_write_time(path_of(key), fs::file_time_type::clock::now(), ignored);  // for `prune`
   body.remove_prefix(key.size() + 1);
   const size_t report_end = body.find('\0');
   return Compiled{std::string(body.substr(report_end + 1)), std::string(body.substr(0, report_end))};
@@ -74,7 +107,7 @@ std::optional<Compiled> read_cached(const std::string& key) {
 
 void write_cached(const std::string& key, const Compiled& kernel) {
   const std::string body = key + '\0' + kernel.report + '\0' + kernel.cubin;
-  write_whole(path_of(key), checksum(body) + body);
+  if (write_whole(path_of(key), checksum(body) + body)) prune(folder());
 }
 
 std::string describe_cache() {

@@ -1,5 +1,5 @@
 // The disk cache of compiled kernels: one checksummed file each. It never fails a call: an entry that cannot be read
-// is a miss, and one that cannot be written is dropped.
+// is a miss, and one that cannot be written is dropped. It keeps the 256 MiB that were used last.
 #pragma once
 
 #include <filesystem>
