@@ -44,7 +44,7 @@ class Group:
 
 
 _PLAIN = (
-    Call(64, 64, heads=(70, 70), tokens=(130, 130)),  # more jobs than multiprocessors
+    Call(64, 64, heads=(70, 70), tokens=(130, 130)),  # more work tiles than multiprocessors
     Call(64, 64, heads=(1, 1), tokens=(2048, 2050), mask="finite"),
     Call(21, 7, tokens=(400, 45), mask="keys"),
     Call(40, 40, heads=(2, 1), mask="keys", options={"is_causal": True}),
@@ -53,7 +53,7 @@ _OPTIONS = (
     Call(72, 72, heads=(2, 1), mask="packed", options={"dropout_p": 0.1, "deterministic": True}),
     Call(128, 128, mask="dense", options={"window": (90, 30), "softcap": 30.0}),
     Call(160, 96, mask="gradient"),
-    Call(64, 64, heads=(1, 1), tokens=(1024, 1030), mask="gradient"),  # long enough to look for low entries
+    Call(64, 64, heads=(1, 1), tokens=(1024, 1030), mask="gradient"),  # long enough to look for underflowing biases
 )
 _EIGHT_BITS = (
     Call(128, 128, heads=(1, 1), tokens=(330, 2300), options={"precision": "int8_fp8"}),  # every ring wraps
@@ -61,9 +61,10 @@ _EIGHT_BITS = (
     Call(72, 40, heads=(2, 1), mask="packed", options={"precision": "int8"}),
     Call(21, 7, heads=(2, 1), mask="packed", options={"precision": "int8_fp8"}),
 )
-_CENTRED = (
-    Call(72, 72, heads=(2, 1), mask="packed", options={"centre_keys": True}),
-    Call(128, 128, mask="keys", options={"centre_keys": True, "deterministic": True}),
+_CENTRED = (  # each way of centring the keys
+    Call(128, 128, heads=(2, 1), mask="packed"),
+    Call(128, 128, tokens=(400, 530), mask="keys", options={"deterministic": True}),
+    Call(128, 128, tokens=(150, 77)),
     Call(64, 64, mask="dense", options={"precision": "int8", "is_causal": True}),
 )
 GROUPS = {
@@ -74,7 +75,8 @@ GROUPS = {
         (
             Call(128, 128, "float16"),
             Call(80, 80, tokens=(150, 530), options={"deterministic": True}),
-            Call(200, 256, mask="keys", options={"deterministic": True}),
+            Call(200, 256, tokens=(150, 330), mask="keys", options={"deterministic": True}),
+            Call(160, 160),
         ),
     ),
     "hopper-8bit": Group("hopper", _EIGHT_BITS),
@@ -85,7 +87,7 @@ GROUPS = {
         "mma",
         (
             Call(512, 512, heads=(1, 1)),
-            Call(64, 64, "float32", tokens=(150, 530), options={"deterministic": True}),
+            Call(64, 64, "float32", tokens=(150, 530), options={"deterministic": True, "centre_keys": True}),
             Call(160, 96, "float32", heads=(1, 1), mask="gradient"),
         ),
     ),
@@ -95,7 +97,7 @@ GROUPS = {
         "mma",
         (
             Call(128, 128, "float16", mask="keys", options={"precision": "int8"}),
-            Call(64, 64, options={"centre_keys": True}),
+            Call(64, 64, mask="packed"),
         ),
         architecture=75,
     ),
@@ -140,16 +142,18 @@ def run_call(call: Call, backend: str, device: str) -> None:
     if call.mask == "packed":
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in tensors)
         good, bad = [0, 7, 7, 140], [-5, 260, 100, 2**31 - 1]
-        starts = torch.tensor([(good, good), (good, bad), (bad, good), (bad, bad)], dtype=torch.int32).to(device)
+        pairs = [(good, good), (good, bad), (bad, good), (bad, bad)] if device != "cpu" else [(good, good)]
+        starts = torch.tensor(pairs, dtype=torch.int32).to(device)
         outputs = [anyattn.attention_varlen(query, key, value, pair[0], pair[1], **options) for pair in starts]
     else:
         query, key, value, *mask = tensors
         outputs = [anyattn.attention(query, key, value, mask[0] if mask else None, **options)]
-    for output in outputs:
+    for index, output in enumerate(outputs):
         grad_output = torch.randn(output.shape, dtype=output.dtype).to(device)
         gradients = torch.autograd.grad(output, [tensor for tensor in tensors if tensor.requires_grad], grad_output)
-        if not all(result.cpu().isfinite().all() for result in (output.detach(), *gradients)):
-            raise RuntimeError(f"a result of {call} is not finite")
+        sound, what = (torch.isnan, "NaN, with bad offsets") if index > 0 else (torch.isfinite, "finite")
+        if not all(sound(result.cpu()).all() for result in (output.detach(), *gradients)):
+            raise RuntimeError(f"a result of {call} is not {what}")
 
 
 def run_child(tool: str, group: Group) -> None:

@@ -3,6 +3,7 @@ target_sources(anyattn_objects PRIVATE
   attention/backend.cpp
   runtime/cache.cpp
   attention/call.cpp
+  attention/finite_input.cpp
   runtime/driver.cpp
   runtime/kernel.cpp
   runtime/nvrtc.cpp

@@ -24,6 +24,8 @@ static char report[32];
 static const char cubin[] = "cubin";
 
 EXPORT int nvrtcVersion(int* major, int* minor) { return *major = 12, *minor = 8, 0; }
+EXPORT int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
+EXPORT int nvrtcGetSupportedArchs(int* list) { return *list = 86, 0; }
 EXPORT const char* nvrtcGetErrorString(int status) { return "no builtins"; }
 EXPORT int nvrtcCreateProgram(void** program, const char* source, const char* name, int count, const char* const* texts,
                               const char* const* names) {

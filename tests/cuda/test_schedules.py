@@ -45,3 +45,26 @@ def test_the_smaller_groups_of_a_small_card(rig, size, monkeypatch):
 def test_a_last_round_of_any_length(rig):
     for queries in range(1, 600, 64):
         rig.check(*rig.inputs(1, 2, queries, 600, 256 if rig.precision else 512), deterministic=True)
+
+
+@on(MMA, MMA_FLOAT32)
+def test_a_green_context_with_fewer_multiprocessors_than_a_group_has_blocks(rig):
+    cuda = pytest.importorskip("cuda.bindings.driver")
+
+    def checked(status, *results):
+        assert status == cuda.CUresult.CUDA_SUCCESS
+        return results[0]
+
+    inputs = rig.inputs(1, 2, 330, 270, 512)
+    device = checked(*cuda.cuDeviceGet(torch.cuda.current_device()))
+    whole = checked(*cuda.cuDeviceGetDevResource(device, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
+    ignore_clusters = non_blocking = default_stream = 1
+    (part,) = checked(*cuda.cuDevSmResourceSplitByCount(1, whole, ignore_clusters, 2))
+    assert part.sm.smCount == 2
+    context = checked(
+        *cuda.cuGreenCtxCreate(checked(*cuda.cuDevResourceGenerateDesc([part], 1)), device, default_stream)
+    )
+    stream = checked(*cuda.cuGreenCtxStreamCreate(context, non_blocking, 0))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+        rig.check(*inputs)

@@ -36,7 +36,8 @@ T __shfl_xor_sync(unsigned, T, int);
 int __any_sync(unsigned, bool);
 unsigned __ballot_sync(unsigned, bool);
 int __syncthreads_or(int), __syncthreads_count(int), __float_as_int(float);
-unsigned __byte_perm(unsigned, unsigned, unsigned);
+unsigned __byte_perm(unsigned, unsigned, unsigned), __vminu2(unsigned, unsigned);
+int __float2int_rn(float);
 int __popc(unsigned);
 void __syncwarp(), __threadfence();
 unsigned long __cvta_generic_to_shared(const void*);
@@ -65,6 +66,9 @@ struct Config {
   ANYATTN_PRECISION_FIELDS(FIELD)
   ANYATTN_TILE_FIELDS(FIELD)
   ANYATTN_BACKWARD_FIELDS(FIELD)
+  ANYATTN_CENTRING_FIELDS(FIELD)
+  ANYATTN_RESIDUAL_FIELDS(FIELD)
+  ANYATTN_FORWARD_FIELDS(FIELD)
 };
 struct HopperForwardConfig : Config {
   ANYATTN_HOPPER_FORWARD_FIELDS(FIELD)
@@ -91,6 +95,7 @@ struct MmaBackwardConfig : MmaConfig {
 #include "attention/quantise/find_centres.cuh"
 #include "attention/quantise/quantise_rows.cuh"
 #include "attention/quantise/quantise_values.cuh"
+#include "attention/visibility/copy_finite.cuh"
 #include "attention/visibility/find_row_tops.cuh"
 #include "attention/visibility/find_spans.cuh"
 #include "attention/visibility/map_mask.cuh"

@@ -31,7 +31,7 @@ OTHER_RUNNERS = {
 }
 SELF_CONTAINED = ("README.md", "docs/measuring.md")
 SUBMODULES = ("compat", "distributed", "integrations.comfyui", "integrations.diffusers", "integrations.transformers")
-FOREIGN_MESSAGES = ("Cannot re-initialize CUDA in forked subprocess", "invalid value for --gpu-architecture")
+FOREIGN_MESSAGES = ("Cannot re-initialize CUDA in forked subprocess",)
 
 
 def prose(text):

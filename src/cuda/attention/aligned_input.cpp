@@ -37,12 +37,12 @@ Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace) {
           .strides = strides};
 }
 
-kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes) {
+kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes, int box_columns) {
   const auto size = [&](size_t axis) { return uint64_t(tensor.shape[axis]); };
   const auto stride = [&](size_t axis) { return uint64_t(size(axis) > 1 ? tensor.strides[axis] * 2 : 16); };
   kernels::TensorMap map{};
   encode_tensor_map(&map, tensor.data, {size(3), size(2), size(1), size(0)}, {stride(2), stride(1), stride(0)},
-                    box_rows, swizzle_bytes);
+                    box_rows, box_columns > 0 ? box_columns : swizzle_bytes / 2, swizzle_bytes);
   return map;
 }
 

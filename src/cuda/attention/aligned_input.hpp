@@ -17,8 +17,8 @@ bool has_aligned_rows(const Tensor& tensor, int alignment);
 /// A contiguous tensor in the workspace.
 Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace);
 
-/// For 16-bit elements, in rows aligned to 16 bytes.
-kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes);
+/// For 16-bit elements, in rows aligned to 16 bytes. With no `box_columns`, a box is as wide as the swizzle.
+kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_bytes, int box_columns = 0);
 
 /// An input with rows aligned to 16 bytes: the caller's own tensor if it has them, else a copy in the workspace,
 /// padded with zeros.

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/attention/call.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 
 namespace anyattn::cuda {
 namespace {
@@ -82,11 +83,12 @@ std::optional<std::string> CudaBackend::refusal(const Problem& problem, int arch
                   limits_.last_architecture > limits_.first_architecture ? " or a newer one" : "",
                   ", and this one is sm_", found);
   }
-  return std::nullopt;
+  return architecture == 0 ? compiler_objection(problem.device().index) : std::nullopt;
 }
 
 bool CudaBackend::has_fp8(const Problem& problem, int architecture) const {
-  return find_card(problem.device().index, architecture).architecture >= 89;
+  return find_card(problem.device().index, architecture).architecture >= 89 &&
+         !nvrtc_is_older(limits_.first_fp8_nvrtc, architecture == 0);
 }
 
 std::string CudaBackend::describe(const Problem& problem, int architecture) const {
@@ -109,6 +111,7 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
   const Target target{card.architecture, architecture != 0 ? architecture : real_architecture(problem.device().index)};
   std::vector<Kernel> list = PreparedMask::kernels_for(problem);
   list.push_back(AlignedInput::kernel(problem.dtype()));
+  if (problem.visibility.packing) list.push_back(FiniteInput::kernel(problem));
   const auto add = [&](const Tiling& tiling, Pass pass) {
     for (const Kernel& kernel : PreparedCentres::kernels_for(problem, pass)) list.push_back(kernel);
     for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
@@ -128,7 +131,8 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
 size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
   const Card card = find_card(problem.device().index, 0);
   const ForwardPlan plan =
-      plan_forward(problem, card, tile_forward(problem, card), has_aligned_rows(tensors.output, kResultAlignment));
+      plan_forward(problem, card, tile_forward(problem, card),
+                   {has_aligned_rows(tensors.output, kResultAlignment), tensors.output_residual != nullptr});
   return measure_and_enqueue<ForwardCall>(problem, tensors, plan, card, context);
 }
 
@@ -136,21 +140,28 @@ size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, 
   if (problem.mask_gradient && problem.deterministic && broadcasts(tensors.grad_mask, problem)) {
     fail<Unsupported>("backend \"", limits_.name, "\" cannot run this call: ", kUnorderedSum);
   }
-  const Card card = find_card(problem.device().index, 0);
+  Card card = find_card(problem.device().index, 0);
+  Tiling tiling = tile_backward(problem, card);
+  if (tiling.group_blocks > 1) {  // its blocks wait for each other, so all of them must fit where the stream runs
+    card.multiprocessors = usable_multiprocessors(problem.device().index, context.stream);
+    tiling = tile_backward(problem, card);
+  }
   const bool aligned = has_aligned_rows(tensors.grad_query, kResultAlignment) &&
                        has_aligned_rows(tensors.grad_key, kResultAlignment) &&
                        has_aligned_rows(tensors.grad_value, kResultAlignment);
-  const BackwardPlan plan = plan_backward(problem, card, tile_backward(problem, card), aligned);
+  const BackwardPlan plan =
+      plan_backward(problem, card, tiling, {aligned, tensors.output_residual != nullptr, tensors.grad_lse != nullptr});
   return measure_and_enqueue<BackwardCall>(problem, tensors, plan, card, context);
 }
 
 ForwardPlan CudaBackend::usual_forward(const Problem& problem, const Card& card) const {
-  return plan_forward(problem, card, tile_forward(problem, card), problem.value_size % 8 == 0);
+  return plan_forward(problem, card, tile_forward(problem, card),
+                      {problem.value_size % 8 == 0, problem.needs_backward});
 }
 
 BackwardPlan CudaBackend::usual_backward(const Problem& problem, const Card& card) const {
   return plan_backward(problem, card, tile_backward(problem, card),
-                       problem.head_size % 8 == 0 && problem.value_size % 8 == 0);
+                       {problem.head_size % 8 == 0 && problem.value_size % 8 == 0, true});
 }
 
 }  // namespace anyattn::cuda

@@ -13,6 +13,7 @@ class CudaBackend : public Backend {
     bool takes_float32;
     int64_t max_head_size;
     int first_architecture, last_architecture;
+    int first_fp8_nvrtc;  // 1204 for 12.4
   };
 
   std::optional<std::string> refusal(const Problem& problem, int architecture) const final;

@@ -31,6 +31,7 @@ class BackwardCall {
   const BackwardPlan& plan_;
   PreparedInputs inputs_;
   AlignedInput output_, grad_output_;
+  FiniteInput finite_grad_output_;
   kernels::BackwardBuffers buffers_;
 };
 

@@ -19,6 +19,19 @@ inline bool uses_float8(const Problem& problem, Pass pass) {
   return problem.precision == Precision::int8_fp8 && pass == Pass::forward;
 }
 
+/// In FP8 the output is too coarse for its residual to be of use.
+inline bool takes_residual(const Problem& problem) {
+  return problem.dtype() != DType::float32 && problem.precision != Precision::int8_fp8;
+}
+
+/// Tensor cores round sums towards zero. Over so many keys, that would show in a float16 output.
+inline bool has_long_rows(const Problem& problem) {
+  return problem.dtype() == DType::float16 && !uses_int8(problem) && problem.keys > 65536;
+}
+
+/// Whether the backward centres the keys with sampled_centre.cuh.
+inline bool samples_centres(const Problem& problem) { return problem.centre_keys && !uses_int8(problem); }
+
 /// The larger of the two head sizes, by which tiles are chosen.
 inline int64_t width_of(const Problem& problem) { return std::max(problem.head_size, problem.value_size); }
 

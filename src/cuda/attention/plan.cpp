@@ -10,8 +10,10 @@ constexpr KernelFile kFinishBackward{"attention/finish_backward.cuh", "anyattn_f
 
 ANYATTN_CONFIG(ScoreConfig, ANYATTN_SCORE_FIELDS);
 ANYATTN_CONFIG(TileConfig, ANYATTN_TILE_FIELDS);
+ANYATTN_CONFIG(ResidualConfig, ANYATTN_RESIDUAL_FIELDS);
+ANYATTN_CONFIG(CentringConfig, ANYATTN_CENTRING_FIELDS);
 ANYATTN_CONFIG(BackwardConfig, ANYATTN_BACKWARD_FIELDS);
-ANYATTN_CONFIG(PrepareConfig, ANYATTN_PREPARE_FIELDS);
+ANYATTN_CONFIG(ForwardConfig, ANYATTN_FORWARD_FIELDS);
 ANYATTN_CONFIG(FinishConfig, ANYATTN_FINISH_FIELDS);
 
 void specialise(Tiling& tiling, const Problem& problem, Pass pass, bool aligned) {
@@ -70,8 +72,9 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
 
 }  // namespace
 
-ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
-  specialise(tiling, problem, Pass::forward, aligned);
+ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {
+  specialise(tiling, problem, Pass::forward, given.aligned);
+  tiling.kernel.add(ForwardConfig{has_long_rows(problem)}, ResidualConfig{given.residual && takes_residual(problem)});
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
   const int64_t work_tiles = problem.batch * problem.heads * query_tiles;
   const int64_t rest = work_tiles % card.multiprocessors;
@@ -80,11 +83,15 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
   return {tiling, geometry(scheduler.count, tiling, card), query_tiles, scheduler};
 }
 
-BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned) {
+BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {
   const bool visits_every_query =
       problem.visibility.band.open() && !problem.visibility.packing && !problem.has_mask(MaskKind::dense);
-  const bool centred = problem.centre_keys || uses_int8(problem);  // then the last kernel has more to add
-  const bool one_key_tile = problem.keys <= tiling.tile_keys && visits_every_query && !centred;
+  const CentringConfig centring{.centred_keys = uses_int8(problem) || (problem.centre_keys && tiling.can_centre_keys),
+                                .sums_rows = samples_centres(problem) && !tiling.can_centre_keys};
+  const bool has_centre_term =
+      centring.sums_rows || (centring.centred_keys && given.grad_lse);  // the last kernel adds it
+  const bool one_key_tile =
+      problem.keys <= tiling.tile_keys && visits_every_query && !has_centre_term && !uses_int8(problem);
   // 0 + a + b has the bits of 0 + b + a, so two key tiles may share a copy of the queries' sums in any order. With more
   // copies, clearing and reading them would take longer than an ordered add.
   constexpr int64_t kMaxQueryCopies = 2;
@@ -94,24 +101,24 @@ BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tili
   const auto schedule = schedule_backward(problem, card, tiling, !ordered);
   const int64_t work_tiles = schedule.unsplit + int64_t{schedule.work_tiles - schedule.unsplit} * schedule.splits;
 
-  specialise(tiling, problem, Pass::backward, aligned);
-  tiling.kernel.add(BackwardConfig{.one_key_tile = one_key_tile,
-                                   .mask_gradient = problem.mask_gradient,
-                                   .centred = sums_rows(problem),
-                                   .deterministic = problem.deterministic,
-                                   .query_copies = query_copies,
-                                   .ordered = ordered,
-                                   .order_counters = tiling.order_counters});
-  const FinishConfig finish{tiling.tile_keys, aligned, sums_rows(problem), query_copies};
-  BackwardPlan plan{
-      .tiling = tiling,
-      .prepare = Kernel(kPrepareBackward, head_config(problem), PrepareConfig{query_copies}),
-      .finish = Kernel(kFinishBackward, head_config(problem), precision_config(problem, Pass::backward), finish),
-      .geometry = geometry(work_tiles, tiling, card),
-      .schedule = schedule,
-      .one_key_tile = one_key_tile,
-      .query_copies = query_copies,
-      .ordered = ordered};
+  specialise(tiling, problem, Pass::backward, given.aligned);
+  tiling.kernel.add(centring, BackwardConfig{.one_key_tile = one_key_tile,
+                                             .mask_gradient = problem.mask_gradient,
+                                             .deterministic = problem.deterministic,
+                                             .query_copies = query_copies,
+                                             .ordered = ordered,
+                                             .order_counters = tiling.order_counters});
+  const FinishConfig finish{tiling.tile_keys, given.aligned, query_copies};
+  BackwardPlan plan{.tiling = tiling,
+                    .prepare = Kernel(kPrepareBackward, head_config(problem), raw_mask_config(problem),
+                                      ResidualConfig{given.residual && takes_residual(problem)}),
+                    .finish = Kernel(kFinishBackward, head_config(problem), centring, finish),
+                    .geometry = geometry(work_tiles, tiling, card),
+                    .schedule = schedule,
+                    .sums_rows = centring.sums_rows,
+                    .one_key_tile = one_key_tile,
+                    .query_copies = query_copies,
+                    .ordered = ordered};
   if (tiling.group_bytes > 0) {
     plan.groups = plan.geometry.blocks / tiling.group_blocks;
     plan.group_places = std::min(plan.groups, 2 * ceil_div(resident_blocks(tiling, card), tiling.group_blocks));

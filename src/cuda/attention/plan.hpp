@@ -7,22 +7,20 @@
 
 namespace anyattn::cuda {
 
-/// Whether the backward centres the keys by summing the rows of dS; see finish_backward.cuh.
-inline bool sums_rows(const Problem& problem) { return problem.centre_keys && !uses_int8(problem); }
-
 /// What a back end decides about its main kernel.
 struct Tiling {
   Kernel kernel;  // with the back end's own part of its Config
   int tile_queries, tile_keys;
   int threads, shared_bytes;
   int blocks_per_multiprocessor = 1;
-  int splits = 1;           // blocks for each work tile of a persistent forward's last wave
-  bool persistent = false;  // a block takes one work tile after another
-  int head_splits = 1;      // blocks for each work tile
-  int group_blocks = 1;     // of those, how many share their scores; see mma/cooperative_group.cuh
-  int group_bytes = 0;      // of global memory, for a group
-  int order_counters = 1;   // see ordered_add.cuh
-  int tma_swizzle = 0;      // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
+  int splits = 1;                // blocks for each work tile of a persistent forward's last wave
+  bool persistent = false;       // a block takes one work tile after another
+  int head_splits = 1;           // blocks for each work tile
+  int group_blocks = 1;          // of those, how many share their scores; see mma/cooperative_group.cuh
+  int group_bytes = 0;           // of global memory, for a group
+  int order_counters = 1;        // see ordered_add.cuh
+  bool can_centre_keys = false;  // for dQ's product; else centring takes the sums of dS's rows
+  int tma_swizzle = 0;           // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
 };
 
 /// A row of a back end's table of tunings.
@@ -50,14 +48,21 @@ struct BackwardPlan {
   Kernel prepare, finish;
   Geometry geometry;
   kernels::BackwardSchedule schedule;
+  bool sums_rows;     // of dS
   bool one_key_tile;  // then the queries' gradient needs no float32 sums
   int query_copies;   // of those sums
   bool ordered;       // whether work tiles add to them in order; see ordered_add.cuh
   int64_t groups = 0, group_places = 0;
 };
 
-/// `aligned`: whether the tensors to write have rows aligned to 8 bytes.
-ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, bool aligned);
-BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, bool aligned);
+/// What a plan needs to know of a pass's own tensors.
+struct Given {
+  bool aligned;   // whether those to write have rows aligned to 8 bytes
+  bool residual;  // of the output
+  bool grad_lse = false;
+};
+
+ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, const Given& given);
+BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given);
 
 }  // namespace anyattn::cuda

@@ -1,7 +1,7 @@
 // What both passes make of the problem's tensors before their main kernel.
 #pragma once
 
-#include "cuda/attention/aligned_input.hpp"
+#include "cuda/attention/finite_input.hpp"
 #include "cuda/attention/quantised_inputs.hpp"
 
 namespace anyattn::cuda {
@@ -12,18 +12,22 @@ struct PreparedInputs {
         key(problem.key, workspace),
         value(problem.value, workspace),
         mask(problem, tiling, pass, workspace),
+        finite(problem, pass == Pass::forward ? value : query, workspace),
         centres(problem, pass, workspace),
         quantised(problem, tiling, pass, with_lse, workspace) {}
 
-  void fill(Launcher& launcher) const {
+  void fill(Launcher& launcher, Pass pass) const {
     for (const AlignedInput* input : {&query, &key, &value}) input->fill(launcher);
     mask.fill(launcher, query, key);
-    centres.fill(launcher, key, value, mask);
-    quantised.fill(launcher, query, key, value, mask, centres.centres());
+    finite.fill(launcher, mask, pass);
+    const Tensor& values = pass == Pass::forward ? finite.tensor() : value.tensor();
+    centres.fill(launcher, key, values, mask);
+    quantised.fill(launcher, query, key, values, mask, centres.centres());
   }
 
   AlignedInput query, key, value;
   PreparedMask mask;
+  FiniteInput finite;  // the forward's value, or the backward's query
   PreparedCentres centres;
   QuantisedInputs quantised;
 };

@@ -44,7 +44,9 @@ PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pa
       .mask = view_of(problem.visibility.mask),
       .dropout = Dropout::with_probability(problem.dropout),
       .dropout_seed = reinterpret_cast<const unsigned long long*>(problem.dropout_seed)};
-  if (problem.visibility.packing) {
+  if (const auto& packing = problem.visibility.packing) {
+    map_.scoring.packing = {packing->query_starts, packing->key_starts, int(packing->count), workspace.take<int>(1),
+                            workspace.take<int>(std::max<int64_t>(packing->count, 1) * problem.kv_heads)};
     map_.scoring.keys_of_query = spans_ = workspace.take<kernels::Span>(problem.queries + problem.keys);
     map_.scoring.queries_of_key = spans_ + problem.queries;
     map_.scoring.sequence_of = sequence_of_ = workspace.take<int>(problem.queries + problem.keys);
@@ -89,10 +91,9 @@ std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem) {
 }
 
 void PreparedMask::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key) const {
-  if (const auto& packing = problem_.visibility.packing) {
+  if (problem_.visibility.packing) {
     launcher.launch(Kernel(kFindSpans), {ceil_div(problem_.queries + problem_.keys, 256), 256},
-                    kernels::FindSpansParams{scoring(), packing->query_starts, packing->key_starts, int(packing->count),
-                                             spans_, sequence_of_});
+                    kernels::FindSpansParams{scoring(), spans_, sequence_of_});
   }
   if (norms_ != nullptr) {
     launcher.launch(norms_kernel(problem_), {kNormBlocks, 1024},

@@ -50,8 +50,8 @@ std::vector<Kernel> QuantisedInputs::kernels_for(const Problem& problem, const T
   return {rows_kernel(problem), values_kernel(problem, tiling)};
 }
 
-void QuantisedInputs::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key,
-                           const AlignedInput& value, const PreparedMask& mask, const kernels::Centres& centres) const {
+void QuantisedInputs::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key, const Tensor& value,
+                           const PreparedMask& mask, const kernels::Centres& centres) const {
   if (!uses_int8(problem_)) return;
   if (value_bytes_.present()) {
     constexpr int kThreads = 128;
@@ -60,7 +60,7 @@ void QuantisedInputs::fill(Launcher& launcher, const AlignedInput& query, const 
     launcher.launch(
         values_kernel(problem_, tiling_),
         {ceil_div(shape[0] * value_bytes_.strides[0], kPairsOfThread * kThreads), kThreads},
-        kernels::QuantiseValuesParams{value.view(), view_of(value_bytes_), int(shape[1]), mask.scoring(), centres});
+        kernels::QuantiseValuesParams{view_of(value), view_of(value_bytes_), int(shape[1]), mask.scoring(), centres});
   }
   const int64_t query_blocks = problem_.batch * problem_.heads * params_.query.pitch / kRowsOfBlock;
   const int64_t key_blocks = problem_.batch * problem_.kv_heads * params_.key.pitch / kRowsOfBlock;

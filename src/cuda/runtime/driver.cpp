@@ -6,6 +6,7 @@
 
 #include "core/error.hpp"
 #include "core/process.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "cuda/runtime/shared_library.hpp"
 
 namespace anyattn::cuda {
@@ -13,7 +14,6 @@ namespace {
 
 // The few types and constants of the driver's ABI that are used here.
 using Status = int;
-constexpr Status kNoBinaryForGpu = 209, kInvalidImage = 200;
 constexpr int kMultiprocessorCount = 16, kComputeMajor = 75, kComputeMinor = 76, kMaxSharedBytes = 97;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kProgrammaticStreamSerialization = 6;
@@ -22,6 +22,14 @@ constexpr int kTensorMapUint16 = 1, kL2Promotion128 = 2;
 struct LaunchAttribute {
   int id;
   alignas(8) int value[16];
+};
+
+struct DeviceResource {
+  static constexpr int kMultiprocessors = 1;
+  int type;
+  char padding[92];
+  unsigned multiprocessors;
+  char rest[412];  // more than any driver has written
 };
 
 struct LaunchConfig {
@@ -47,6 +55,11 @@ class Driver {
   Status (*encode_tiled)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
                          const uint32_t*, int, int, int, int) = nullptr;
 
+  // These three came with green contexts, and are null in earlier drivers.
+  Status (*stream_green_context)(void*, void**) = nullptr;
+  Status (*green_context_resource)(void*, DeviceResource*, int) = nullptr;
+  Status (*context_resource)(void*, DeviceResource*, int) = nullptr;
+
   struct DeviceState {
     int handle = 0;
     Card card{};
@@ -62,13 +75,13 @@ class Driver {
     const char* remedy = "Install an NVIDIA driver of version 525 or newer";
     if (!library.loaded()) fail<std::runtime_error>("cannot load the CUDA driver (", library.error(), "). ", remedy);
     Status (*init)(unsigned) = nullptr;
-    Status (*device_count)(int*) = nullptr;
+    Status (*count_devices)(int*) = nullptr;
     Status (*get_device)(int*, int) = nullptr;
     Status (*device_attribute)(int*, int, int) = nullptr;
     Status (*get_version)(int*) = nullptr;
     library.bind(get_version, "cuDriverGetVersion", remedy);
     library.bind(init, "cuInit", remedy);
-    library.bind(device_count, "cuDeviceGetCount", remedy);
+    library.bind(count_devices, "cuDeviceGetCount", remedy);
     library.bind(get_device, "cuDeviceGet", remedy);
     library.bind(device_attribute, "cuDeviceGetAttribute", remedy);
     library.bind(error_string_, "cuGetErrorString", remedy);
@@ -85,8 +98,13 @@ class Driver {
     library.bind(encode_tiled, "cuTensorMapEncodeTiled", remedy);
 
     check(get_version(&version), "give its version");
+    if (version >= 12040) {
+      library.bind(stream_green_context, "cuStreamGetGreenCtx", remedy);
+      library.bind(green_context_resource, "cuGreenCtxGetDevResource", remedy);
+      library.bind(context_resource, "cuCtxGetDevResource", remedy);
+    }
     check(init(0), "start");
-    check(device_count(&count), "count its devices");
+    check(count_devices(&count), "count its devices");
     devices_ = std::vector<DeviceState>(count);
     for (int index = 0; index < count; ++index) {
       DeviceState& state = devices_[index];
@@ -161,6 +179,29 @@ Card find_card(int device_index, int architecture) {
 
 int real_architecture(int device_index) { return driver().device(device_index).card.architecture; }
 
+int device_count() try { return driver().count; } catch (const std::runtime_error&) {
+  return 0;
+}
+
+std::optional<std::string> compiler_objection(int device_index) {
+  return nvrtc_objection(real_architecture(device_index), driver().version);
+}
+
+int usable_multiprocessors(int device_index, void* stream) {
+  Driver& cuda = driver();
+  const int all = cuda.device(device_index).card.multiprocessors;
+  if (cuda.context_resource == nullptr) return all;
+  const ContextScope scope(device_index);
+  void* context = nullptr;
+  DeviceResource resource{};
+  if (cuda.stream_green_context(stream, &context) == 0 && context != nullptr) {
+    cuda.green_context_resource(context, &resource, DeviceResource::kMultiprocessors);
+  } else if (cuda.current_context(&context) == 0) {
+    cuda.context_resource(context, &resource, DeviceResource::kMultiprocessors);
+  }
+  return resource.multiprocessors > 0 ? int(resource.multiprocessors) : all;  // 0 where the card cannot be divided
+}
+
 std::string describe_driver() {
   std::string text = concat("CUDA ", driver().version / 1000, ".", driver().version % 1000 / 10);
   for (int index = 0; index < driver().count; ++index) {
@@ -199,13 +240,7 @@ void* load_function(const std::string& cubin, const char* name, int shared_bytes
   Driver& cuda = driver();
   void* module = nullptr;
   void* function = nullptr;
-  const Status status = cuda.load_module(&module, cubin.data());
-  cuda.check(
-      status, "load a kernel",
-      status == kInvalidImage || status == kNoBinaryForGpu
-          ? ". NVRTC may be of a newer major version than the driver: update the driver, or set ANYATTN_NVRTC to "
-            "an older NVRTC"
-          : "");
+  cuda.check(cuda.load_module(&module, cubin.data()), "load a kernel");
   cuda.check(cuda.module_function(&function, module, name), "find a kernel");
   cuda.check(cuda.set_function_attribute(function, kMaxDynamicSharedBytes, shared_bytes), "reserve shared memory");
   return function;
@@ -223,8 +258,8 @@ void launch_function(void* function, const Geometry& geometry, const void* param
 }
 
 void encode_tensor_map(void* map, void* data, const std::array<uint64_t, 4>& sizes,
-                       const std::array<uint64_t, 3>& byte_strides, int box_rows, int swizzle_bytes) {
-  const uint32_t box[4] = {uint32_t(swizzle_bytes / 2), uint32_t(box_rows), 1, 1};
+                       const std::array<uint64_t, 3>& byte_strides, int box_rows, int box_columns, int swizzle_bytes) {
+  const uint32_t box[4] = {uint32_t(box_columns), uint32_t(box_rows), 1, 1};
   const uint32_t steps[4] = {1, 1, 1, 1};
   const int swizzle = swizzle_bytes == 128 ? 3 : swizzle_bytes / 32;
   driver().check(driver().encode_tiled(map, kTensorMapUint16, 4, data, sizes.data(), byte_strides.data(), box, steps,

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace anyattn::cuda {
@@ -20,6 +21,15 @@ Card find_card(int device_index, int architecture);
 
 /// The architecture of the card that runs the kernels, whatever is emulated.
 int real_architecture(int device_index);
+
+/// 0 without a driver.
+int device_count();
+
+/// Why no kernel can be compiled for the card.
+std::optional<std::string> compiler_objection(int device_index);
+
+/// Those that run the stream's kernels: fewer than the card's in a green context.
+int usable_multiprocessors(int device_index, void* stream);
 
 /// Its CUDA version, then a line for each card.
 std::string describe_driver();
@@ -53,8 +63,9 @@ void* load_function(const std::string& cubin, const char* name, int shared_bytes
 /// With `overlap`, the kernel may start before the stream's last one ends, and must wait for that one itself.
 void launch_function(void* function, const Geometry& geometry, const void* params, void* stream, bool overlap);
 
-/// Fills a CUtensorMap for 16-bit elements, innermost axis first. A box is `box_rows` rows of `swizzle_bytes` each.
+/// Fills a CUtensorMap for 16-bit elements, innermost axis first. In shared memory, a box's rows are `swizzle_bytes`
+/// apart.
 void encode_tensor_map(void* map, void* data, const std::array<uint64_t, 4>& sizes,
-                       const std::array<uint64_t, 3>& byte_strides, int box_rows, int swizzle_bytes);
+                       const std::array<uint64_t, 3>& byte_strides, int box_rows, int box_columns, int swizzle_bytes);
 
 }  // namespace anyattn::cuda

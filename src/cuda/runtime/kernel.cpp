@@ -30,7 +30,7 @@ void dump(const std::filesystem::path& folder, const std::string& name, const st
 Compiled obtain(const Kernel& kernel, const char* entry, const Target& target) {
   const std::string source = kernel.source(target.planned);
   const std::string_view debug_folder = environment("ANYATTN_DEBUG_DIR");
-  const CompileOptions options{target.compiled, !debug_folder.empty()};
+  const CompileOptions options{compiled_architecture(target.card), !debug_folder.empty()};
   const std::string key = concat(compiler_identity(options), "\n", kernel_sources_digest(), "\n", source);
   std::optional<Compiled> compiled = read_cached(key);
   if (!compiled) write_cached(key, compiled.emplace(compile(source, options)));

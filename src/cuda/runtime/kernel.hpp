@@ -15,9 +15,9 @@ struct KernelFile {
   const char* entry;
 };
 
-/// The architecture whose instructions a kernel uses, and the one that it is compiled for. Only emulation parts them.
+/// The architecture whose instructions a kernel uses, and that of the card that runs it. Only emulation parts them.
 struct Target {
-  int planned, compiled;
+  int planned, card;
 };
 
 /// A kernel file with the constants of its `struct Config`. Cheap enough to build on every call.
@@ -46,7 +46,7 @@ class Kernel {
   friend class Launcher;
 
   const KernelFile* file_;
-  std::array<const ConfigField*, 8> fields_{};  // of each part; the address stands for the names
+  std::array<const ConfigField*, 10> fields_{};  // of each part; the address stands for the names
   std::array<int, 40> values_{};
   size_t part_count_ = 0, value_count_ = 0;
 };

@@ -1,5 +1,7 @@
 #include "cuda/runtime/nvrtc.hpp"
 
+#include <algorithm>
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -35,6 +37,7 @@ std::vector<std::string> candidates() {
 struct Nvrtc {
   int major = 0, minor = 0;
   std::string file;
+  std::vector<int> architectures;
   int (*create)(void**, const char*, const char*, int, const char* const*, const char* const*) = nullptr;
   int (*destroy)(void**) = nullptr;
   int (*compile)(void*, int, const char* const*) = nullptr;
@@ -44,9 +47,9 @@ struct Nvrtc {
   int (*cubin)(void*, char*) = nullptr;
   const char* (*error_string)(int) = nullptr;
 
-  Nvrtc() {
+  explicit Nvrtc(const std::vector<std::string>& names) {
     std::string errors;
-    for (const std::string& name : candidates()) {
+    for (const std::string& name : names) {
       const SharedLibrary library(name);
       if (library.loaded()) {
         bind(library, name);
@@ -58,6 +61,16 @@ struct Nvrtc {
   }
 
   int version() const { return 100 * major + minor; }
+
+  /// 0 if there is none. A card runs the code of earlier ones of its major version, but for that of Tegra chips.
+  int target_for(int card) const {
+    int best = 0;
+    for (const int known : architectures) {
+      const bool tegra = known == 87 || known == 101;
+      if (known == card || (known / 10 == card / 10 && known < card && !tegra)) best = std::max(best, known);
+    }
+    return best;
+  }
 
  private:
   void bind(const SharedLibrary& library, const std::string& path) {
@@ -74,6 +87,14 @@ struct Nvrtc {
     library.bind(cubin_size, "nvrtcGetCUBINSize", kRemedy);
     library.bind(cubin, "nvrtcGetCUBIN", kRemedy);
     library.bind(error_string, "nvrtcGetErrorString", kRemedy);
+    int (*count_architectures)(int*) = nullptr;
+    int (*list_architectures)(int*) = nullptr;
+    library.bind(count_architectures, "nvrtcGetNumSupportedArchs", kRemedy);
+    library.bind(list_architectures, "nvrtcGetSupportedArchs", kRemedy);
+    int count = 0;
+    count_architectures(&count);
+    architectures.resize(count);
+    list_architectures(architectures.data());
 
     // NVRTC opens its builtins by name alone, and some releases do not look in their own folder.
     const std::string folder = path.substr(0, path.find_last_of("/\\") + 1);
@@ -85,9 +106,37 @@ struct Nvrtc {
   }
 };
 
-const Nvrtc& nvrtc() {
-  static const Nvrtc instance;
+/// Null, with the error, if none can be loaded. Every plan asks, so the same names are not tried twice in a row.
+const Nvrtc* try_nvrtc(std::string& error) {
+  static std::atomic<const Nvrtc*> instance;
+  if (const Nvrtc* loaded = instance) return loaded;
+
+  static std::mutex mutex;
+  static std::vector<std::string> failed_names;
+  static std::string failure;
+  const std::lock_guard lock(mutex);
+  if (auto names = candidates(); instance == nullptr && names != failed_names) {
+    try {
+      instance = new Nvrtc(names);
+    } catch (const std::runtime_error& thrown) {
+      failed_names = std::move(names);
+      failure = thrown.what();
+    }
+  }
+  error = failure;
   return instance;
+}
+
+const Nvrtc& nvrtc() {
+  std::string error;
+  const Nvrtc* api = try_nvrtc(error);
+  if (api == nullptr) fail<std::runtime_error>(error);
+  return *api;
+}
+
+std::string lacks(int architecture) {
+  return concat("NVRTC ", describe_nvrtc(), " cannot compile for sm_", architecture,
+                ". Install a newer CUDA build of torch, or set ANYATTN_NVRTC to a newer NVRTC");
 }
 
 std::vector<std::string> flags(const CompileOptions& options) {
@@ -104,6 +153,30 @@ std::vector<std::string> flags(const CompileOptions& options) {
 void set_nvrtc_path(const std::string& path) {
   const std::lock_guard lock(path_mutex);
   given_path = path;
+}
+
+std::optional<std::string> nvrtc_objection(int architecture, int driver_version) {
+  std::string error;
+  const Nvrtc* api = try_nvrtc(error);
+  if (api == nullptr) return error;
+  if (api->target_for(architecture) == 0) return lacks(architecture);
+  if (api->major <= driver_version / 1000) return std::nullopt;
+  return concat("a driver for CUDA ", driver_version / 1000, " cannot load the code of NVRTC ", describe_nvrtc(),
+                ". Update the driver, or set ANYATTN_NVRTC to an older NVRTC");
+}
+
+int compiled_architecture(int architecture) {
+  const int target = nvrtc().target_for(architecture);
+  if (target == 0) fail<std::runtime_error>(lacks(architecture));
+  return target;
+}
+
+bool nvrtc_is_older(int version, bool search) {
+  if (const std::lock_guard lock(path_mutex); !search && given_path.empty() && environment("ANYATTN_NVRTC").empty())
+    return false;
+  std::string error;
+  const Nvrtc* api = try_nvrtc(error);
+  return api != nullptr && api->version() < version;
 }
 
 std::string describe_nvrtc() { return concat(nvrtc().major, ".", nvrtc().minor, " (", nvrtc().file, ")"); }

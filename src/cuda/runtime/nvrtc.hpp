@@ -1,6 +1,7 @@
 // NVRTC, loaded on first use.
 #pragma once
 
+#include <optional>
 #include <string>
 
 namespace anyattn::cuda {
@@ -17,6 +18,17 @@ struct CompileOptions {
 
 /// Has no effect once NVRTC is loaded.
 void set_nvrtc_path(const std::string& path);
+
+/// Why NVRTC cannot make code that a card of this architecture runs under a driver of this CUDA version (12080 for
+/// 12.8).
+std::optional<std::string> nvrtc_objection(int architecture, int driver_version);
+
+/// The newest architecture that NVRTC knows and whose code that card runs. Throws if there is none.
+int compiled_architecture(int architecture);
+
+/// Whether NVRTC is older than this version (1204 for 12.4). False if it cannot be loaded, and without `search` also if
+/// no path names it.
+bool nvrtc_is_older(int version, bool search);
 
 /// Its version and file.
 std::string describe_nvrtc();

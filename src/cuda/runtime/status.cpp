@@ -7,6 +7,21 @@
 
 namespace anyattn::cuda {
 
+namespace {
+
+/// Throws if there are cards, and it can serve none of them.
+std::string describe_compiler() {
+  std::optional<std::string> objection;
+  for (int index = 0; index < device_count(); ++index) {
+    objection = compiler_objection(index);
+    if (!objection) break;
+  }
+  if (objection) fail<std::runtime_error>(*objection);
+  return describe_nvrtc();
+}
+
+}  // namespace
+
 std::string status() {
   const auto line = [](const char* name, std::string (*describe)()) {
     try {
@@ -15,7 +30,7 @@ std::string status() {
       return concat(name, ": error: ", error.what(), "\n");
     }
   };
-  return line("driver", describe_driver) + line("nvrtc", describe_nvrtc) + line("cache", describe_cache);
+  return line("driver", describe_driver) + line("nvrtc", describe_compiler) + line("cache", describe_cache);
 }
 
 }  // namespace anyattn::cuda

@@ -1,6 +1,7 @@
 #include "cuda/attention/hopper/backend.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "cuda/attention/backend.hpp"
@@ -99,6 +100,8 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
   constexpr int64_t kStartCostInKeys = 250;
   const auto time = [&](const Rule<ForwardTuning>& rule) {
     const ForwardTuning& tuning = rule.tuning;
+    if (cuda::has_long_rows(problem) && tuning.warpgroups > 2)
+      return HUGE_VAL;  // they have no registers for a second level
     const int64_t waves = ceil_div(forward_work_tiles(problem, tuning), card.multiprocessors);
     const int64_t last_warpgroups = ceil_div(tuning.warpgroups, last_wave_splits(problem, tuning, card));
     const double last_wave = double(2 + last_warpgroups) / (2 + tuning.warpgroups);
@@ -119,7 +122,8 @@ class Hopper final : public cuda::CudaBackend {
                      .takes_float32 = false,
                      .max_head_size = 256,
                      .first_architecture = 90,
-                     .last_architecture = 90}) {}
+                     .last_architecture = 90,
+                     .first_fp8_nvrtc = 1201}) {}
 
  private:
   /// The exact forward keeps the tensor cores saturated. In 8 bits, the work on each score sets the pace instead.
@@ -154,7 +158,8 @@ class Hopper final : public cuda::CudaBackend {
             .threads = 4 * 128,
             .shared_bytes = kernels::kHopperSharedBytes,
             .persistent = true,
-            .order_counters = 4,  // each warp adds its own rows
+            .order_counters = 4,                                                // each warp adds its own rows
+            .can_centre_keys = tuning.keys_in_registers || tuning.keys == 128,  // in place, or into a second tile
             .tma_swizzle = tuning.swizzle};
   }
 };

@@ -120,7 +120,8 @@ class Tiles {
                         .shared_bytes = bytes,
                         .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
                         .head_splits = head_splits_,
-                        .order_counters = head_splits_};
+                        .order_counters = head_splits_,
+                        .can_centre_keys = element_bytes_ == 2 && !problem_.visibility.packing};
     if (&file == &kBackward) form_groups(tiling, card);
     tiling.kernel.add(LayoutConfig{head_splits_, bytes, tiling.group_blocks, tiling.group_bytes});
     return tiling;
@@ -193,7 +194,8 @@ class Mma final : public cuda::CudaBackend {
                      .takes_float32 = true,
                      .max_head_size = 512,
                      .first_architecture = 75,
-                     .last_architecture = std::numeric_limits<int>::max()}) {}
+                     .last_architecture = std::numeric_limits<int>::max(),
+                     .first_fp8_nvrtc = 1204}) {}
 
  private:
   std::optional<std::string> drawback(const Problem& problem, int architecture) const override {

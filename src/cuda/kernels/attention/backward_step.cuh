@@ -39,6 +39,8 @@ struct BackwardStep {
   /// Whether `to_weights` must take its general path, the work tile's `partial` aside, given the statistics' `extreme`.
   /// The whole warp must call it.
   DEVICE bool needs_general_step(int extreme) const {
+    if constexpr (ElementMask<Config>::kIsolates && Config::tile_queries < kStatisticsRows)
+      extreme &= ((1 << Config::tile_queries / 16) - 1) << work.first_query(step) % kStatisticsRows / 16;
     return !ScoreTransform<Config>::kPlain || any_lane(extreme != 0 || work.step_is_partial(step, params));
   }
 
@@ -67,7 +69,9 @@ struct BackwardStep {
     mask.template apply<true>(x, transform, work.first_query(step), work.first_key + row);
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) {
-      x[i] = weight_of<Config::element>(x[i], of_query(statistics.lse, i), of_query(statistics.residual2, i));
+      const float weight =
+          weight_of<Config::element>(x[i], of_query(statistics.lse, i), of_query(statistics.residual2, i));
+      x[i] = ElementMask<Config>::kIsolates && x[i] == -infinity() ? 0.f : weight;
       if constexpr (kTwoWeights) value_weights[i] = x[i];
       if constexpr (Config::softcap) x[i] *= fmaxf(fmaf(-squashed[i], squashed[i], 1.f), 0.f);  // 0 for a hidden NaN
     }
@@ -80,11 +84,15 @@ struct BackwardStep {
 
   /// Turns V dO^T into dS. `weight(i)` is what `to_weights` left in x[i].
   template <class Weight>
-  DEVICE void differentiate(Scores& x, const Weight& weight) const {
+  DEVICE void differentiate(Scores& x, const Weight& weight, bool general) const {
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) {
       if constexpr (Config::dropout) x[i] = weight(i) > 0 ? x[i] * params.scoring.dropout.factor : 0.f;
       x[i] = (x[i] - of_query(statistics.delta, i)) * (Config::dropout ? fabsf(weight(i)) : weight(i));
+    }
+    if (ElementMask<Config>::kIsolates && general) {
+#pragma unroll
+      for (int i = 0; i < Scores::size; ++i) x[i] = weight(i) == 0 ? 0.f : x[i];
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params.hpp"
+#include "attention/quantise/quantised.cuh"
 #include "attention/visibility/element_mask.cuh"
 #include "common/sums.cuh"
 
@@ -11,6 +12,9 @@ namespace anyattn::kernels {
 /// ordered_add.cuh.
 template <class Config>
 struct BackwardWork {
+  /// Whether the main kernel centres the keys itself. In 8 bits they come centred.
+  static constexpr bool kSubtractsCentre = Config::centred_keys && !Config::int8;
+
   int batch, head, first_key;
   int steps;     // negative when no work tile is left
   int sum_slot;  // the tile of key and value sums to add to; negative to write the gradients directly
@@ -79,19 +83,24 @@ struct BackwardWork {
     return keys.scales + i64(u32(matrix(params)) / params.scoring.sizes.gqa_group) * keys.pitch + first_key;
   }
 
-  /// Adds a warp's sums of dS for 16 queries, which the first lane of each row holds.
-  DEVICE void add_row_sums(float upper, float lower, int query, const BackwardParams& params) const {
-    if (thread_column() != 0) return;
-    float* sums = params.buffers.row_sums + first_summed_row(params) + query;
-    atomicAdd(sums + thread_row(), upper);
-    atomicAdd(sums + thread_row() + 8, lower);
+  /// The centre of one of the work tile's keys.
+  DEVICE const float* centre(int row, const BackwardParams& params) const {
+    const Sizes& sizes = params.scoring.sizes;
+    return params.key_centres +
+           centre_offset<Config::head_size, Config::packed>(params.scoring, batch, key_head(params),
+                                                            sizes.queries + min(first_key + row, sizes.keys - 1));
+  }
+
+  DEVICE float* row_sums(int query, const BackwardParams& params) const {
+    return params.buffers.row_sums + first_summed_row(params) + query;
   }
 
   /// With one tile of keys, a warp's dS K is the whole gradient of its 16 queries.
   template <int Columns>
   DEVICE void store_grad_query(Fragment<Columns>& x, int query, const Span& channels,
                                const BackwardParams& params) const {
-    x.scale_rows({params.scoring.scale, params.scoring.scale});
+    const float factor = params.scoring.scale / (Config::centred_keys ? kCentredKeyFactor : 1.f);
+    x.scale_rows({factor, factor});
     store_fragment<Config::element, Config::aligned>(x, params.grad_query,
                                                      {batch, head, {query, params.scoring.sizes.queries}, channels});
   }
@@ -100,13 +109,15 @@ struct BackwardWork {
   template <int Columns>
   DEVICE void deliver_grad_key(Fragment<Columns>& x, int row, const Span& channels,
                                const BackwardParams& params) const {
-    x.scale_rows({params.scoring.scale, params.scoring.scale});
+    const float factor = params.scoring.scale * offsets_factor<Config::packed>(params.scoring);
+    x.scale_rows({factor, factor});
     deliver<Config::head_size>(x, row, channels, params.grad_key, params.buffers.key_sums, params);
   }
   template <int Columns>
   DEVICE void deliver_grad_value(Fragment<Columns>& x, int row, const Span& channels,
                                  const BackwardParams& params) const {
-    const float factor = ScoreTransform<Config>::kept_factor(params.scoring);
+    const float factor =
+        ScoreTransform<Config>::kept_factor(params.scoring) * offsets_factor<Config::packed>(params.scoring);
     x.scale_rows({factor, factor});
     deliver<Config::value_size>(x, row, channels, params.grad_value, params.buffers.value_sums, params);
   }

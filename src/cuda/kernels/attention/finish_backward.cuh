@@ -4,13 +4,14 @@
 
 #include "attention/params.hpp"
 #include "attention/quantise/quantised.cuh"
+#include "attention/visibility/element_mask.cuh"
 #include "common/sums.cuh"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels {
 
 /// A row of dS sums to its grad_lse, so dQ = scale (dS (K - centre) + grad_lse centre). Rounding errors in dS and delta
-/// then meet only the centred keys. In 8 bits the main kernel read those; in exact mode it also summed the rows of dS.
+/// then meet only the centred keys. The main kernel either read those, or summed the rows of dS as it rounded them.
 class CentreTerm {
  public:
   DEVICE CentreTerm(const BackwardParams& params, const Place& place, i64 first_row) {
@@ -23,7 +24,7 @@ class CentreTerm {
       const float grad_lse = params.grad_lse != nullptr && params.lse[at] != -infinity() ? params.grad_lse[at] : 0.f;
       float row_sum = 0;
 #pragma unroll
-      for (int copy = 0; copy < (Config::int8 ? 0 : Config::query_copies); ++copy)
+      for (int copy = 0; copy < (Config::sums_rows ? Config::query_copies : 0); ++copy)
         row_sum += params.buffers.row_sums[first_row + row + copy * params.buffers.summed_queries];
       weight_[half] = params.scoring.scale * (grad_lse - row_sum);
       centre_[half] = params.key_centres + centre_offset<Config::head_size>(params.scoring, place.batch,
@@ -73,7 +74,7 @@ DEVICE void convert(float* sums, i64 row, Copies copies, float factor, const Vie
       }
     }
     x.scale_rows({factor, factor});
-    if constexpr (Centred) CentreTerm(params, place, row)(x, first);
+    if (Centred && (Config::sums_rows || params.grad_lse != nullptr)) CentreTerm(params, place, row)(x, first);
     place.channels = {first, Width};
     store_fragment<Config::element, Config::aligned>(x, view, place);
   }
@@ -85,6 +86,7 @@ extern "C" __global__ void __launch_bounds__(128)
   const BackwardSchedule& schedule = params.schedule;
   const BackwardBuffers& buffers = params.buffers;
   ptx::follow_previous_kernel();
+  const float checked = offsets_factor(params.scoring);
 
   if (blockIdx.x / 2 < buffers.summed_keys / 64) {
     const u32 block = blockIdx.x / 2;
@@ -98,18 +100,18 @@ extern "C" __global__ void __launch_bounds__(128)
     const Copies copies{schedule.copies, Config::tile_keys};
     if (first_key >= sizes.keys) return;
     if (blockIdx.x % 2 == 0) {
-      convert<Config::head_size>(buffers.key_sums, row, copies, 1.f, params.grad_key, place, params);
+      convert<Config::head_size>(buffers.key_sums, row, copies, checked, params.grad_key, place, params);
     } else {
-      convert<Config::value_size>(buffers.value_sums, row, copies, 1.f, params.grad_value, place, params);
+      convert<Config::value_size>(buffers.value_sums, row, copies, checked, params.grad_value, place, params);
     }
   } else {
     const int block = int(gridDim.x - 1 - blockIdx.x);
     const int matrix = block / buffers.row_blocks;
     const int first_query = block % buffers.row_blocks * 64 + 16 * warp_in_group();
     const Place place{matrix / sizes.heads, matrix % sizes.heads, {first_query, sizes.queries}};
-    const float factor = params.scoring.scale / (Config::int8 ? kCentredKeyFactor : 1.f);
+    const float factor = checked * params.scoring.scale / (Config::centred_keys ? kCentredKeyFactor : 1.f);
     const Copies copies{Config::query_copies, buffers.summed_queries};
-    convert<Config::head_size, Config::int8 || Config::centred>(
+    convert<Config::head_size, Config::centred_keys || Config::sums_rows>(
         buffers.query_sums, i64(block) * 64 + 16 * warp_in_group(), copies, factor, params.grad_query, place, params);
   }
 }

@@ -5,6 +5,7 @@
 // and at the end O /= sum.
 #pragma once
 
+#include "attention/output_residual.cuh"
 #include "attention/params.hpp"
 #include "attention/softmax.cuh"
 #include "attention/visibility/element_mask.cuh"
@@ -14,6 +15,9 @@ namespace anyattn::kernels {
 template <class Config>
 struct ForwardWork {
   using RowSoftmax = Softmax<Operands<Config>::of_output>;
+
+  /// Whether the kernel sums the rounded weights too. After dropout they would lack some, and no offset cancels there.
+  static constexpr bool kSumsRounded = Config::residual && !Config::dropout;
 
   int batch, head, first_query;
 
@@ -55,28 +59,42 @@ struct ForwardWork {
   }
 
   /// Normalises and writes those queries' output. The work tile that holds the first channel also writes their lse.
+  /// `rounded_sum` is that of the lane's `own_row`.
   template <int Columns>
-  DEVICE void store(Fragment<Columns>& output, const RowSoftmax& softmax, const ForwardParams& params, int row,
-                    const Span& channels) const {
+  DEVICE void store(Fragment<Columns>& output, const RowSoftmax& softmax, float rounded_sum,
+                    const ForwardParams& params, int row, const Span& channels) const {
     const Sizes& sizes = params.scoring.sizes;
     float normaliser[2];
+    float sum[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       auto result = softmax.finish(half);
       const int query = first_query + row + thread_row() + 8 * half;
       const i64 at = i64(batch * sizes.heads + head) * sizes.queries + query;
       const bool writes = channels.first == 0 && thread_column() == 0 && query < sizes.queries;
+      sum[half] = result.sum;
+      if constexpr (Config::packed) {
+        if (result.normaliser != 0 && mask(params).meets_bad_value(query)) result.normaliser = not_a_number();
+        result.normaliser *= offsets_factor(params.scoring);
+        result.lse *= offsets_factor(params.scoring);
+      }
       if (Config::int8 && writes && params.quantised.lse_shift != nullptr)
-        shift_exactly(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
+        shift_lse(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
       if (writes && params.lse != nullptr) params.lse[at] = result.lse;
       if (writes && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
       normaliser[half] = result.normaliser *
                          (Config::float8 ? 1 / kLargestFloat8 : ScoreTransform<Config>::kept_factor(params.scoring));
     }
+    const float ratio = ptx::select(kSumsRounded && rounded_sum > 0,
+                                    __fdividef(own_row(sum[0], sum[1]) - rounded_sum, rounded_sum), 0.f);
     output.scale_rows(normaliser);
     if constexpr (Config::float8) restore_values(output, normaliser, params, row);
-    store_fragment<Config::element, Config::aligned>(output, params.output,
-                                                     {batch, head, {first_query + row, sizes.queries}, channels});
+    const Place place{batch, head, {first_query + row, sizes.queries}, channels};
+    store_fragment<Config::element, Config::aligned>(output, params.output, place);
+    if constexpr (Config::residual) {
+      OutputResidual<Config::element, Config::value_size>::store(output, ratio, params.output_residual,
+                                                                 batch * sizes.heads + head, place);
+    }
   }
 
  private:

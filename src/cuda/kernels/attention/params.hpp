@@ -9,21 +9,25 @@
   X(bool, backward, false)     \
   X(bool, aligned, true) /* whether the results' rows start at multiples of 8 bytes */
 
+#define ANYATTN_FORWARD_FIELDS(X) X(bool, long_rows, false) /* whether O needs a two-level accumulator */
+
+#define ANYATTN_RESIDUAL_FIELDS(X) X(bool, residual, true) /* see output_residual.cuh */
+
+#define ANYATTN_CENTRING_FIELDS(X)                                                                          \
+  X(bool, centred_keys, false) /* dQ's product reads the keys less their centre, times kCentredKeyFactor */ \
+  X(bool, sums_rows, true)     /* or it reads the keys as they are, and the rows of dS are summed beside it */
+
 #define ANYATTN_BACKWARD_FIELDS(X)                                 \
   X(bool, one_key_tile, false) /* then dQ needs no float32 sums */ \
   X(bool, mask_gradient, true)                                     \
-  X(bool, centred, true)                                           \
   X(bool, deterministic, true)                                     \
   X(int, query_copies, 1) /* of dQ's sums */                       \
   X(bool, ordered, true)  /* these two for ordered_add.cuh */      \
   X(int, order_counters, 4)
 
-#define ANYATTN_PREPARE_FIELDS(X) X(int, query_copies, 1)
-
 #define ANYATTN_FINISH_FIELDS(X) \
   X(int, tile_keys, 128)         \
   X(bool, aligned, true)         \
-  X(bool, centred, true)         \
   X(int, query_copies, 1)
 
 namespace anyattn::kernels {
@@ -33,6 +37,7 @@ struct ForwardParams {
   View query, key, value, output;
   float* lse;
   float* lse_residual;
+  void* output_residual;
   Scoring scoring;
   Divisor query_tiles, heads;
   Quantised quantised;
@@ -41,6 +46,7 @@ struct ForwardParams {
 
 /// The queries that one RowStatistics covers.
 constexpr int kStatisticsRows = 64;
+constexpr int kPrepareThreads = 4 * kStatisticsRows;
 
 /// What the backward needs to know about its queries. With lse2 = +inf a row gets no weight at all.
 struct alignas(16) RowStatistics {
@@ -48,7 +54,7 @@ struct alignas(16) RowStatistics {
   float delta[kStatisticsRows];  // sum(grad_output * output) - grad_lse
   float lse[kStatisticsRows];    // the log-sum-exp again, unrounded, as lse + residual2 * ln(2)
   float residual2[kStatisticsRows];
-  int extreme;  // whether some lse is so large that lse2 is too coarse
+  int extreme;  // whether some lse is too large for lse2; with packed sequences, a bit for every 16 rows
 };
 
 /// A work tile is one tile of keys under one query head. The first `unsplit` write their key and value gradients. Each
@@ -74,12 +80,13 @@ struct BackwardBuffers {
   RowStatistics* statistics;  // [batch][heads][row_blocks]
   int row_blocks;
   float* query_sums;
-  float* row_sums;  // to centre the keys in exact mode: each query's sum of dS, as it was rounded
+  float* row_sums;  // with `sums_rows`: each query's sum of dS, as it was rounded
   float* key_sums;
   float* value_sums;
   i64 summed_queries, summed_keys;  // the rows that these have, in one copy
   int* counters;                    // the next work tile, then ordered_add.cuh's, then the groups'
-  i64 counter_count;
+  void* zeroed;                     // all of the sums and the counters, in runs of 16 bytes
+  i64 zeroed_runs;
   GroupBuffers groups;
 };
 
@@ -87,15 +94,20 @@ struct BackwardParams {
   View query, key, value, output, grad_output;
   const float* lse;
   const float* lse_residual;
+  const void* output_residual;
+  const float* given_lse;  // these two if the forward ran again; see is_merged
+  const float* given_lse_residual;
   const float* grad_lse;
   View grad_query, grad_key, grad_value, grad_mask;
   i64 grad_mask_size;
   Scoring scoring;
+  Divisor heads, row_blocks;
   BackwardSchedule schedule;
   BackwardBuffers buffers;
   Quantised quantised;
-  const float* key_centres;
-  bool statistics_wait;  // whether they are made from what the call's earlier kernels write
+  float* key_centres;
+  unsigned centre_blocks;  // the first blocks of prepare_backward.cuh, which find those unless the call is in 8 bits
+  bool statistics_wait;    // whether they or the centres are made from what the call's earlier kernels write
 };
 
 }  // namespace anyattn::kernels

@@ -87,6 +87,7 @@ class Softmax {
   }
 
   struct Row {
+    float sum;
     float normaliser;  // 0 if no key was visible
     float lse, lse_residual;
   };
@@ -95,7 +96,7 @@ class Softmax {
     const float sum = quad_sum(sum_[half]);
     const float log_sum = Element == DType::float32 ? logf(sum) : __logf(sum / (1 << kLift));
     const float lse = reference_[half] + log_sum;
-    return {ptx::select(sum == 0.f, 0.f, __fdividef(1.f, sum)), lse,
+    return {sum, ptx::select(sum == 0.f, 0.f, __fdividef(1.f, sum)), lse,
             ptx::select(sum == 0.f, 0.f, (reference_[half] - lse) + log_sum)};
   }
 

@@ -6,8 +6,8 @@
 
 namespace anyattn::kernels {
 
-/// How often float32 sums are flushed, in tokens.
-constexpr int kFloatFlushTokens = 1024;
+/// How often sums are flushed for float32 and for float16 results, in tokens.
+constexpr int kFloatFlushTokens = 1024, kHalfFlushTokens = 8192;
 
 /// A thread's memory is `Columns / 8` vectors, `Stride` apart.
 template <int Columns, int Stride>
@@ -34,7 +34,9 @@ class TwoLevelAccumulator {
     add_flushed(memory, sums);
 #pragma unroll
     for (int j = 0; j < Columns / 8; ++j) memory[j * Stride] = sums.block(j);
-    sums = {};
+      // Zeros that depend on the old sums stay in their registers, which wgmma needs.
+#pragma unroll
+    for (float& x : sums.x) x = ptx::select(blockIdx.y == 0, 0.f, x);
     factor_[0] = factor_[1] = 1;
     held_ = true;
   }

@@ -21,6 +21,7 @@ constexpr u32 kAllLanes = 0xffffffff;
 constexpr float kLog2e = 1.4426950408889634f;
 
 DEVICE float infinity() { return __int_as_float(0x7f800000); }
+DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
 DEVICE constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }

@@ -50,14 +50,15 @@ DEVICE void load_bulk(T& destination, const void* source, Barrier& barrier) {
 
 /// Starts adding floats from shared memory to global memory.
 DEVICE void add_bulk(void* destination, const void* source, int bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-      "cp.async.bulk.commit_group;" ::"l"(destination),
-      "r"(shared_address(source)), "r"(bytes)
-      : "memory");
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
 }
 
-/// Waits until this thread's add_bulk calls have read their source.
+/// Makes a group of the add_bulk calls since the last one.
+DEVICE void commit_bulk() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until this thread's groups have read their source.
 DEVICE void wait_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 /// Waits until all but the last `Pending` have also changed their destination.

@@ -65,6 +65,27 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+/// a * b + c on pairs of 16 bits, rounded once. bfloat16 needs sm_80.
+template <DType Element>
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 pair;
+  if constexpr (Element == DType::bfloat16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+/// Saturates four integers to signed bytes.
+DEVICE u32 pack_bytes(int first, int second, int third, int fourth) {
+  u32 four;
+  asm("{.reg .b32 h; cvt.pack.sat.s8.s32.b32 h, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, h;}"
+      : "=r"(four)
+      : "r"(first), "r"(second), "r"(third), "r"(fourth));
+  return four;
+}
+
 /// Rounds four floats to E4M3, saturating. Needs sm_89.
 DEVICE u32 pack_float8(float first, float second, float third, float fourth) {
   u32 four;

@@ -7,7 +7,7 @@ namespace anyattn::kernels {
 using i64 = long long;
 
 /// A CUtensorMap.
-struct alignas(64) TensorMap {
+struct alignas(128) TensorMap {
   unsigned char opaque[128];
 };
 

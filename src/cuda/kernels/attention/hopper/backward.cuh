@@ -23,7 +23,9 @@ struct Backward {
       const auto work = BackwardWork<Config>::at(index, params);
       shared.work_ring.wait_empty(work_at);
       shared.work[work_at.stage()] = work;
+      constexpr bool kLoadsCentre = Layout::kSubtractsCentre && !Config::packed;
       constexpr int kWorkBytes = Layout::KeyTile::bytes + Layout::ValueTile::bytes +
+                                 (kLoadsCentre ? sizeof(shared.centre[0]) : 0) +
                                  (Config::int8 ? Layout::KeyFactor::bytes + Layout::kKeys * sizeof(float) : 0);
       ptx::Barrier& work_full = shared.work_ring.expect(work_at, work.steps > 0 ? kWorkBytes : 0);
       if (work.steps < 0) return;
@@ -34,6 +36,7 @@ struct Backward {
         shared.key_bytes[work_at.stage()].load(params.key_bytes_map, work_full, work.batch, key_head, work.first_key);
         ptx::load_bulk(shared.key_scales[work_at.stage()], work.key_scales(params), work_full);
       }
+      if constexpr (kLoadsCentre) ptx::load_bulk(shared.centre[work_at.stage()], work.centre(0, params), work_full);
       shared.key[work_at.stage()].load(params.key_map, work_full, work.batch, key_head, work.first_key);
       shared.value[work_at.stage()].load(params.value_map, work_full, work.batch, key_head, work.first_key);
 
@@ -41,15 +44,20 @@ struct Backward {
       for (int step = 0; step < work.steps; ++step, query_at.advance()) {
         const int query = work.first_query(step);
         if constexpr (Config::int8) load_factor(params, shared, work, query, {query_at.count});
+        constexpr int kRestBytes = Layout::GradOutputTile::bytes + (Config::int8 ? 0 : sizeof(RowStatistics));
         shared.query_ring.wait_empty(query_at);
-        ptx::Barrier& full =
-            shared.query_ring.expect(query_at, Layout::QueryTile::bytes + Layout::GradOutputTile::bytes +
-                                                   (Config::int8 ? 0 : sizeof(RowStatistics)));
+        ptx::Barrier* full =
+            &shared.query_ring.expect(query_at, Layout::QueryTile::bytes + (Layout::kGradOutputRing ? 0 : kRestBytes));
+        shared.query[query_at.stage()].load(params.query_map, *full, work.batch, work.head, query);
 
-        shared.query[query_at.stage()].load(params.query_map, full, work.batch, work.head, query);
-        shared.grad_output[query_at.stage()].load(params.grad_output_map, full, work.batch, work.head, query);
+        const Cursor<Layout::kGradOutputStages> at{query_at.count};
+        if constexpr (Layout::kGradOutputRing) {
+          shared.grad_output_ring.wait_empty(at);
+          full = &shared.grad_output_ring.expect(at, kRestBytes);
+        }
+        shared.grad_output[at.stage()].load(params.grad_output_map, *full, work.batch, work.head, query);
         if constexpr (!Config::int8)
-          ptx::load_bulk(shared.statistics[query_at.stage()], work.statistics(query, params), full);
+          ptx::load_bulk(shared.statistics[at.stage()], work.statistics(query, params), *full);
       }
     }
   }
@@ -73,12 +81,13 @@ struct Backward {
       ptx::prefetch(params.grad_output_map);
       shared.work_ring.init(1, 4 * (Layout::kKeyWarpgroups + 1));
       shared.query_ring.init(1, 4 * Layout::kKeyWarpgroups);
+      if constexpr (Layout::kGradOutputRing) shared.grad_output_ring.init(1, 4 * Layout::kKeyWarpgroups);
       shared.scores_ring.init(Layout::kKeys / 16, 4);
       if constexpr (Config::int8) shared.factor_ring.init(1, 4 * Layout::kKeyWarpgroups);
       ptx::fence_async();
     }
     if (OrderedAdd<Config>::kActive && threadIdx.x < 4) shared.mailboxes[threadIdx.x] = 0;
-    if constexpr (Config::centred) shared.ones.template fill<Config::element>();
+    if constexpr (Config::sums_rows) shared.ones.template fill<Config::element>();
     __syncthreads();
     // Started early, the next kernel would crowd onto the few multiprocessors that this one leaves free.
     ptx::await_previous_kernel();

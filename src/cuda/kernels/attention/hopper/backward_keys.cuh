@@ -58,6 +58,7 @@ class KeyConsumer {
     return result;
   }
   DEVICE Cursor<Layout::kStatisticsStages> statistics_at() const { return {query_at_.count}; }
+  DEVICE auto& grad_output(u32 count) const { return shared_.grad_output[count % Layout::kGradOutputStages]; }
   DEVICE auto previous() const { return query_at_.previous(); }
   DEVICE int first_row_of_warp() const { return first_row_ + 16 * warp_in_group(); }
 
@@ -66,13 +67,38 @@ class KeyConsumer {
       const int row = first_row_ + int(threadIdx.x % 64);
       const bool hidden = work().mask(params_).hides_key(work().first_key + row);
       const auto clean = [&](auto& tile) {
-        tile.edit_row(row, [&](uint4& run) { run = hidden ? uint4{} : without_nans<kElement>(run); });
+        tile.edit_row(row, [&](uint4& run) { run = hidden ? uint4{} : made_finite<kElement>(run); });
       };
       if (warp_in_group() < 2 && (hidden || Mask::kCleansKeys)) clean(shared_.key[work_at_.stage()]);
       if (warp_in_group() >= 2 && hidden) clean(shared_.value[work_at_.stage()]);
       ptx::fence_async();
     }
     ptx::named_sync(1, 128 * Layout::kKeyWarpgroups);
+  }
+
+  /// Each warp centres its own rows. Publishing its first dS publishes them too.
+  DEVICE void centre_keys() {
+    if constexpr (Layout::kSplitRoles && !Layout::kCentredTile) ptx::named_sync(1, 128 * Layout::kKeyWarpgroups);
+    if constexpr (SumsKeys) {
+      const float* centre[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        centre[half] = Config::packed ? work().centre(first_row_of_warp() + thread_row() + 8 * half, params_)
+                                      : shared_.centre[work_at_.stage()];
+      }
+      const int row = ptx::opaque(first_row_of_warp() + lane() % 16);  // or the addresses are hoisted and spill
+#pragma unroll
+      for (int step = 0; step < Layout::KeyTile::column_steps; ++step) {
+        u32 pairs[4];
+        ptx::load_matrices(pairs, shared_.key[work_at_.stage()].address(row, step, lane() / 16));
+#pragma unroll
+        for (int i = 8 * step; i < smaller(8 * step + 8, GradKey::size); i += 2) {
+          PairCentre<kElement>(of_column(centre[half_of(i)], i), of_column(centre[half_of(i)], i + 1))
+              .subtract_from(pairs[i / 2 % 4]);
+        }
+        ptx::store_matrices(shared_.key_of_grad_query(work_at_.stage()).address(row, step, lane() / 16), pairs);
+      }
+    }
   }
 
   DEVICE void accumulate(int steps, GradKey& grad_key, GradValue& grad_value) {
@@ -84,21 +110,23 @@ class KeyConsumer {
         shared_.key_factor(work_at_.stage()), first_row_);
     ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(
         shared_.value[work_at_.stage()], first_row_);
+    if constexpr (Layout::kSubtractsCentre) centre_keys();
 
     Scores scores, grad_weights;
     Packed weights, grad_scores;
     int extreme;
 
     const auto start_grad_weights = [&] {
-      values.start_product(grad_weights, shared_.grad_output[query_at_.stage()]);
+      values.start_product(grad_weights, grad_output(query_at_.count));
       ptx::wgmma_commit();
     };
     const auto start_scores = [&] {
       shared_.statistics_ring().wait_full(statistics_at());
-      if constexpr (Config::int8 && kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
+      if constexpr (Layout::kGradOutputRing || (Config::int8 && kEarlyGradWeights))
+        shared_.query_ring.wait_full(query_at_);
       extreme = step_at(0).statistics.extreme;  // before the products fill the queue to shared memory
       ptx::wgmma_fence();
-      keys.start_product(scores, shared_.query_factor(statistics_at().stage()));
+      keys.start_product(scores, shared_.query_factor(Config::int8 ? statistics_at().stage() : query_at_.stage()));
       ptx::wgmma_commit();
       if constexpr (kEarlyGradWeights) start_grad_weights();
     };
@@ -111,7 +139,7 @@ class KeyConsumer {
       pin(scores);
     };
     // Leaves the operands of start_sums in `weights` and `grad_scores`.
-    const auto differentiate = [&](int step) {
+    const auto differentiate = [&](int step, bool general) {
       if constexpr (Config::int8 && !kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
       if constexpr (SumsValues || kOneScoreTile) weights.round_from(scores);
       if constexpr (kOneScoreTile) {
@@ -124,15 +152,15 @@ class KeyConsumer {
         ptx::wgmma_fence();
         start_grad_weights();
         if constexpr (SumsValues) {
-          start_adding(grad_value, weights, shared_.grad_output[query_at_.stage()]);
+          start_adding(grad_value, weights, grad_output(query_at_.count));
           ptx::wgmma_commit();
         }
         ptx::wgmma_wait<SumsValues ? 1 : 0>();
       }
       if constexpr (SumsKeys) {
         pin(grad_weights);
-        step_at(step).differentiate(grad_weights,
-                                    [&](int i) { return kOneScoreTile ? weights.widened(i) : scores[i]; });
+        step_at(step).differentiate(
+            grad_weights, [&](int i) { return kOneScoreTile ? weights.widened(i) : scores[i]; }, general);
         step_at(step).add_to_mask(grad_weights);
         if constexpr (kOneScoreTile && SumsValues) {
           pin(grad_weights);
@@ -142,7 +170,7 @@ class KeyConsumer {
         }
         grad_scores.round_from(grad_weights);
       }
-      if constexpr (Config::int8) shared_.factor_ring.release(statistics_at());
+      if constexpr (Config::int8 || Layout::kGradOutputRing) shared_.statistics_ring().release(statistics_at());
       query_at_.advance();
     };
     const auto pin_sums = [&] {
@@ -152,8 +180,7 @@ class KeyConsumer {
     const auto start_sums = [&] {
       pin_sums();
       ptx::wgmma_fence();
-      if constexpr (SumsValues && !kOneScoreTile)
-        start_adding(grad_value, weights, shared_.grad_output[previous().stage()]);
+      if constexpr (SumsValues && !kOneScoreTile) start_adding(grad_value, weights, grad_output(previous().count));
       if constexpr (SumsKeys) start_adding(grad_key, grad_scores, shared_.query[previous().stage()]);
       ptx::wgmma_commit();
     };
@@ -177,9 +204,10 @@ class KeyConsumer {
 
     start_scores();
     ptx::wgmma_wait<int(kEarlyGradWeights)>();
-    to_weights(0, needs_general_step(0));
+    const bool first_general = needs_general_step(0);
+    to_weights(0, first_general);
     ptx::wgmma_wait<0>();
-    differentiate(0);
+    differentiate(0, first_general);
 
     // Each later tile's exponentials run beside the sums of the tile before.
 #pragma unroll 1
@@ -191,7 +219,7 @@ class KeyConsumer {
       ptx::wgmma_wait<int(kEarlyGradWeights) + 1>();
       to_weights(step, general);
       finish_sums();
-      differentiate(step);
+      differentiate(step, general);
     }
     start_sums();
     publish();

@@ -53,30 +53,48 @@ struct BackwardLayout {
     Ring<kFactorStages> factor_ring;
   };
 
-  using Extras = Either<Config::int8, Factors, Nothing>;
+  /// Once K Q^T has its keys in registers, their tile serves only dQ and is centred in place.
+  static constexpr bool kSubtractsCentre = BackwardWork<Config>::kSubtractsCentre;
+  static constexpr bool kCentredTile = kSubtractsCentre && !Config::keys_in_registers;
+  struct CentredTiles {
+    KeyTile centred_key[kWorkStages];
+  };
+  using Centre = float[kSubtractsCentre ? kKeyColumns : 4];
+  using Extras = Either<Config::int8, Factors, Either<kCentredTile, CentredTiles, Nothing>>;
 
   // Queries take the memory that the rest leaves.
-  static constexpr int kRoom = kHopperSharedBytes - 512 - kWorkStages * int(sizeof(KeyTile) + sizeof(ValueTile)) -
+  static constexpr int kRoom = kHopperSharedBytes - (Config::sums_rows ? 768 : 384) -
+                               kWorkStages * int(sizeof(KeyTile) + sizeof(ValueTile) + sizeof(Centre)) -
                                kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece)) -
                                int(sizeof(Extras) + (Config::int8 ? kFactorStages * sizeof(RowStatistics) : 0));
-  static constexpr int kQueryStages =
-      smaller(kRoom / int(sizeof(QueryTile) + sizeof(GradOutputTile) + (Config::int8 ? 0 : sizeof(RowStatistics))), 6);
-  static_assert(kQueryStages >= (Config::int8 && Config::one_score_tile ? 1 : 2),
+  static constexpr int kStepBytes =
+      sizeof(QueryTile) + sizeof(GradOutputTile) + (Config::int8 ? 0 : sizeof(RowStatistics));
+  static_assert(kRoom / kStepBytes >= (Config::int8 && Config::one_score_tile ? 1 : 2),
                 "the tiles do not fit in shared memory");
-  static constexpr int kStatisticsStages = Config::int8 ? kFactorStages : kQueryStages;
+
+  // With one score tile, a step is done with its dO before it is with its Q. Where the centred keys leave room for only
+  // two steps, dO gets a ring of its own, and Q a third stage.
+  static constexpr bool kGradOutputRing = kCentredTile && Config::one_score_tile && !kSplitRoles &&
+                                          kRoom / kStepBytes == 2 && kRoom - 2 * kStepBytes >= int(sizeof(QueryTile));
+  static constexpr int kGradOutputStages = smaller(kRoom / kStepBytes, 6);
+  static constexpr int kQueryStages = kGradOutputStages + int(kGradOutputRing);
+  static constexpr int kStatisticsStages = Config::int8 ? kFactorStages : kGradOutputStages;
 
   struct Shared : Extras {
     KeyTile key[kWorkStages];
     ValueTile value[kWorkStages];
     QueryTile query[kQueryStages];
-    GradOutputTile grad_output[kQueryStages];
+    GradOutputTile grad_output[kGradOutputStages];
     GradScoresTile grad_scores[kScoreStages];
     StagedPiece staged[4];  // one for each warp
-    Ones ones;
+    Either<Config::sums_rows, Ones, uint4> ones;
+    float staged_row_sums[Config::sums_rows ? 4 : 1][Config::sums_rows ? 16 : 4];
+    Centre centre[kWorkStages];
     RowStatistics statistics[kStatisticsStages];
     BackwardWork<Config> work[kWorkStages];
-    Ring<kWorkStages> work_ring;    // work tile, key and value
-    Ring<kQueryStages> query_ring;  // query and grad_output
+    Ring<kWorkStages> work_ring;               // work tile, key and value
+    Ring<kQueryStages> query_ring;             // query and grad_output
+    Ring<kGradOutputStages> grad_output_ring;  // with kGradOutputRing: that and the statistics
     Ring<kScoreStages> scores_ring;
     u64 mailboxes[4];  // where work tiles are ordered, each warp's latest signal
 
@@ -86,16 +104,25 @@ struct BackwardLayout {
       else
         return key[stage];
     }
+    /// What dQ's product reads.
+    DEVICE KeyTile& key_of_grad_query(u32 stage) {
+      if constexpr (kCentredTile)
+        return this->centred_key[stage];
+      else
+        return key[stage];
+    }
     DEVICE QueryFactor& query_factor(u32 stage) {
       if constexpr (Config::int8)
         return this->query_bytes[stage];
       else
         return query[stage];
     }
-    /// Guards the statistics and `query_factor`.
+    /// Guards the statistics, and in 8 bits `query_factor`.
     DEVICE Ring<kStatisticsStages>& statistics_ring() {
       if constexpr (Config::int8)
         return this->factor_ring;
+      else if constexpr (kGradOutputRing)
+        return grad_output_ring;
       else
         return query_ring;
     }

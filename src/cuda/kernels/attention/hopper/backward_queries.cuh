@@ -80,14 +80,14 @@ class QueryConsumer {
     } else {
       ptx::scheduling_fence();
     }
-    constexpr bool kSumsRows = Config::centred && Column == 0;
+    constexpr bool kSumsRows = Config::sums_rows && Column == 0;
     Fragment<kColumns> piece;
     Fragment<8> row_sums;
     ptx::wgmma_fence();
-    if constexpr (kSumsRows)
-      start_column_sums<Config::element>(row_sums, shared_.grad_scores[scores_at_.stage()], shared_.ones);
-    start_transposed_product<Config::element>(piece, shared_.grad_scores[scores_at_.stage()],
-                                              shared_.key[work_at_.stage()], Column);
+    const auto& grad_scores = shared_.grad_scores[scores_at_.stage()];
+    const auto& keys = shared_.key_of_grad_query(work_at_.stage());
+    if constexpr (kSumsRows) start_column_sums<Config::element>(row_sums, grad_scores, shared_.ones);
+    start_transposed_product<Config::element>(piece, grad_scores, keys, Column);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     pin(piece);
@@ -98,16 +98,12 @@ class QueryConsumer {
       if (lane() == 0) order.wait(work().first_query(step));
       __syncwarp();
     }
-    if constexpr (kSumsRows) {
-      work().add_row_sums(row_sums[0], row_sums[2], work().first_query(step) + 16 * warp_in_group(), params_);
-      if constexpr (Order::kActive) __threadfence();
-    }
-    deliver<Column>(piece, work().first_query(step) + 16 * warp_in_group());
+    deliver<Column>(piece, row_sums, work().first_query(step) + 16 * warp_in_group());
     if constexpr (!kLast) pieces_from<Column + kColumns>(step, order);
   }
 
   template <int Column, int Columns>
-  DEVICE void deliver(Fragment<Columns>& piece, int query) {
+  DEVICE void deliver(Fragment<Columns>& piece, const Fragment<8>& row_sums, int query) {
     if constexpr (Config::one_key_tile) {
       work().store_grad_query(piece, query, {Column, Config::head_size}, params_);
     } else {
@@ -117,9 +113,17 @@ class QueryConsumer {
       __syncwarp();
 #pragma unroll
       for (int j = 0; j < Columns / 8; ++j) staged[j].x[lane()] = piece.block(j);
+      constexpr bool kSumsRows = Config::sums_rows && Column == 0;
+      auto& staged_rows = shared_.staged_row_sums[kSumsRows ? warp_in_group() : 0];
+      if (kSumsRows && lane() % 4 < 2)
+        staged_rows[thread_row() + lane() % 2 * 8] = lane() % 2 == 0 ? row_sums[0] : row_sums[2];
       ptx::fence_async();
       __syncwarp();
-      if (lane() == 0) ptx::add_bulk(sums, staged, Columns / 8 * sizeof(SumBlock));
+      if (lane() == 0) {
+        if constexpr (kSumsRows) ptx::add_bulk(work().row_sums(query, params_), staged_rows, sizeof(staged_rows));
+        ptx::add_bulk(sums, staged, Columns / 8 * sizeof(SumBlock));
+        ptx::commit_bulk();
+      }
     }
   }
 

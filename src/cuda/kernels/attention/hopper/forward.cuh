@@ -22,13 +22,27 @@ struct Forward {
   static constexpr int kProducerRegisters =
       smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kConsumerRegisters, 40);
 
-  using Output = Fragment<round_up(Config::value_size, 8)>;
-
+  using Work = ForwardWork<Config>;
   using QueryTile = Tile<Config::tile_queries, Operands<Config>::key_columns, Config::swizzle>;
   using KeyTile = Tile<kKeys, Operands<Config>::key_columns, Config::swizzle>;
-  using ValueTile = Either<Config::float8, Tile<2 * Output::size, kKeys / 2, float8_swizzle(kKeys)>,
-                           Tile<kKeys, Config::value_size, Config::swizzle>>;
-  static constexpr int kFlushKeys = 2048;
+  static constexpr int kQueryStages = Config::query_stages;
+
+  // The rounded weights are summed by 8 columns of ones after the values. Where registers or shared memory have no room
+  // for those, mma.sync sums them.
+  static constexpr int kColumns = round_up(Config::value_size, 8);
+  static constexpr int kOtherRegisters = 26;  // that a consumer needs beside its fragments
+  static constexpr bool kOnesInValues =
+      Work::kSumsRounded && (kColumns + 8) / 2 + kKeys * 3 / 4 + kOtherRegisters <= kConsumerRegisters &&
+      kQueryStages * sizeof(QueryTile) + 2 * (sizeof(KeyTile) + sizeof(Tile<kKeys, kColumns + 8, Config::swizzle>)) <=
+          kHopperSharedBytes - 3072;
+  static constexpr bool kSumsApart = Work::kSumsRounded && !kOnesInValues;
+
+  using Output = Fragment<kColumns + (kOnesInValues ? 8 : 0)>;
+  using ValueTile = Either<Config::float8, Tile<kColumns, kKeys / 2, float8_swizzle(kKeys)>,
+                           Tile<kKeys, 2 * Output::size, Config::swizzle>>;
+  // FP8 flushes its sums to shared memory, and long rows theirs to local memory.
+  static constexpr bool kFlushes = Config::float8 || Config::long_rows;
+  static constexpr int kFlushKeys = Config::float8 ? 2048 : kHalfFlushTokens;
 
   struct SecondLevel {
     float4 of_warp[4 * kWarpgroups][Output::size / 4][32];
@@ -36,7 +50,6 @@ struct Forward {
 
   // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the
   // softmax.
-  static constexpr int kQueryStages = Config::query_stages;
   static constexpr int kRoom = kHopperSharedBytes - (Config::int8 ? 3072 : 1024) -
                                kQueryStages * int(sizeof(QueryTile)) - (Config::float8 ? int(sizeof(SecondLevel)) : 0);
   static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTile) + sizeof(ValueTile)), 4);
@@ -54,8 +67,6 @@ struct Forward {
     Either<Config::float8, SecondLevel, Nothing> second_level;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
-
-  using Work = ForwardWork<Config>;
 
   DEVICE static void produce(const TmaForwardParams& params, Shared& shared) {
     Cursor<kQueryStages> query_at;
@@ -90,6 +101,12 @@ struct Forward {
         const int tile = walk[position].tile;
         if constexpr (Config::float8) {
           fill(shared.value, shared.value_ring, value_at, params.value_map, work.key_matrix(params), tile, 0);
+        } else if constexpr (kOnesInValues) {
+          shared.value_ring.wait_empty(value_at);
+          shared.value[value_at.stage()].template load_first<kColumns>(
+              params.value_map, params.value_rest_map, shared.value_ring.expect(value_at, kKeys * kColumns * 2),
+              work.batch, key_head, tile * kKeys);
+          value_at.advance();
         } else {
           fill(shared.value, shared.value_ring, value_at, params.value_map, work.batch, key_head, tile * kKeys);
         }
@@ -109,10 +126,13 @@ struct Forward {
         if (!params_.scheduler.includes(index, warpgroup_)) return stand_by(work);
         Output output{};
         RowSoftmax softmax;
-        attend(work, output, softmax);
+        float rounded_sum = 0;
+        attend(work, output, softmax, rounded_sum);
+        if constexpr (kOnesInValues) rounded_sum = own_row(output[kColumns / 2], output[kColumns / 2 + 2]);
         // Finding the work tile again is cheaper than holding it in registers.
         Work(params_.scheduler.work(ptx::opaque(int(index))), params_)
-            .store(output, softmax, params_, first_row(), {0, Config::value_size});
+            .store(reinterpret_cast<Fragment<kColumns>&>(output), softmax, rounded_sum, params_, first_row(),
+                   {0, Config::value_size});
       }
     }
 
@@ -142,7 +162,7 @@ struct Forward {
       }
     }
 
-    DEVICE void attend(const Work& work, Output& output, RowSoftmax& softmax) {
+    DEVICE void attend(const Work& work, Output& output, RowSoftmax& softmax, float& rounded_sum) {
       const auto walk = work.mask(params_).key_walk(work.first_query);
       const Span common = work.mask(params_).common_keys(work.first_query + first_row());
       const int end = uniform(walk.end);
@@ -157,7 +177,14 @@ struct Forward {
 
       Scores scores;
       Weights weights;
-      TwoLevelAccumulator<2 * Output::size, 32> accumulator;
+      TwoLevelAccumulator<2 * Output::size, Config::float8 ? 32 : 1> accumulator;
+      float4 local[Config::long_rows ? Output::size / 4 : 1];
+      const auto flush_memory = [&] {
+        if constexpr (Config::float8)
+          return shared_.second_level.of_warp[first_row() / 16][0] + lane();
+        else
+          return local + blockIdx.y;  // as in LocalAccumulators
+      };
       float rescale[2];
       const auto key_scales = [&] { return shared_.key_scales[key_at_.stage()]; };
       const auto start_scores = [&] {
@@ -171,6 +198,23 @@ struct Forward {
         ptx::wgmma_fence();
         start_adding(output, weights, shared_.value[value_at_.stage()]);
         ptx::wgmma_commit();
+      };
+      Fragment<8> tile_sums;
+      const auto start_sums = [&] {
+        if constexpr (kSumsApart) {
+          const u32 ones[2] = {ptx::pack<Config::element>(1, 1), ptx::pack<Config::element>(1, 1)};
+          tile_sums = {};
+#pragma unroll
+          for (int step = 0; step < Weights::steps; ++step)
+            ptx::mma<Config::element>(tile_sums.x, weights.step(step), ones);
+        }
+      };
+      const auto finish_sums = [&] {
+        if constexpr (kSumsApart) {
+          rounded_sum += own_row(tile_sums[0], tile_sums[2]);
+          ptx::pin(rounded_sum);
+          ptx::scheduling_fence();  // or all four sums are held through the next products
+        }
       };
       const auto finish_values = [&] {
         ptx::wgmma_wait<0>();
@@ -199,8 +243,10 @@ struct Forward {
 #pragma unroll 1
       while (++position < end) {
         const Visit visit = walk[position];  // early, to hide the load
+        start_sums();
         shared_.key_ring.wait_full(key_at_);
         ping_pong_.wait();
+        finish_sums();
         start_scores();
         start_values();
         ping_pong_.pass();
@@ -227,20 +273,21 @@ struct Forward {
         if (online) {
           online_step(masked);
           output.scale_rows(rescale);
+          if constexpr (kSumsApart) rounded_sum *= own_row(rescale[0], rescale[1]);
           accumulator.scale_rows(rescale);
           weights.round_from(scores);
         }
-        if constexpr (Config::float8) {
+        if constexpr (kFlushes) {
           if (u32(position) % (kFlushKeys / kKeys) == 0) accumulator.flush(flush_memory(), output);
         }
       }
       if constexpr (!Config::query_in_registers) release(shared_.query_ring, query_at_);
+      start_sums();
+      finish_sums();
       start_values();
       finish_values();
-      if constexpr (Config::float8) accumulator.add_flushed(flush_memory(), output);
+      if constexpr (kFlushes) accumulator.add_flushed(flush_memory(), output);
     }
-
-    DEVICE float4* flush_memory() const { return shared_.second_level.of_warp[first_row() / 16][0] + lane(); }
 
     template <int Stages>
     DEVICE static void release(Ring<Stages>& ring, Cursor<Stages>& at) {
@@ -263,9 +310,15 @@ struct Forward {
       ptx::prefetch(params.query_map);
       ptx::prefetch(params.key_map);
       ptx::prefetch(params.value_map);
+      if constexpr (kOnesInValues && kColumns % ValueTile::chunk_columns != 0) ptx::prefetch(params.value_rest_map);
       shared.query_ring.init(1, 4 * kWarpgroups);
       shared.key_ring.init(1, 4 * kWarpgroups);
       shared.value_ring.init(1, 4 * kWarpgroups);
+      ptx::fence_async();
+    }
+    if constexpr (kOnesInValues) {
+      for (u32 i = threadIdx.x; i < kValueStages * kKeys; i += kThreads)
+        shared.value[i / kKeys].template end_with_ones<Config::element>(i % kKeys);
       ptx::fence_async();
     }
     __syncthreads();

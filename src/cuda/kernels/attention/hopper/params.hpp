@@ -39,7 +39,7 @@ struct TileScheduler {
 
 struct TmaForwardParams : ForwardParams {
   TileScheduler scheduler;
-  TensorMap query_map, key_map, value_map;
+  TensorMap query_map, key_map, value_map, value_rest_map;
 };
 
 struct TmaBackwardParams : BackwardParams {

@@ -30,6 +30,26 @@ struct alignas(1024) Tile {
     }
   }
 
+  /// Loads only the first `Columns`, and leaves the others as they are. The box of `rest_map` is what they fill of
+  /// their last chunk.
+  template <int Columns>
+  DEVICE void load_first(const TensorMap& map, const TensorMap& rest_map, ptx::Barrier& barrier, int batch, int head,
+                         int token) {
+#pragma unroll
+    for (int column = 0; column < Columns; column += chunk_columns)
+      ptx::load_box(shared_address(data) + offset(0, column), column + chunk_columns <= Columns ? map : rest_map,
+                    barrier, column, token, head, batch);
+  }
+
+  /// Sets a row's last 8 columns to 1.
+  template <DType Element>
+  DEVICE void end_with_ones(u32 row) {
+    const u32 pair = ptx::pack<Element>(1, 1);
+    ptx::store_shared_if(true,
+                         __cvta_shared_to_generic(address(row, (ColumnCount - 8) / 16, (ColumnCount - 8) / 8 % 2)),
+                         {pair, pair, pair, pair});
+  }
+
   /// The offset of an element before the permutation, which wgmma applies itself.
   DEVICE static constexpr u32 offset(int row, int column) {
     return column / chunk_columns * chunk_bytes + row * Swizzle + column % chunk_columns * 2;
@@ -166,7 +186,7 @@ DEVICE void start_column_sums(Fragment<8>& result, const Left& left, const Ones&
   const ptx::Descriptor b = ptx::Descriptor::make(shared_address(&ones), 32, sizeof(ones), sizeof(ones));
 #pragma unroll
   for (int step = 0; step < Left::rows / 16; ++step)
-    ptx::Wgmma<8>::template from_shared<Element, 1, 0>(result.x, a + Left::offset(16 * step, 0), b, step > 0);
+    ptx::Wgmma<8>::from_shared<Element, 1, 0>(result.x, a + Left::offset(16 * step, 0), b, step > 0);
 }
 
 /// Starts result = left^T right[:, right_column : right_column + Columns]. That column must start a chunk.

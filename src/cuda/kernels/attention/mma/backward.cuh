@@ -84,7 +84,7 @@ class Backward {
       if (kLate && step > 0 && first_half) block.add_grad_query(step - 1, 0);
       block.add_scores(scores, stage);
       pipeline.load_next();
-      if (ElementMask<Config>::kCleansKeys && step == 0) block.remove_nans(0);
+      if (ElementMask<Config>::kCleansKeys && step == 0) block.make_keys_finite(0);
       block.signal_added(step - 1 - int(kLate));
       block.add_sums(sums, block.differentiate(scores, grad_scores, step, stage), stage);
 
@@ -149,7 +149,11 @@ class Backward {
       for (int other = 0; other < count; ++other, ++step) {
         const int stage = pipeline.stage();
         pipeline.begin();
-        if (ElementMask<Config>::kCleansKeys && other < Config::stages) block.remove_nans(stage);
+        if (ElementMask<Config>::kCleansKeys && other < Config::stages) block.make_keys_finite(stage);
+        if constexpr (Block::Work::kSubtractsCentre) {
+          if (other < Config::stages) block.centre_keys(stage);
+          __syncwarp();
+        }
         block.signal_added(step - 1);
         block.add_sums(sums, weights, stage);
         if (other + 1 < count) group.read(round, other + 1, weights);

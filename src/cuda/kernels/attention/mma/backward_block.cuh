@@ -42,6 +42,9 @@ class BackwardBlock {
   static constexpr int kWarpsDown = Config::tile_queries / 16 / kQueryCount;
   static constexpr int kPieceColumns = split_width(KeyTile::columns, Config::warps / kWarpsDown);
 
+  /// With head splits, dQ's product has a tile of keys to itself, and `centre_keys` centres that.
+  static constexpr bool kCentresFragments = Work::kSubtractsCentre && !kSplitHead;
+
   /// What K Q^T is made of in 8 bits. These are never split.
   struct Factors {
     Tile<DType::int8, Config::tile_keys, kPairs> key_bytes;
@@ -66,7 +69,17 @@ class BackwardBlock {
         shared_(shared),
         work_(Work::at(index / kHeadSplits, params)),
         split_(int(index % kHeadSplits)),
-        order_(work_, split_, params) {}
+        order_(work_, split_, params) {
+    static_assert(!Work::kSubtractsCentre || !Config::packed, "a tile has one centre");
+    if constexpr (kCentresFragments) {
+      const int first = piece_column() + thread_row();
+#pragma unroll
+      for (int j = 0; j < kPieceColumns / 8; ++j) {
+        const float x = first + 8 * j < Config::head_size ? work_.centre(0, params)[first + 8 * j] : 0.f;
+        centres_[j] = {x, x};
+      }
+    }
+  }
 
   DEVICE const Work& work() const { return work_; }
   DEVICE int split() const { return split_; }
@@ -100,13 +113,36 @@ class BackwardBlock {
   }
 
   /// Each warp cleans the rows that it owns.
-  DEVICE void remove_nans(int stage) const {
+  DEVICE void make_keys_finite(int stage) const {
     KeyTile& keys = shared_.key[resident(stage)];
     auto* runs = reinterpret_cast<uint4*>(keys.data + first_row() * KeyTile::pitch);
     __syncwarp();
     for (int i = lane(); i < int(16 * kCount * KeyTile::pitch * sizeof(keys.data[0]) / 16); i += 32)
-      runs[i] = without_nans<KeyTile::Engine::stored>(runs[i]);
+      runs[i] = made_finite<KeyTile::Engine::stored>(runs[i]);
     __syncwarp();
+  }
+
+  /// The block's own split. Each warp takes the rows that it owns, and each lane keeps to 8 channels.
+  DEVICE void centre_keys(int stage) const {
+    constexpr int kRuns = KeyTile::columns / 8;
+    constexpr int kRowsAtOnce = 32 / kRuns;
+    const int channel = key_channels(split_).first + lane() % kRuns * 8;
+    if (lane() >= kRowsAtOnce * kRuns || channel >= Config::head_size) return;
+    const auto* centre = reinterpret_cast<const float2*>(work_.centre(0, params_) + channel);
+    PairCentre<Config::element> centres[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) centres[i] = {centre[i].x, centre[i].y};
+#pragma unroll 2
+    for (int row = lane() / kRuns; row < 16 * kCount; row += kRowsAtOnce) {
+      auto* at =
+          reinterpret_cast<uint4*>(shared_.key[stage].data + (first_row() + row) * KeyTile::pitch) + lane() % kRuns;
+      uint4 run = *at;
+      centres[0].subtract_from(run.x);
+      centres[1].subtract_from(run.y);
+      centres[2].subtract_from(run.z);
+      centres[3].subtract_from(run.w);
+      *at = run;
+    }
   }
 
   /// Adds K Q^T over the stage's channels; in 8 bits, over all.
@@ -127,13 +163,14 @@ class BackwardBlock {
   DEVICE Weights differentiate(Scores (&scores)[kCount], Scores (&grad_scores)[kCount], int step, int stage) const {
     const auto step_of = [&](int m) { return step_at(step, stage, m); };
     Scores value_weights[kCount];
-    const auto to_weights = [&](bool general) {
+    const auto to_weights = [&](bool path) {
 #pragma unroll
-      for (int m = 0; m < kCount; ++m) step_of(m).to_weights(scores[m], value_weights[m], general);
+      for (int m = 0; m < kCount; ++m) step_of(m).to_weights(scores[m], value_weights[m], path);
       if constexpr (!kSplitHead) add_grad_weights(grad_scores, stage);
     };
     // Making V dO^T in both branches lets the assembler mix it with the exponentials.
-    if (step_of(0).needs_general_step(shared_.statistics[stage].extreme) || work_.partial != 0) {
+    const bool general = step_of(0).needs_general_step(shared_.statistics[stage].extreme) || work_.partial != 0;
+    if (general) {
       to_weights(true);
     } else {
       to_weights(false);
@@ -142,7 +179,8 @@ class BackwardBlock {
 #pragma unroll
     for (int m = 0; m < kCount; ++m) {
       result.of_values.set(m, Step::kTwoWeights ? value_weights[m] : scores[m]);
-      step_of(m).differentiate(grad_scores[m], [&](int i) { return scores[m][i]; });
+      step_of(m).differentiate(
+          grad_scores[m], [&](int i) { return scores[m][i]; }, general);
       if (split_ < Config::group_blocks) step_of(m).add_to_mask(grad_scores[m]);
       result.of_keys.set(m, grad_scores[m]);
     }
@@ -170,7 +208,7 @@ class BackwardBlock {
     const int first_query = work_.first_query(step);
     const int warp = int(threadIdx.x / 32);
     const int row = warp % kWarpsDown * 16 * kQueryCount;
-    const int column = warp / kWarpsDown * kPieceColumns;
+    const int column = piece_column();
     constexpr bool kEven = !kSplitHead && kPieceColumns * (Config::warps / kWarpsDown) == Config::head_size;
     const int first = key_channels(split_).first + column;
     const Span channels{first, kEven ? first + kPieceColumns : key_channels(split_).end};
@@ -178,14 +216,25 @@ class BackwardBlock {
 
     Fragment<kPieceColumns> piece[kQueryCount] = {};
     Fragment<8> row_sums[kQueryCount] = {};
-    add_column_products(piece, shared_.grad_scores[kLate ? step % 2 : 0], row, keys, column,
-                        [&](int m, const auto& operand) {
-                          if constexpr (Config::centred) KeyTile::Engine::add_row_sums(row_sums[m], operand);
-                        });
+    const auto multiply = [&](const auto&... edit) {
+      const auto sum_rows = [&](int m, const auto& operand) {
+        if constexpr (Config::sums_rows) KeyTile::Engine::add_row_sums(row_sums[m], operand);
+      };
+      add_column_products(piece, shared_.grad_scores[kLate ? step % 2 : 0], row, keys, column, sum_rows, edit...);
+    };
+    if constexpr (kCentresFragments) {
+      multiply([&](u32& pair, int j) { centres_[j].subtract_from(pair); });
+    } else {
+      multiply();
+    }
 #pragma unroll
     for (int m = 0; m < kQueryCount; ++m) {
-      if (Config::centred && first == 0)
-        work_.add_row_sums(quad_sum(row_sums[m][0]), quad_sum(row_sums[m][2]), first_query + row + 16 * m, params_);
+      if constexpr (Config::sums_rows) row_sums[m] = {{quad_sum(row_sums[m][0]), 0, quad_sum(row_sums[m][2])}};
+      if (Config::sums_rows && first == 0 && thread_column() == 0) {
+        float* sums = work_.row_sums(first_query + row + 16 * m + thread_row(), params_);
+        atomicAdd(sums, row_sums[m][0]);
+        atomicAdd(sums + 8, row_sums[m][2]);
+      }
       if constexpr (Config::one_key_tile) {
         work_.store_grad_query(piece[m], first_query + row + 16 * m, channels, params_);
       } else {
@@ -209,6 +258,7 @@ class BackwardBlock {
 
  private:
   DEVICE static int first_row(int m = 0) { return (int(threadIdx.x / 32) * kCount + m) * 16; }
+  DEVICE static int piece_column() { return int(threadIdx.x / 32) / kWarpsDown * kPieceColumns; }
   DEVICE static Span key_channels(int split) { return split_channels<Config::head_size, kHeadSplits>(split); }
   DEVICE static Span value_channels(int split) { return split_channels<Config::value_size, kHeadSplits>(split); }
   /// Keys and values stay in shared memory, unless the head is split.
@@ -235,6 +285,7 @@ class BackwardBlock {
   Work work_;
   int split_;
   Order order_;
+  PairCentre<Config::element> centres_[kPieceColumns / 8];  // of this thread's columns of K, in dQ's product
 };
 
 }  // namespace anyattn::kernels::mma

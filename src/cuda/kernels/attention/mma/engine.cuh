@@ -57,9 +57,11 @@ struct HalfEngine {
     for (int i = 0; i < 4; ++i) *reinterpret_cast<u32*>(start + i % 2 * 8 * Pitch + i / 2 * 8) = left.x[i];
   }
 
-  /// Each load of the right side serves all `Count` fragments.
-  template <bool Transposed, int Depth, int Pitch, int Count, int Columns>
-  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const u16* right, int skip) {
+  /// Each load of the right side serves all `Count` fragments. An `edit(pair, j)` may change each pair of its elements,
+  /// which lies in column 8 j + thread_row().
+  template <bool Transposed, int Depth, int Pitch, int Count, int Columns, class... Edit>
+  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const u16* right, int skip,
+                         const Edit&... edit) {
     const int offset = Transposed   ? lane() % 16 * Pitch + lane() / 16 * 8
                        : Depth == 8 ? lane() % 16 * Pitch
                                     : (lane() % 8 + lane() / 16 * 8) * Pitch + lane() / 8 % 2 * 8;
@@ -73,6 +75,8 @@ struct HalfEngine {
       } else {
         ptx::load_matrices<2, Transposed>(b, address);
       }
+#pragma unroll
+      for (int i = 0; i < (both ? 4 : 2); ++i) (edit(b[i], column / 8 + i / 2), ...);
 #pragma unroll
       for (int m = 0; m < Count; ++m) {
         ptx::mma<Element, Depth>(sums[m].x + column / 2, left[m].x, b);

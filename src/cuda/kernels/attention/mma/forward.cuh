@@ -25,10 +25,12 @@ struct Forward {
   using Output = Fragment<split_width(Config::value_size, kHeadSplits)>;
   /// Tensor cores round sums towards zero, and those of sm_75 do so twice as often. Over a long row float16 would show
   /// it.
-  static constexpr int kFlushTokens = Config::element == DType::float32                         ? kFloatFlushTokens
-                                      : Config::element == DType::float16 && kArchitecture < 80 ? 8192
-                                                                                                : 0;
+  static constexpr int kFlushTokens = Config::element == DType::float32 ? kFloatFlushTokens
+                                      : Config::long_rows || (Config::element == DType::float16 && kArchitecture < 80)
+                                          ? kHalfFlushTokens
+                                          : 0;
   using SecondLevel = LocalAccumulators<kFlushTokens, kCount, 2 * Output::size>;
+  using SumsLevel = LocalAccumulators<Work::kSumsRounded ? kFlushTokens : 0, kCount, 8>;
   using Types = Operands<Config>;
   using QueryTile = Tile<Types::of_scores, Config::tile_queries, split_width(Types::key_columns, kHeadSplits)>;
   using KeyTile = Tile<Types::of_scores, Config::tile_keys, QueryTile::columns>;
@@ -89,8 +91,11 @@ struct Forward {
         pipeline((walk.end - walk.first) * kHeadSplits, load);
 
     Output output[kCount] = {};
+    Fragment<8> rounded_sums[kCount] = {};
     typename SecondLevel::Memory memory;
+    typename SumsLevel::Memory sums_memory;
     SecondLevel second_level(memory);
+    SumsLevel sums_level(sums_memory);
     typename Work::RowSoftmax softmax[kCount];
     ProductScales<Config, true> scales[kCount];
 #pragma unroll
@@ -128,10 +133,13 @@ struct Forward {
         scales[m].apply(scores[m], key_scales);
         work.to_weights(scores[m], softmax[m], rescale, params, first_row + 16 * m, visit.tile, masked);
         output[m].scale_rows(rescale);
+        rounded_sums[m].scale_rows(rescale);
         second_level.scale_rows(m, rescale);
+        sums_level.scale_rows(m, rescale);
         weights.set(m, scores[m]);
       }
 
+      if constexpr (Work::kSumsRounded) weights.add_row_sums(rounded_sums);
       if constexpr (Config::float8) {
         add_float8_products(output, weights, shared.value[pipeline.stage()]);
       } else {
@@ -139,11 +147,16 @@ struct Forward {
       }
       pipeline.end();
       second_level.template flush_if_due<Config::tile_keys>(position, output);
+      sums_level.template flush_if_due<Config::tile_keys>(position, rounded_sums);
     }
     second_level.add_flushed(output);
+    sums_level.add_flushed(rounded_sums);
 
 #pragma unroll
-    for (int m = 0; m < kCount; ++m) work.store(output[m], softmax[m], params, first_row + 16 * m, channels);
+    for (int m = 0; m < kCount; ++m) {
+      work.store(output[m], softmax[m], own_row(quad_sum(rounded_sums[m][0]), quad_sum(rounded_sums[m][2])), params,
+                 first_row + 16 * m, channels);
+    }
   }
 };
 

@@ -43,6 +43,12 @@ struct alignas(16) LeftOperand {
 #pragma unroll
     for (int i = 0; i < Columns / Engine::depth; ++i) step[i][m] = Engine::round_left(x, i * Engine::depth);
   }
+
+  DEVICE void add_row_sums(Fragment<8> (&sums)[Count]) const {
+#pragma unroll
+    for (int i = 0; i < Columns / Engine::depth * Count; ++i)
+      Engine::add_row_sums(sums[i % Count], step[i / Count][i % Count]);
+  }
 };
 
 template <DType Element, int RowCount, int ColumnCount>
@@ -150,10 +156,10 @@ DEVICE void add_float8_products(Fragment<Right::rows> (&sums)[Count],
 }
 
 /// sums[m] += (16 columns of left, from left_column + 16 m on)^T (right's columns from right_column on).
-/// Calls `also(m, operand)` with each part of the left side.
-template <int Count, int Columns, class Left, class Right, class Also>
+/// Calls `also(m, operand)` with each part of the left side. `edit` is as for HalfEngine::add.
+template <int Count, int Columns, class Left, class Right, class Also, class... Edit>
 DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& left, int left_column, const Right& right,
-                                int right_column, const Also& also) {
+                                int right_column, const Also& also, const Edit&... edit) {
   using Engine = typename Left::Engine;
 #pragma unroll Engine::unroll
   for (int row = 0; row < Left::rows; row += Engine::depth) {
@@ -164,7 +170,8 @@ DEVICE void add_column_products(Fragment<Columns> (&sums)[Count], const Left& le
                                                                           row * Left::pitch + 16 * m);
 #pragma unroll
     for (int m = 0; m < Count; ++m) also(m, a[m]);
-    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(0, right_column), row * Right::pitch);
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(0, right_column), row * Right::pitch,
+                                                            edit...);
   }
 }
 

@@ -1,7 +1,6 @@
 // One pass over the visible keys and, for FP8, the values. One block for each tensor, Segment and stretch of it; a
 // thread keeps to 8 channels.
-//
-// A sample would centre the scores well enough, but not dQ: on a long, flat row its error would outweigh the gradient.
+// A sample would not do: FP8 needs each channel's whole range, and delta is too coarse in 8 bits to bear its error.
 #pragma once
 
 #include "attention/quantise/segment.cuh"
@@ -73,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(kStatsThreads)
   // Neighbouring blocks take neighbouring heads, which most callers keep side by side.
   const int row = int(blockIdx.x % params.rows);
   const int part = int(blockIdx.x / params.rows);
-  const Segment segment(params, row);
+  const Segment segment(params.scoring, row);
   const i64 first = i64(row) * params.parts;
   if (!Config::float8 || part < params.parts) {
     gather_stats<Config::head_size>(params, params.key, segment, part, table,

@@ -18,6 +18,9 @@ struct Centres {
   float* value_reach;  // the largest distance of a visible value from its centre
 };
 
+/// See sampled_centre.cuh.
+constexpr int kCentreSamples = 64, kCentreChannels = 64;
+
 /// One channel of some visible keys or values. Their mean is sum / weight.
 struct alignas(16) ColumnStats {
   float sum, weight, low, high;
@@ -26,8 +29,6 @@ struct alignas(16) ColumnStats {
 struct FindCentresParams {
   View key, value;
   Scoring scoring;
-  const int* key_starts;
-  int sequences;
   Centres centres;
   ColumnStats* key_stats;  // these two are [rows][parts][channels]
   ColumnStats* value_stats;
@@ -49,7 +50,7 @@ struct Quantised {
   float* lse_shift;  // for each query: scale * query . centre
 };
 
-/// The 8-bit backward reads keys that are centred and multiplied by this, so that they cannot overflow float16.
+/// Centred keys are multiplied by this, so that they cannot overflow.
 constexpr float kCentredKeyFactor = 0.5f;
 
 struct QuantiseRowsParams {

@@ -36,7 +36,10 @@ class ValuePatch {
       const float4 four = *reinterpret_cast<const float4*>(params_.centres.value_reach + offset(i));
       const float reach[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int c = 0; c < 4; ++c) x[i][c] *= __fdividef(kLargestFloat8, fmaxf(reach[c], 1e-30f)) * dither(i);
+      for (int c = 0; c < 4; ++c) {
+        x[i][c] *= __fdividef(kLargestFloat8, fmaxf(reach[c], 1e-30f)) * dither(i);
+        if constexpr (Config::packed) x[i][c] = fmaxf(x[i][c], -kLargestFloat8);  // an overflow's NaN would spread
+      }
     }
 #pragma unroll
     for (int c = 0; c < 4; ++c) {

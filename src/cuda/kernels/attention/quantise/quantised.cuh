@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/quantise/params.hpp"
+#include "attention/thresholds.hpp"
 #include "common/fragment.cuh"
 
 namespace anyattn::kernels {
@@ -42,6 +43,21 @@ DEVICE i64 centre_offset(const Scoring& scoring, int batch, int key_head, int to
   return (i64(segment) * (scoring.sizes.heads / scoring.sizes.gqa_group) + key_head) * round_up(Width, 8);
 }
 
+/// Takes the centre out of pairs of keys' elements, and multiplies them by kCentredKeyFactor.
+template <DType Element>
+class PairCentre {
+ public:
+  PairCentre() = default;
+  DEVICE PairCentre(float low, float high)
+      : shift_(ptx::pack<Element>(low * -kCentredKeyFactor, high * -kCentredKeyFactor)) {}
+  DEVICE void subtract_from(u32& pair) const { pair = ptx::fma_pairs<Element>(pair, kFactors, shift_); }
+
+ private:
+  static_assert(kCentredKeyFactor == 0.5f);
+  static constexpr u32 kFactors = Element == DType::bfloat16 ? 0x3f003f00 : 0x38003800;
+  u32 shift_;
+};
+
 /// Adds to a number that is held as a float and its residual, without losing either.
 DEVICE void shift_exactly(float& value, float& residual, float shift) {
   if (value == -infinity()) return;
@@ -49,6 +65,11 @@ DEVICE void shift_exactly(float& value, float& residual, float shift) {
   const float taken = __fadd_rn(sum, -value);
   residual += __fadd_rn(__fadd_rn(value, __fadd_rn(taken, -sum)), __fadd_rn(shift, -taken));
   value = sum;
+}
+
+/// Moves a log-sum-exp between that of the caller's keys and that of the centred ones.
+DEVICE void shift_lse(float& lse, float& residual, float shift) {
+  if (!absorbs_shift(lse, shift)) shift_exactly(lse, residual, shift);
 }
 
 }  // namespace anyattn::kernels

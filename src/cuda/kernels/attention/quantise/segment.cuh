@@ -33,15 +33,16 @@ struct Segment {
   int batch, key_head;
   Span keys;
 
-  DEVICE Segment(const FindCentresParams& params, int row) {
-    const Sizes& sizes = params.scoring.sizes;
+  DEVICE Segment(const Scoring& scoring, int row) {
+    const Sizes& sizes = scoring.sizes;
     const int index = row / (sizes.heads / sizes.gqa_group);
     batch = Config::packed ? 0 : index;
     key_head = row % (sizes.heads / sizes.gqa_group);
     keys = {0, sizes.keys};
     if constexpr (Config::packed) {
-      keys.first = min(max(params.key_starts[index], 0), sizes.keys);
-      keys.end = min(max(params.key_starts[min(index + 1, params.sequences)], keys.first), sizes.keys);
+      keys.first = min(max(scoring.packing.key_starts[index], 0), sizes.keys);
+      keys.end =
+          min(max(scoring.packing.key_starts[min(index + 1, scoring.packing.sequences)], keys.first), sizes.keys);
     }
   }
 

@@ -22,18 +22,11 @@ DEVICE float bias_in(const View& mask, int batch, int head, int query, int key) 
   return bias_of<Element>(row_of<Bits<Element>>(mask, batch, head, query)[key * mask.channel_stride]);
 }
 
-/// 16 bytes with zeros in place of their NaNs.
-template <DType Element>
-DEVICE uint4 without_nans(const uint4& run) {
-  const auto word = [](u32 x) {
-    if constexpr (Element == DType::float32) {
-      return isnan(__uint_as_float(x)) ? 0 : x;
-    } else {
-      return (isnan(ptx::widen<Element>(x, 0)) ? 0 : x & 0xffff) |
-             (isnan(ptx::widen<Element>(x, 1)) ? 0 : x & 0xffff0000);
-    }
-  };
-  return {word(run.x), word(run.y), word(run.z), word(run.w)};
+/// A factor for every result: NaN if the offsets of packed sequences are bad, else 1.
+template <bool MayBePacked = true>
+DEVICE float offsets_factor(const Scoring& scoring) {
+  const int* bad = scoring.packing.bad_offsets;
+  return MayBePacked && bad != nullptr && *bad != 0 ? not_a_number() : 1.f;
 }
 
 /// For one batch and head.
@@ -51,8 +44,19 @@ class ElementMask : public TileWalk<Config> {
   DEVICE bool hides_key(int key) const { return kHidesKeys && key_bias()[key] == -infinity(); }
 
   /// Whether a key may be hidden from only some queries. Those that see a NaN have it in their lse, so the backward
-  /// reads all keys `without_nans`.
-  static constexpr bool kCleansKeys = Config::dense_mask;
+  /// reads all keys `made_finite`.
+  static constexpr bool kCleansKeys = Config::dense_mask || Config::packed;
+
+  /// Whether a hidden pair's P and dS must be 0 even if its query or its value holds a NaN.
+  static constexpr bool kIsolates = Config::packed;
+
+  /// Whether a query's sequence has a value that copy_finite.cuh replaced.
+  DEVICE bool meets_bad_value(int query) const {
+    if constexpr (!Config::packed) return false;
+    const Sizes& sizes = scoring_.sizes;
+    const i64 sequence = scoring_.sequence_of[min(query, sizes.queries - 1)];
+    return scoring_.packing.bad_values[(sequence * sizes.heads + head_) / sizes.gqa_group] != 0;
+  }
 
   /// What a key mask adds to each key's scores; -inf if the key is hidden.
   DEVICE const float* key_bias() const {

@@ -31,18 +31,37 @@ DEVICE Span span_of(int token, int following, const int* own_starts, const int* 
   return {clamp(diagonal - before, first, end), clamp(diagonal + after + 1, first, end)};
 }
 
+/// For one whole block.
+DEVICE void check_offsets(const Scoring& scoring) {
+  const Packing& packing = scoring.packing;
+  bool bad = false;
+  for (i64 i = threadIdx.x; i <= packing.sequences; i += blockDim.x) {
+    const auto check = [&](const int* starts, int tokens) {
+      bad |= starts[i] < (i > 0 ? starts[i - 1] : 0) || starts[i] > tokens;
+    };
+    check(packing.query_starts, scoring.sizes.queries);
+    check(packing.key_starts, scoring.sizes.keys);
+  }
+  const int any = __syncthreads_or(int(bad));
+  if (threadIdx.x == 0) *packing.bad_offsets = any;
+}
+
 extern "C" __global__ void anyattn_find_spans(const __grid_constant__ FindSpansParams params) {
   const Scoring& scoring = params.scoring;
+  const Packing& packing = scoring.packing;
   const int index = int(blockIdx.x * blockDim.x + threadIdx.x);
   const int key = index - scoring.sizes.queries;
   ptx::follow_previous_kernel();
+  if (blockIdx.x == 0) check_offsets(scoring);
+  const i64 segments = i64(max(packing.sequences, 1)) * (scoring.sizes.heads / scoring.sizes.gqa_group);
+  for (i64 i = index; i < segments; i += i64(gridDim.x) * blockDim.x) packing.bad_values[i] = 0;
   if (key >= scoring.sizes.keys) return;
-  const int following = key < 0 ? following_sequence(index, params.query_starts, params.sequences)
-                                : following_sequence(key, params.key_starts, params.sequences);
-  params.sequence_of[index] = max(min(following, params.sequences) - 1, 0);
-  params.spans[index] = key < 0 ? span_of(index, following, params.query_starts, params.key_starts, params.sequences,
+  const int following = key < 0 ? following_sequence(index, packing.query_starts, packing.sequences)
+                                : following_sequence(key, packing.key_starts, packing.sequences);
+  params.sequence_of[index] = max(min(following, packing.sequences) - 1, 0);
+  params.spans[index] = key < 0 ? span_of(index, following, packing.query_starts, packing.key_starts, packing.sequences,
                                           scoring.sizes.keys, scoring.left, scoring.right)
-                                : span_of(key, following, params.key_starts, params.query_starts, params.sequences,
+                                : span_of(key, following, packing.key_starts, packing.query_starts, packing.sequences,
                                           scoring.sizes.queries, scoring.right, scoring.left);
 }
 

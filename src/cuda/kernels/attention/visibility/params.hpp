@@ -35,11 +35,21 @@ struct TileMap {
   int batch_stride, head_stride;  // in lines; a dense mask has one line for each tile of the other axis
 };
 
+/// The caller's offsets of packed sequences, and the faults that turn results into NaN.
+struct Packing {
+  const int* query_starts;
+  const int* key_starts;
+  int sequences;
+  int* bad_offsets;  // null unless sequences are packed
+  int* bad_values;   // for each sequence and key head: whether a value is not finite; see copy_finite.cuh
+};
+
 /// Everything that turns products into weights.
 struct Scoring {
   float scale, softcap;
   Sizes sizes;
-  int left, right;            // the band
+  int left, right;  // the band
+  Packing packing;
   const Span* keys_of_query;  // these three for packed sequences
   const Span* queries_of_key;
   const int* sequence_of;  // each query's, then each key's
@@ -71,11 +81,15 @@ struct MapMaskParams {
   float* row_tops;  // with norms and a dense mask: [batch][heads][queries]
 };
 
+struct CopyFiniteParams {
+  View source, destination;
+  Scoring scoring;
+  int heads, tokens, runs;  // runs: of 16 bytes, in a row
+  bool values;
+};
+
 struct FindSpansParams {
   Scoring scoring;
-  const int* query_starts;
-  const int* key_starts;
-  int sequences;
   Span* spans;  // the queries', then the keys'
   int* sequence_of;
 };

@@ -1,0 +1,18 @@
+/* Prints the back end and precision of a call that allows FP8, the reasons, the compiler's reports and the status. */
+#include <anyattn/anyattn.h>
+#include <stdio.h>
+
+int main(void) {
+  const anyattn_tensor x = {NULL, ANYATTN_BFLOAT16, ANYATTN_DEVICE_CUDA, 0, {1, 1, 8192, 128}, {0, 0, 128, 1}};
+  const anyattn_problem problem = {sizeof problem, x, x, x, .precision = ANYATTN_PRECISION_INT8_FP8};
+  const char* const precisions[] = {"exact", "int8", "int8_fp8"};
+  anyattn_plan plan = {sizeof plan};
+  const char* text = NULL;
+  if (anyattn_explain(&problem, 0, &plan, &text) != ANYATTN_OK) return puts(anyattn_last_error());
+  const int fused = plan.backend != ANYATTN_BACKEND_SLICED;
+  printf("%s %s\n%s\n", fused ? "fused" : "sliced", precisions[plan.precision], text);
+  if (fused) puts(anyattn_compile(&problem, 0, &text) == ANYATTN_OK ? text : anyattn_last_error());
+  anyattn_cuda_status(&text);
+  puts(text);
+  return 0;
+}
