@@ -26,7 +26,7 @@ PreparedCentres::PreparedCentres(const Problem& problem, Pass pass, Workspace& w
   if (!uses_int8(problem)) return;
 
   constexpr int64_t kStatsBlocks = 256, kMaxParts = 64;
-  const int64_t parts = std::clamp<int64_t>(kStatsBlocks / rows, 1, kMaxParts);
+  const int64_t parts = std::clamp<int64_t>(kStatsBlocks / std::max<int64_t>(rows, 1), 1, kMaxParts);
   const int64_t value_channels = uses_float8(problem, pass) ? rows * round_up(problem.value_size, 8) : 0;
   params_ = {.centres = {workspace.take<float>(key_channels), workspace.take<float>(value_channels),
                          workspace.take<float>(value_channels)},
