@@ -29,4 +29,5 @@ def warm(device: torch.device, dtypes: Sequence[str], architecture: int = 0) -> 
         for job in filter(None, quantised_jobs(layer, dtypes, device, architecture).values()):
             jobs += [job, replace(job, case=checked_case(layer.case, "cuda"))]
     jobs += [replace(job, additive_mask=True) for job in jobs if job.case.hidden]  # diffusers passes both kinds
+    jobs += [replace(job, backward=False) for job in jobs]  # sampling has a forward of its own
     compile_all(jobs, device, architecture)
