@@ -17,9 +17,7 @@ def set_nvrtc_path(path: str, /) -> None: ...
 
 # This must come before every function below. `parallel_for` is the address of torch_parallel_for, or 0. `exchange_api`
 # is the capsule of torch's DLPack C functions; with anything else, tensors are read through their Python methods.
-def bind_torch(
-    parallel_for: int, exchange_api: object, current_stream: Callable[[int], int], has_modes: Callable[[], int], /
-) -> None: ...
+def bind_torch(parallel_for: int, exchange_api: object, private_names: object, /) -> None: ...
 
 # See binding/tensors.hpp.
 def are_plain(values: tuple[object, ...], /) -> bool: ...
@@ -38,10 +36,14 @@ def backward(
     call: Call,
     output: Tensor,
     state: Tensor,
-    planes: int,
     grad_output: Tensor,
     grad_lse: Tensor | None,
     grad_mask: Tensor | None,
     empty_in_order: Callable[[Tensor, int], Tensor],
     /,
 ) -> Gradients | None: ...
+
+# A method for the autograd node. It leaves any unusual backward to `otherwise`, with the saved tensors if it has them.
+def usual_backward(
+    otherwise: Callable[..., object], call: type[Call], empty_in_order: Callable[[Tensor, int], Tensor], /
+) -> Callable[..., object]: ...

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <stdexcept>
 
 #include "attention/thresholds.hpp"
 #include "devices.hpp"
@@ -134,8 +135,8 @@ nb::tuple forward(nb::handle call, int64_t planes, nb::handle empty_in_order) {
                         name_of(kPrecisions, launch.plan.precision));
 }
 
-nb::object backward(nb::handle call, nb::handle output, nb::handle state, int64_t planes, nb::handle grad_output,
-                    nb::handle grad_lse, nb::handle grad_mask, nb::handle empty_in_order) {
+nb::object backward(nb::handle call, nb::handle output, nb::handle state, nb::handle grad_output, nb::handle grad_lse,
+                    nb::handle grad_mask, nb::handle empty_in_order) {
   TensorReader read(/*needs_data=*/true);
   const anyattn_problem problem = read_problem(read, call);
   const nb::object query = field<"query">(call);
@@ -153,9 +154,42 @@ nb::object backward(nb::handle call, nb::handle output, nb::handle state, int64_
       .grad_value = grad_value.view,
       .grad_mask = read("grad_mask", grad_mask),
   };
+  const int64_t planes = Result(nb::borrow(state)).view.shape[0];
+  if (planes != 2 && (planes - 2) / 2 * 8 < problem.value.shape[3]) throw std::invalid_argument("state is too small");
   point_at_state(tensors, read.buffer("state", state, kInt32, planes * rows, problem.query), planes, problem);
   if (!Launch(query, problem.query).run(anyattn_backward, problem, tensors)) return nb::none();
   return nb::make_tuple(grad_query.tensor, grad_key.tensor, grad_value.tensor, grad_mask);
+}
+
+/// `Attention.backward` for the usual case, which it runs without Python: on the engine's thread every line is slow.
+struct UsualBackward {
+  nb::handle otherwise, call_type, empty_in_order;
+
+  nb::object operator()(nb::handle node, nb::handle grad_output, nb::handle grad_lse, nb::handle unused) const {
+    if (!grad_lse.is_none() || !has_memory(grad_output) || is_recorded()) {
+      return otherwise(node, grad_output, grad_lse, unused);
+    }
+    const auto saved = nb::cast<nb::tuple>(field<"saved_tensors">(node));  // a checkpoint gives them only once
+    const nb::object options = field<"options">(node);
+    nb::list fields;
+    for (size_t index = 2; index < saved.size(); ++index) fields.append(saved[index]);
+    fields.append(options);
+    auto* type = reinterpret_cast<PyTypeObject*>(call_type.ptr());
+    const nb::object call = nb::steal(PyTuple_Type.tp_new(type, nb::make_tuple(fields).ptr(), nullptr));
+    const nb::object mask = field<"mask">(call), none = nb::none();
+    if (!saved[0].is_none() && are_plain(saved) && (mask.is_none() || !field<"requires_grad">(mask).is(Py_True)) &&
+        !field<"mask_gradient">(options).is(Py_True)) {
+      const nb::object gradients = backward(call, saved[1], saved[0], grad_output, none, none, empty_in_order);
+      if (!gradients.is_none()) return gradients + nb::make_tuple(none);
+    }
+    return otherwise(node, grad_output, grad_lse, unused, saved);
+  }
+};
+
+nb::object usual_backward(nb::handle otherwise, nb::handle call_type, nb::handle empty_in_order) {
+  const auto optional = nb::arg().none();
+  const UsualBackward method{otherwise.inc_ref(), call_type.inc_ref(), empty_in_order.inc_ref()};
+  return nb::steal(PyInstanceMethod_New(nb::cpp_function(method, nb::arg(), optional, optional, optional).ptr()));
 }
 
 /// With a nonzero architecture, tensors on any device stand in for CUDA ones.
@@ -197,8 +231,9 @@ void define_attention(nb::module_& module) {
   module.attr("PADDING_BIAS") = kPaddingBias;
   module.def("explain", explain);
   module.def("compile", compile);
+  module.def("usual_backward", usual_backward);
   module.def("forward", forward);
-  module.def("backward", backward, given, given, given, given, given, optional, optional, given);
+  module.def("backward", backward, given, given, given, given, optional, optional, given);
 }
 
 }  // namespace anyattn::python

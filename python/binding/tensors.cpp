@@ -168,6 +168,13 @@ bool are_plain(const nb::tuple& values) {
   return PyObject_IsTrue(torch.has_dispatch_modes().ptr()) == 0;
 }
 
+bool has_memory(nb::handle tensor) { return tensor.type().is(torch.tensor_type) && storage_bytes(tensor); }
+
+bool is_recorded() {
+  return torch.is_grad_enabled().is(Py_True) || torch.are_transforms_active().is(Py_True) ||
+         nb::cast<int>(torch.dual_level()) >= 0;
+}
+
 void check_storage(const char* name, nb::handle tensor) {
   const std::optional<int64_t> bytes = storage_bytes(tensor);
   if (!bytes) return;

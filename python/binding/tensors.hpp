@@ -31,6 +31,12 @@ class TensorReader {
 /// Whether no dispatch mode is on, and no tensor among these is of a subclass. Either would miss what a kernel writes.
 bool are_plain(const nb::tuple& values);
 
+/// Whether it is a plain tensor with a storage, which torch.func's wrappers and batched gradients lack.
+bool has_memory(nb::handle tensor);
+
+/// Whether autograd, a transform or forward-mode AD may follow the operations that run now.
+bool is_recorded();
+
 /// Raises if the tensor's storage has been freed or shrunk. It may have any rank, or no storage at all.
 void check_storage(const char* name, nb::handle tensor);
 

@@ -40,6 +40,7 @@ struct Torch {
   nb::handle module, tensor_type, parameter_type, is_neg, untyped_storage, storage_offset, nbytes, int32;
   nb::handle get_num_threads, is_deterministic, current_stream, has_dispatch_modes, empty_like, new_empty_strided,
       dtype_keyword;
+  nb::handle are_transforms_active, dual_level, is_grad_enabled;
   bool is_rocm = false;  // ROCm builds call their devices "cuda" too
   const ExchangeApi* exchange_api = nullptr;
   ParallelFor parallel_for = nullptr;

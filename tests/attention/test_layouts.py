@@ -73,7 +73,7 @@ def test_lazily_negated_views():
 @pytest.fixture
 def _old_torch():
     """Before 2.10, torch has neither the DLPack C functions nor torch_parallel_for."""
-    _native.bind_torch(0, None, _libraries.current_stream, _libraries.has_dispatch_modes)
+    _native.bind_torch(0, None, _libraries.private)
     yield
     _libraries.bind_torch()
 

@@ -218,14 +218,6 @@ COMPILED = {
 }
 if hasattr(torch.jit, "trace"):
     COMPILED["jit_trace"] = traced(lambda attend, tensors: torch.jit.trace(attend, tensors, check_trace=False))
-# Where torch's fused kernel refuses a program that its math kernel runs, anyattn may run it too.
-REFUSALS = (
-    "not implemented",
-    "not support it",
-    "modified by an inplace",
-    "Inference tensors cannot",
-    "not differentiable",
-)
 
 
 @dataclass
@@ -257,7 +249,8 @@ class Program:
         ]
         if dice.random() < 0.5:
             shape = [dice.choice((1, full)) for full in (*batch, heads, queries)] + [mostly(keys, keys, 1, 3)]
-            kind = mostly(dice.choice((torch.bool, dtype)), torch.float32, torch.int64)
+            kind = mostly(dice.choice((torch.bool, dtype)), torch.float32 if on_cpu else dtype, torch.int64)
+            shape[-1] = shape[-1] if on_cpu else keys  # torch's GPU kernels misread those other masks
             shape = tuple(shape[mostly(0, -2, -2, -1) :])
             tensors.append(
                 (shape, kind, mostly("contiguous", *layouts), kind.is_floating_point and mostly(False, True))
@@ -292,10 +285,17 @@ class Program:
             torch.compiler.reset()
         tensors, attend = [self.make(rig.device, *tensor) for tensor in self.tensors], Attend(self.options)
         try:
-            with switch(attend), torch.autocast(rig.device, torch.bfloat16, self.autocast):
+            with self.sound_kernels(), switch(attend), torch.autocast(rig.device, torch.bfloat16, self.autocast):
                 return use(attend, tensors)
         except Exception as error:
             return error
+
+    def sound_kernels(self):
+        """With a mask, grouped heads or odd strides, cuDNN in torch 2.11 may give noise or fault."""
+        shapes, _, layouts, _ = zip(*self.tensors, strict=True)
+        if len(shapes) == 3 and shapes[0][:-2] == shapes[1][:-2] and set(layouts) == {"tokens_first"}:
+            return contextlib.nullcontext()
+        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
     def compare(self, results, wanted, same_kernel):
         if isinstance(wanted, Exception):
@@ -335,15 +335,15 @@ def switches():
 def test_a_program_does_the_same(rig, name):
     use, dice, ways = (EAGER | COMPILED)[name], random.Random(name), list(switches())
     served = 0
-    for index in range(SCALE * rig.size(gpu=10 if name in EAGER else 3, cpu=40 if name in EAGER else 4)):
+    for index in range(SCALE * rig.size(gpu=12 if name in EAGER else 5, cpu=40 if name in EAGER else 4)):
         program = Program.draw(rig, dice)
         switch = ways[0 if name in ("export", "jit_trace") else index % len(ways)]  # a graph is no longer the model
         wanted = program.run(rig, use, contextlib.nullcontext)
         anyattn.stats(reset=True)
         results = program.run(rig, use, switch)
         calls = anyattn.stats()
-        is_refused = isinstance(wanted, Exception) and any(words in str(wanted) for words in REFUSALS)
-        if is_refused := is_refused and not isinstance(results, Exception):
+        # Where torch's fused kernel refuses a program that its math kernel runs, anyattn may run it too.
+        if is_refused := isinstance(wanted, Exception) and not isinstance(results, Exception):
             wanted = program.run(rig, use, lambda _: sdpa_kernel(SDPBackend.MATH))
         try:
             program.compare(results, wanted, same_kernel=not is_refused)

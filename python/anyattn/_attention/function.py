@@ -11,15 +11,15 @@ from torch.compiler import is_compiling
 from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
-from anyattn._attention.layout import check_storage, map_samples, private_copy
-from anyattn._native import are_plain
+from anyattn._attention.layout import check_storage, empty_in_order, map_samples, private_copy
+from anyattn._native import are_plain, usual_backward
 from anyattn._torch.derivatives import Rule, apply_rule
 from anyattn._torch.private import (
     are_transforms_active,
     below_autograd,
     direct_apply,
+    dual_level,
     has_storage,
-    is_dual_level_open,
     is_functionalizing,
 )
 
@@ -34,7 +34,7 @@ def differentiable(call: Call, in_graph: bool = False) -> Results:
             return output, lse if call.options.return_lse else None, None
         # A wrapper hides whether the tensor inside it requires a gradient.
         call, apply = call.with_options(needs_backward=is_grad_enabled()), Attention.apply
-    elif call.options.needs_backward or in_graph or is_dual_level_open():  # a graph opens a dual level unseen
+    elif call.options.needs_backward or in_graph or dual_level() >= 0:  # a graph opens a dual level unseen
         apply = _apply
     else:
         return passes.forward(call) if are_plain(call) else _forward_operator(call)
@@ -73,8 +73,10 @@ class Attention(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        saved, options = ctx.saved_tensors, ctx.options
+    def backward(
+        ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None, _: None, saved: Any = None
+    ) -> tuple[Tensor | None, ...]:
+        saved, options = ctx.saved_tensors if saved is None else saved, ctx.options
         state, output, *tensors = saved
         if tensors[3] is not None and ctx.needs_input_grad[3] and not options.mask_gradient:
             options = options._replace(mask_gradient=True)
@@ -83,7 +85,7 @@ class Attention(torch.autograd.Function):
         if grad_lse is not None:
             grad_lse = grad_lse[..., 0]
         # Whatever records, batches or watches the backward may have begun since the forward.
-        is_recorded = is_compiling() or is_grad_enabled() or is_dual_level_open() or are_transforms_active()
+        is_recorded = is_compiling() or is_grad_enabled() or dual_level() >= 0 or are_transforms_active()
         if is_recorded or not (are_plain(saved) and _have_memory(grad_output, grad_lse)):
             return *_backward_operator(options, *tensors, grad_output, grad_lse, output, state), None
         return *passes.backward(call_of(tensors, options), output, state, grad_output, grad_lse), None
@@ -113,7 +115,7 @@ class Attention(torch.autograd.Function):
         return (output, lse, (None,)), (0, None if lse is None else 0, (None,))
 
 
-_apply = direct_apply(Attention)
+_apply = direct_apply(Attention, usual_backward(Attention.backward, Call, empty_in_order))
 
 
 def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:

@@ -49,7 +49,7 @@ def backward(
         assert state is not None
     mask = call.mask if call.options.mask_gradient else None
     grad_mask = None if mask is None else mask.new_empty(mask.shape, dtype=torch.float32)
-    gradients = _native.backward(call, output, state, state.size(0), grad_output, grad_lse, grad_mask, empty_in_order)
+    gradients = _native.backward(call, output, state, grad_output, grad_lse, grad_mask, empty_in_order)
     if gradients is None:
         return sliced.backward(call, grad_output, grad_lse)
     return gradients if mask is None or grad_mask is None else (*gradients[:3], grad_mask.to(mask.dtype))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._torch.private import are_transforms_active, direct_apply, is_dual_level_open, is_functionalizing
+from anyattn._torch.private import are_transforms_active, direct_apply, dual_level, is_functionalizing
 
 _Tensors = Sequence[Tensor | None]
 _Function = Callable[..., _Tensors]
@@ -35,7 +35,7 @@ class Rule:
 def apply_rule(rule: Rule, *tensors: Tensor | None) -> Any:
     if are_transforms_active():
         return rule.define(*rule.inputs(tensors)) if is_functionalizing() else _Defined.apply(rule, *tensors)
-    return _apply(rule, *tensors) if torch.is_grad_enabled() or is_dual_level_open() else rule.run(*tensors)
+    return _apply(rule, *tensors) if torch.is_grad_enabled() or dual_level() >= 0 else rule.run(*tensors)
 
 
 class _Defined(torch.autograd.Function):

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from anyattn import _native
-from anyattn._torch.private import current_stream, has_dispatch_modes
+from anyattn._torch import private
 
 
 def bind_torch() -> None:
     exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    _native.bind_torch(_parallel_for_address(), exchange_api, current_stream, has_dispatch_modes)
+    _native.bind_torch(_parallel_for_address(), exchange_api, private)
 
 
 def _parallel_for_address() -> int:

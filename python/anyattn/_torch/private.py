@@ -38,11 +38,9 @@ is_jit_tracing: Callable[[], bool] = probe("._C:_is_tracing") or probe(".jit:is_
 is_exporting: Callable[[], bool] = probe(".compiler:is_exporting", _yes)  # torch 2.6 lacks it
 find_fake_mode: Callable[[Any], object] = probe("._guards:detect_fake_mode", _yes)
 _interpreters = probe("._C._functorch:get_interpreter_stack", list)
-_forward_ad: Any = torch.autograd.forward_ad if probe(".autograd.forward_ad:_current_level") is not None else None
-
-
-def is_dual_level_open() -> bool:
-    return _forward_ad is None or bool(_forward_ad._current_level >= 0)
+dual_level: Callable[[], int] = int  # of forward-mode AD; -1 while none is open
+if probe(".autograd.forward_ad:_current_level") is not None:
+    dual_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level")
 
 
 def is_functionalizing() -> bool:
@@ -94,7 +92,7 @@ def example_size(size: Any) -> int | None:
     return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None)
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
+def direct_apply(function: Any, backward: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """An autograd function's `apply` for use outside torch.func, less the tens of microseconds that only that needs.
 
     Torch inspects the signature of `forward` in each call of a function that has a `setup_context`.
@@ -109,7 +107,7 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     methods = {"forward": staticmethod(forward), "setup_context": staticmethod(torch.autograd.Function.setup_context)}
     joined: Any = type(function)(function.__name__, (function,), methods)
     if hasattr(joined, "_backward_cls"):  # autograd calls this method, which would look `backward` up each time
-        joined._backward_cls.apply = function.backward
+        joined._backward_cls.apply = backward or function.backward
     apply: Callable[..., Any] = getattr(super(torch.autograd.Function, joined), "apply", joined.apply)
     return apply
 

@@ -50,6 +50,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         if replaces:
             if folder is not None:
                 report_after_exit(folder)
+            for ignored in signal.SIGPIPE, signal.SIGXFSZ:  # by Python, which a shell script would inherit
+                signal.signal(ignored, signal.SIG_DFL)
             os.execve(command[0], command, environment)
         signal.signal(signal.SIGINT, lambda *_: None)  # the console interrupts the program too
         status = subprocess.call(command, env=environment)
@@ -89,7 +91,7 @@ def _command(program: list[str], is_module: bool) -> list[str]:
     executable = None if name.endswith(".py") else shutil.which(name, path=folders)
     if executable is None and not os.path.exists(name):
         raise UsageError(f"{name} is neither a file nor a command")
-    # A script that is not marked as executable, or has no #! line, still gets the interpreter of its language.
+    # A shell script needs neither to be marked as executable nor a #! line.
     line = "" if name.endswith(".py") else _interpreter_line(executable or name)
     if name.endswith((".sh", ".bash")) and not line:
         return [shutil.which("bash") or "/bin/sh", executable or name, *rest]
