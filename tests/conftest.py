@@ -8,7 +8,6 @@ import torch
 from hypothesis import HealthCheck, Phase, register_random, settings
 
 import anyattn
-from anyattn import _native
 from anyattn._attention.explain import cpu_targets
 from anyattn._switching import settings as switching
 from rigs import FUSED_GPUS, QUANTISED_GPUS, USUAL, cpu_has_int8
@@ -109,9 +108,10 @@ def rig(request, monkeypatch):
 
 @pytest.fixture
 def seen_options(monkeypatch):
-    """The options of each forward that reaches the binding."""
-    seen, forward = [], _native.forward
-    monkeypatch.setattr(_native, "forward", lambda call, *rest: seen.append(call.options) or forward(call, *rest))
+    """The options of each forward that is counted."""
+    seen = []
+    monkeypatch.setattr("anyattn._stats.reporter", lambda *_: None)
+    monkeypatch.setattr("anyattn._attention.passes._reason", lambda call, *_: seen.append(call.options) or "")
     return seen
 
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <span>
-#include <stdexcept>
 
 #include "attention/thresholds.hpp"
 #include "devices.hpp"
@@ -10,20 +9,6 @@
 
 namespace anyattn::python {
 namespace {
-
-/// An attribute's name, made once.
-template <size_t kSize>
-struct Name {
-  constexpr Name(const char (&given)[kSize]) { std::copy_n(given, kSize, text); }
-  char text[kSize]{};
-};
-
-/// A field of a Call or of its Options.
-template <Name kName>
-nb::object field(nb::handle record) {
-  static const nb::handle name = PyUnicode_InternFromString(kName.text);
-  return nb::getattr(record, name);
-}
 
 struct Choice {
   const char* name;
@@ -77,6 +62,7 @@ anyattn_problem read_problem(TensorReader& read, nb::handle call) {
       .window_left = nb::cast<int64_t>(field<"window_left">(options)),
       .window_right = nb::cast<int64_t>(field<"window_right">(options)),
   };
+  if (problem.query.device_type == ANYATTN_DEVICE_CUDA) torch.locate_nvrtc();
   if (!scale.is_none()) problem.flags |= ANYATTN_HAS_SCALE;
   if (!centre_keys.is_none()) problem.flags |= centre_keys.is(Py_True) ? ANYATTN_CENTRE_KEYS : ANYATTN_NO_CENTRING;
   problem.dropout_seed = static_cast<uint64_t*>(read.buffer("seed", field<"seed">(call), kInt64, 1, problem.query));
@@ -97,9 +83,16 @@ int64_t rows_of(const anyattn_problem& problem) {
   return problem.query.shape[0] * problem.query.shape[1] * problem.query.shape[2];
 }
 
+/// The state is int32 (planes, batch, heads, queries). It holds the bits of the log-sum-exp and of its residual, and
+/// then for a 16-bit backward the output's residual.
+int64_t state_planes(const anyattn_problem& problem, bool return_lse) {
+  if ((problem.flags & ANYATTN_NEEDS_BACKWARD) == 0) return return_lse ? 2 : 0;
+  const bool has_residual = problem.query.dtype == ANYATTN_BFLOAT16 || problem.query.dtype == ANYATTN_FLOAT16;
+  return 2 + (has_residual ? (problem.value.shape[3] + 7) / 8 * 2 : 0);
+}
+
 template <class Tensors>
 void point_at_state(Tensors& tensors, void* state, int64_t planes, const anyattn_problem& problem) {
-  if (planes == 0) return;
   auto* lse = static_cast<float*>(state);
   tensors.lse = lse;
   tensors.lse_residual = lse + rows_of(problem);
@@ -115,81 +108,6 @@ Result empty_for(nb::handle like, const anyattn_tensor& view, int64_t channels, 
     ordered = ordered && view.strides[axis] > 1 && !tied;
   }
   return Result(ordered ? torch.empty_like(like) : empty_in_order(like, channels));
-}
-
-nb::tuple forward(nb::handle call, int64_t planes, nb::handle empty_in_order) {
-  TensorReader read(/*needs_data=*/true);
-  const anyattn_problem problem = read_problem(read, call);
-  const nb::object query = field<"query">(call);
-  const Result output = empty_for(query, problem.query, problem.value.shape[3], empty_in_order);
-  anyattn_forward_tensors tensors{.size = sizeof(anyattn_forward_tensors), .output = output.view};
-  nb::object state = nb::none();
-  if (planes != 0) {
-    const int64_t* shape = problem.query.shape;
-    state = new_empty(query, {planes, shape[0], shape[1], shape[2]}, torch.int32);
-    point_at_state(tensors, Result(state).view.data, planes, problem);
-  }
-  Launch launch(query, problem.query);
-  launch.run(anyattn_forward, problem, tensors);
-  return nb::make_tuple(output.tensor, state, name_of(kBackends, launch.plan.backend),
-                        name_of(kPrecisions, launch.plan.precision));
-}
-
-nb::object backward(nb::handle call, nb::handle output, nb::handle state, nb::handle grad_output, nb::handle grad_lse,
-                    nb::handle grad_mask, nb::handle empty_in_order) {
-  TensorReader read(/*needs_data=*/true);
-  const anyattn_problem problem = read_problem(read, call);
-  const nb::object query = field<"query">(call);
-  const Result grad_query = empty_for(query, problem.query, problem.query.shape[3], empty_in_order);
-  const Result grad_key = empty_for(field<"key">(call), problem.key, problem.key.shape[3], empty_in_order);
-  const Result grad_value = empty_for(field<"value">(call), problem.value, problem.value.shape[3], empty_in_order);
-  const int64_t rows = rows_of(problem);
-  anyattn_backward_tensors tensors{
-      .size = sizeof(anyattn_backward_tensors),
-      .output = read("output", output),
-      .grad_output = read("grad_output", grad_output),
-      .grad_lse = static_cast<float*>(read.buffer("grad_lse", grad_lse, ANYATTN_FLOAT32, rows, problem.query)),
-      .grad_query = grad_query.view,
-      .grad_key = grad_key.view,
-      .grad_value = grad_value.view,
-      .grad_mask = read("grad_mask", grad_mask),
-  };
-  const int64_t planes = Result(nb::borrow(state)).view.shape[0];
-  if (planes != 2 && (planes - 2) / 2 * 8 < problem.value.shape[3]) throw std::invalid_argument("state is too small");
-  point_at_state(tensors, read.buffer("state", state, kInt32, planes * rows, problem.query), planes, problem);
-  if (!Launch(query, problem.query).run(anyattn_backward, problem, tensors)) return nb::none();
-  return nb::make_tuple(grad_query.tensor, grad_key.tensor, grad_value.tensor, grad_mask);
-}
-
-/// `Attention.backward` for the usual case, which it runs without Python: on the engine's thread every line is slow.
-struct UsualBackward {
-  nb::handle otherwise, call_type, empty_in_order;
-
-  nb::object operator()(nb::handle node, nb::handle grad_output, nb::handle grad_lse, nb::handle unused) const {
-    if (!grad_lse.is_none() || !has_memory(grad_output) || is_recorded()) {
-      return otherwise(node, grad_output, grad_lse, unused);
-    }
-    const auto saved = nb::cast<nb::tuple>(field<"saved_tensors">(node));  // a checkpoint gives them only once
-    const nb::object options = field<"options">(node);
-    nb::list fields;
-    for (size_t index = 2; index < saved.size(); ++index) fields.append(saved[index]);
-    fields.append(options);
-    auto* type = reinterpret_cast<PyTypeObject*>(call_type.ptr());
-    const nb::object call = nb::steal(PyTuple_Type.tp_new(type, nb::make_tuple(fields).ptr(), nullptr));
-    const nb::object mask = field<"mask">(call), none = nb::none();
-    if (!saved[0].is_none() && are_plain(saved) && (mask.is_none() || !field<"requires_grad">(mask).is(Py_True)) &&
-        !field<"mask_gradient">(options).is(Py_True)) {
-      const nb::object gradients = backward(call, saved[1], saved[0], grad_output, none, none, empty_in_order);
-      if (!gradients.is_none()) return gradients + nb::make_tuple(none);
-    }
-    return otherwise(node, grad_output, grad_lse, unused, saved);
-  }
-};
-
-nb::object usual_backward(nb::handle otherwise, nb::handle call_type, nb::handle empty_in_order) {
-  const auto optional = nb::arg().none();
-  const UsualBackward method{otherwise.inc_ref(), call_type.inc_ref(), empty_in_order.inc_ref()};
-  return nb::steal(PyInstanceMethod_New(nb::cpp_function(method, nb::arg(), optional, optional, optional).ptr()));
 }
 
 /// With a nonzero architecture, tensors on any device stand in for CUDA ones.
@@ -221,6 +139,49 @@ const char* compile(nb::handle call, int32_t architecture) {
 
 }  // namespace
 
+nb::tuple forward(nb::handle call, nb::handle empty_in_order) {
+  TensorReader read(/*needs_data=*/true);
+  const anyattn_problem problem = read_problem(read, call);
+  const nb::object query = field<"query">(call);
+  const Result output = empty_for(query, problem.query, problem.value.shape[3], empty_in_order);
+  anyattn_forward_tensors tensors{.size = sizeof(anyattn_forward_tensors), .output = output.view};
+  nb::object state = nb::none();
+  if (const int64_t planes = state_planes(problem, field<"return_lse">(field<"options">(call)).is(Py_True))) {
+    const int64_t* shape = problem.query.shape;
+    state = new_empty(query, {planes, shape[0], shape[1], shape[2]}, torch.int32);
+    point_at_state(tensors, Result(state).view.data, planes, problem);
+  }
+  Launch launch(query, problem.query);
+  launch.run(anyattn_forward, problem, tensors);
+  return nb::make_tuple(output.tensor, state, name_of(kBackends, launch.plan.backend),
+                        name_of(kPrecisions, launch.plan.precision));
+}
+
+nb::object backward(nb::handle call, nb::handle output, nb::handle state, nb::handle grad_output, nb::handle grad_lse,
+                    nb::handle grad_mask, nb::handle empty_in_order) {
+  TensorReader read(/*needs_data=*/true);
+  const anyattn_problem problem = read_problem(read, call);
+  const nb::object query = field<"query">(call);
+  const Result grad_query = empty_for(query, problem.query, problem.query.shape[3], empty_in_order);
+  const Result grad_key = empty_for(field<"key">(call), problem.key, problem.key.shape[3], empty_in_order);
+  const Result grad_value = empty_for(field<"value">(call), problem.value, problem.value.shape[3], empty_in_order);
+  const int64_t rows = rows_of(problem);
+  anyattn_backward_tensors tensors{
+      .size = sizeof(anyattn_backward_tensors),
+      .output = read("output", output),
+      .grad_output = read("grad_output", grad_output),
+      .grad_lse = static_cast<float*>(read.buffer("grad_lse", grad_lse, ANYATTN_FLOAT32, rows, problem.query)),
+      .grad_query = grad_query.view,
+      .grad_key = grad_key.view,
+      .grad_value = grad_value.view,
+      .grad_mask = read("grad_mask", grad_mask),
+  };
+  const int64_t planes = Result(nb::borrow(state)).view.shape[0] == 2 ? 2 : state_planes(problem, true);
+  point_at_state(tensors, read.buffer("state", state, kInt32, planes * rows, problem.query), planes, problem);
+  if (!Launch(query, problem.query).run(anyattn_backward, problem, tensors)) return nb::none();
+  return nb::make_tuple(grad_query.tensor, grad_key.tensor, grad_value.tensor, grad_mask);
+}
+
 void define_attention(nb::module_& module) {
   const nb::arg given;
   const auto optional = nb::arg().none();
@@ -231,7 +192,6 @@ void define_attention(nb::module_& module) {
   module.attr("PADDING_BIAS") = kPaddingBias;
   module.def("explain", explain);
   module.def("compile", compile);
-  module.def("usual_backward", usual_backward);
   module.def("forward", forward);
   module.def("backward", backward, given, given, given, given, optional, optional, given);
 }

@@ -5,6 +5,11 @@
 
 namespace anyattn::python {
 
+nb::tuple forward(nb::handle call, nb::handle empty_in_order);
+nb::object backward(nb::handle call, nb::handle output, nb::handle state, nb::handle grad_output, nb::handle grad_lse,
+                    nb::handle grad_mask, nb::handle empty_in_order);
+
 void define_attention(nb::module_& module);
+void define_autograd(nb::module_& module);
 
 }  // namespace anyattn::python

@@ -15,7 +15,7 @@ const ExchangeApi* find_exchange_api(nb::handle capsule) {
   return api != nullptr && api->view != nullptr ? api : nullptr;
 }
 
-void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle private_names) {
+void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle private_names, nb::handle locate_nvrtc) {
   const auto keep = [](nb::handle owner, const char* name) { return nb::getattr(owner, name).release(); };
   torch.module = nb::module_::import_("torch").release();
   torch.tensor_type = keep(torch.module, "Tensor");
@@ -26,11 +26,15 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle priv
   torch.nbytes = keep(torch.module.attr("UntypedStorage"), "nbytes");
   torch.int32 = keep(torch.module, "int32");
   torch.get_num_threads = keep(torch.module, "get_num_threads");
-  torch.is_deterministic = keep(torch.module, "are_deterministic_algorithms_enabled");
+  torch.is_deterministic = keep(private_names, "is_deterministic");
   torch.current_stream = keep(private_names, "current_stream");
   torch.has_dispatch_modes = keep(private_names, "has_dispatch_modes");
   torch.are_transforms_active = keep(private_names, "are_transforms_active");
   torch.dual_level = keep(private_names, "dual_level");
+  torch.is_jit_tracing = keep(private_names, "is_jit_tracing");
+  torch.is_any_autocast_enabled = keep(private_names, "is_any_autocast_enabled");
+  torch.has_torch_function = keep(torch.module.attr("overrides"), "has_torch_function");
+  torch.locate_nvrtc = locate_nvrtc.inc_ref();
   torch.is_grad_enabled = keep(torch.module, "is_grad_enabled");
   torch.empty_like = keep(torch.module, "empty_like");
   torch.new_empty_strided = keep(torch.tensor_type, "new_empty_strided");
@@ -51,10 +55,11 @@ void define_module(nb::module_& module) {
   module.def("cpu_targets", anyattn_cpu_targets);
   module.def("cuda_status", cuda_status);
   module.def("set_nvrtc_path", [](const char* path) { check(anyattn_set_nvrtc_path(path)); });
-  module.def("bind_torch", bind_torch, nb::arg(), nb::arg().none(), nb::arg());
+  module.def("bind_torch", bind_torch, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   module.def("are_plain", are_plain);
   module.def("check_storage", check_storage);
   define_attention(module);
+  define_autograd(module);
 }
 
 }  // namespace

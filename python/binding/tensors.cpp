@@ -51,29 +51,6 @@ void set_axes(anyattn_tensor& view, Extents shape, Extents strides) {
   std::copy_backward(strides.begin(), strides.end(), view.strides + 4);
 }
 
-/// The fast way. It leaves every unusual tensor, and every error message, to read_through_methods.
-bool read_through_dlpack(nb::handle tensor, int fewest_axes, anyattn_tensor& result) {
-  if (torch.exchange_api == nullptr || !tensor.type().is(torch.tensor_type)) return false;
-  nb::dlpack::dltensor view;
-  if (torch.exchange_api->view(tensor.ptr(), &view) != 0) {
-    PyErr_Clear();
-    return false;
-  }
-  const auto* dtype = std::ranges::find_if(kDTypes, [&](const DTypeName& known) {
-    return view.dtype.code == uint8_t(known.code) && view.dtype.bits == known.bits && view.dtype.lanes == 1;
-  });
-  const bool on_cuda = view.device.device_type == nb::device::cuda::value;
-  const bool on_cpu = view.device.device_type == nb::device::cpu::value;
-  if (dtype == std::end(kDTypes) || !(on_cuda || on_cpu)) return false;
-  if (view.ndim < fewest_axes || view.ndim > 4 || view.strides == nullptr) return false;
-  result.data = static_cast<char*>(view.data) + view.byte_offset;
-  result.dtype = dtype->id;
-  result.device_type = on_cuda ? ANYATTN_DEVICE_CUDA : ANYATTN_DEVICE_CPU;
-  result.device_index = on_cuda ? view.device.device_id : 0;
-  set_axes(result, Extents(view.shape, view.ndim), Extents(view.strides, view.ndim));
-  return true;
-}
-
 void read_through_methods(const char* name, nb::handle tensor, int fewest_axes, bool needs_data,
                           anyattn_tensor& result) {
   if (!nb::getattr(tensor, "layout").is(nb::getattr(torch.module, "strided"))) {
@@ -120,6 +97,28 @@ void check_extent(const char* name, nb::handle tensor, int64_t bytes, Extents sh
 }
 
 }  // namespace
+
+bool read_through_dlpack(nb::handle tensor, int fewest_axes, anyattn_tensor& result) {
+  if (torch.exchange_api == nullptr || !tensor.type().is(torch.tensor_type)) return false;
+  nb::dlpack::dltensor view;
+  if (torch.exchange_api->view(tensor.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const auto* dtype = std::ranges::find_if(kDTypes, [&](const DTypeName& known) {
+    return view.dtype.code == uint8_t(known.code) && view.dtype.bits == known.bits && view.dtype.lanes == 1;
+  });
+  const bool on_cuda = view.device.device_type == nb::device::cuda::value;
+  const bool on_cpu = view.device.device_type == nb::device::cpu::value;
+  if (dtype == std::end(kDTypes) || !(on_cuda || on_cpu)) return false;
+  if (view.ndim < fewest_axes || view.ndim > 4 || view.strides == nullptr) return false;
+  result.data = static_cast<char*>(view.data) + view.byte_offset;
+  result.dtype = dtype->id;
+  result.device_type = on_cuda ? ANYATTN_DEVICE_CUDA : ANYATTN_DEVICE_CPU;
+  result.device_index = on_cuda ? view.device.device_id : 0;
+  set_axes(result, Extents(view.shape, view.ndim), Extents(view.strides, view.ndim));
+  return true;
+}
 
 anyattn_tensor TensorReader::read(const char* name, nb::handle tensor, int fewest_axes) {
   anyattn_tensor view{};
@@ -169,11 +168,6 @@ bool are_plain(const nb::tuple& values) {
 }
 
 bool has_memory(nb::handle tensor) { return tensor.type().is(torch.tensor_type) && storage_bytes(tensor); }
-
-bool is_recorded() {
-  return torch.is_grad_enabled().is(Py_True) || torch.are_transforms_active().is(Py_True) ||
-         nb::cast<int>(torch.dual_level()) >= 0;
-}
 
 void check_storage(const char* name, nb::handle tensor) {
   const std::optional<int64_t> bytes = storage_bytes(tensor);

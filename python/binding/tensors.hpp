@@ -34,8 +34,8 @@ bool are_plain(const nb::tuple& values);
 /// Whether it is a plain tensor with a storage, which torch.func's wrappers and batched gradients lack.
 bool has_memory(nb::handle tensor);
 
-/// Whether autograd, a transform or forward-mode AD may follow the operations that run now.
-bool is_recorded();
+/// The fast way to a view. False for every unusual tensor, and with a torch that lacks DLPack's C functions.
+bool read_through_dlpack(nb::handle tensor, int fewest_axes, anyattn_tensor& result);
 
 /// Raises if the tensor's storage has been freed or shrunk. It may have any rank, or no storage at all.
 void check_storage(const char* name, nb::handle tensor);

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "anyattn/anyattn.h"
@@ -38,14 +39,29 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void 
 /// These references are never released, as static destructors run after the interpreter has gone.
 struct Torch {
   nb::handle module, tensor_type, parameter_type, is_neg, untyped_storage, storage_offset, nbytes, int32;
-  nb::handle get_num_threads, is_deterministic, current_stream, has_dispatch_modes, empty_like, new_empty_strided,
-      dtype_keyword;
-  nb::handle are_transforms_active, dual_level, is_grad_enabled;
+  nb::handle get_num_threads, is_deterministic, locate_nvrtc, current_stream, has_dispatch_modes, empty_like,
+      new_empty_strided, dtype_keyword;
+  nb::handle are_transforms_active, dual_level, is_grad_enabled, is_jit_tracing, is_any_autocast_enabled,
+      has_torch_function;
   bool is_rocm = false;  // ROCm builds call their devices "cuda" too
   const ExchangeApi* exchange_api = nullptr;
   ParallelFor parallel_for = nullptr;
 };
 inline Torch torch;
+
+/// An attribute's name, made once.
+template <size_t kSize>
+struct Name {
+  constexpr Name(const char (&given)[kSize]) { std::copy_n(given, kSize, text); }
+  char text[kSize]{};
+};
+
+/// An attribute, such as a field of a Call or of its Options.
+template <Name kName>
+nb::object field(nb::handle record) {
+  static const nb::handle name = PyUnicode_InternFromString(kName.text);
+  return nb::getattr(record, name);
+}
 
 /// Raises the Python exception that goes with a status.
 inline void check(anyattn_status status) {

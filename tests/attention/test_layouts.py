@@ -73,7 +73,7 @@ def test_lazily_negated_views():
 @pytest.fixture
 def _old_torch():
     """Before 2.10, torch has neither the DLPack C functions nor torch_parallel_for."""
-    _native.bind_torch(0, None, _libraries.private)
+    _native.bind_torch(0, None, _libraries.private, _libraries.locate_nvrtc)
     yield
     _libraries.bind_torch()
 

@@ -11,9 +11,11 @@ from anyattn._attention import operator
 from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call
 from anyattn._attention.dropout import draw_seed
-from anyattn._attention.function import differentiable
+from anyattn._attention.function import apply, differentiable
 from anyattn._attention.layout import autocast, evaluate
 from anyattn._attention.lse import is_bias, public_lse
+from anyattn._attention.passes import forward
+from anyattn._native import is_ready
 from anyattn._torch.private import is_jit_tracing
 
 if TYPE_CHECKING:
@@ -92,6 +94,8 @@ def run(call: Call, in_graph: bool = False) -> tuple[Tensor, Tensor | None]:
     compiling = is_compiling()
     if not compiling and observer is not None:
         observer(call)
+    if not (compiling or in_graph) and is_ready(call):  # the steps below would change nothing
+        return (apply(call[0], call[1], call[2], None, call) if call.options.needs_backward else forward(call))[:2]
     if call.options.dropout > 0:
         query, key, value, mask, query_starts, key_starts, _, options = call
         call = Call(query, key, value, mask, query_starts, key_starts, draw_seed(call), options)

@@ -12,7 +12,7 @@ from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
 from anyattn._attention.layout import check_storage, empty_in_order, map_samples, private_copy
-from anyattn._native import are_plain, usual_backward
+from anyattn._native import are_plain, usual_backward, usual_forward
 from anyattn._torch.derivatives import Rule, apply_rule
 from anyattn._torch.private import (
     are_transforms_active,
@@ -33,14 +33,14 @@ def differentiable(call: Call, in_graph: bool = False) -> Results:
             output, lse = sliced.forward(call)
             return output, lse if call.options.return_lse else None, None
         # A wrapper hides whether the tensor inside it requires a gradient.
-        call, apply = call.with_options(needs_backward=is_grad_enabled()), Attention.apply
+        call, record = call.with_options(needs_backward=is_grad_enabled()), Attention.apply
     elif call.options.needs_backward or in_graph or dual_level() >= 0:  # a graph opens a dual level unseen
-        apply = _apply
+        record = apply
     else:
         return passes.forward(call) if are_plain(call) else _forward_operator(call)
     if (call.mask is not None or call.query_starts is not None) and call.options.needs_backward and is_grad_enabled():
         call = _with_own_visibility(call)
-    output, lse, (state,) = apply(call.query, call.key, call.value, call.mask, call)
+    output, lse, (state,) = record(call.query, call.key, call.value, call.mask, call)
     return output, lse, state
 
 
@@ -115,7 +115,11 @@ class Attention(torch.autograd.Function):
         return (output, lse, (None,)), (0, None if lse is None else 0, (None,))
 
 
-_apply = direct_apply(Attention, usual_backward(Attention.backward, Call, empty_in_order))
+def _without_python(forward: Any, backward: Any) -> tuple[Any, Any]:
+    return usual_forward(forward, empty_in_order, passes.count), usual_backward(backward, empty_in_order, Call)
+
+
+apply = direct_apply(Attention, _without_python)
 
 
 def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:

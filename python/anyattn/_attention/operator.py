@@ -62,7 +62,10 @@ def _run_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:
 
 
 def _forward_shapes(call: Call) -> Results:
-    query, rows, planes = call.query, call.query.shape[:3], passes.state_planes(call)
+    query, rows, options = call.query, call.query.shape[:3], call.options
+    planes = 2 if options.needs_backward or options.return_lse else 0  # as state_planes in the binding
+    if options.needs_backward and query.itemsize == 2:
+        planes += (call.value.shape[3] + 7) // 8 * 2
     return (
         empty_in_order(query, call.value.shape[3]),
         query.new_empty((*rows, 2), dtype=torch.float32) if call.options.return_lse else None,

@@ -7,34 +7,21 @@ from anyattn import _native, _stats
 from anyattn._attention import sliced
 from anyattn._attention.call import Call, Gradients, Results
 from anyattn._attention.layout import empty_in_order
-from anyattn._torch.libraries import locate_nvrtc
+from anyattn._torch import libraries  # noqa: F401  # it binds torch
 
 _MOST_REASONS = 1024
 _reasons: dict[object, str] = {}
 
 
-def state_planes(call: Call) -> int:
-    """The state is int32 (planes, batch, heads, queries), and holds what the C interface saves beside the output.
-
-    Those are the bits of the log-sum-exp and of its residual, then for a 16-bit backward the output's residual.
-    """
-    options = call.options
-    if not options.needs_backward:
-        return 2 if options.return_lse else 0
-    return 2 + (call.value.shape[3] + 7) // 8 * 2 if call.query.itemsize == 2 else 2
-
-
 def forward(call: Call, *, counted: bool = True) -> Results:
-    if call.query.is_cuda:
-        locate_nvrtc()
-    output, state, backend, precision = _native.forward(call, state_planes(call), empty_in_order)
+    output, state, backend, precision = _native.forward(call, empty_in_order)
     if backend == "sliced":
         del output
         output, lse = sliced.forward(call)
         if state is not None:
             state.zero_()[:2] = lse.view(torch.int32).movedim(-1, 0)
     if counted:
-        _stats.count(backend, precision, _reason(call, backend, precision) if _stats.reporter else "", call.query)
+        count(call, backend, precision)
     if state is None or not call.options.return_lse:
         return output, None, state
     return output, torch.stack(state[:2].view(torch.float32).unbind(), -1), state
@@ -55,10 +42,12 @@ def backward(
     return gradients if mask is None or grad_mask is None else (*gradients[:3], grad_mask.to(mask.dtype))
 
 
+def count(call: Call, backend: str, precision: str) -> None:
+    _stats.count(backend, precision, _reason(call, backend, precision) if _stats.reporter else "", call.query)
+
+
 def explain(call: Call, architecture: int = 0) -> tuple[str, str, list[str]]:
     """Validates the call, and gives its back end, its precision and the reasons."""
-    if call.query.is_cuda:
-        locate_nvrtc()
     backend, precision, reasons = _native.explain(call, architecture)
     return backend, precision, reasons.splitlines()
 

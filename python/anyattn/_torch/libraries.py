@@ -13,7 +13,7 @@ from anyattn._torch import private
 
 def bind_torch() -> None:
     exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    _native.bind_torch(_parallel_for_address(), exchange_api, private)
+    _native.bind_torch(_parallel_for_address(), exchange_api, private, locate_nvrtc)
 
 
 def _parallel_for_address() -> int:

@@ -71,6 +71,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 without_subclasses = probe("._C:DisableTorchFunctionSubclass")  # without it, no lse is of a subclass
 without_dispatch_modes = probe(".utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 without_proxy_tracing = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:disable_proxy_modes_tracing"))
+is_deterministic = probe("._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
 current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 choose_sdpa_kernel: Callable[..., int] = probe(":_fused_sdp_choice", lambda *_, **__: 0)  # an SDPBackend; 0 is MATH
 has_kernel: Callable[[str, str], bool] = probe("._C:_dispatch_has_kernel_for_dispatch_key", _no)
@@ -92,22 +93,25 @@ def example_size(size: Any) -> int | None:
     return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None)
 
 
-def direct_apply(function: Any, backward: Callable[..., Any] | None = None) -> Callable[..., Any]:
+def direct_apply(function: Any, speed_up: Callable[[Any, Any], tuple[Any, Any]] | None = None) -> Callable[..., Any]:
     """An autograd function's `apply` for use outside torch.func, less the tens of microseconds that only that needs.
 
-    Torch inspects the signature of `forward` in each call of a function that has a `setup_context`.
+    Torch inspects the signature of `forward` in each call of a function that has a `setup_context`, so here the two are
+    one. `speed_up` may wrap that and the backward, in functions that set the attributes of `ctx` themselves.
     """
-    run, set_up = function.forward, function.setup_context
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = run(*inputs)
-        set_up(ctx, inputs, output)
+        output = function.forward(*inputs)
+        function.setup_context(ctx, inputs, output)
         return output
 
+    backward = function.backward
+    if speed_up is not None and probe("._C:_FunctionBase.to_save") and probe("._C:_FunctionBase.saved_for_forward"):
+        forward, backward = speed_up(forward, backward)
     methods = {"forward": staticmethod(forward), "setup_context": staticmethod(torch.autograd.Function.setup_context)}
     joined: Any = type(function)(function.__name__, (function,), methods)
     if hasattr(joined, "_backward_cls"):  # autograd calls this method, which would look `backward` up each time
-        joined._backward_cls.apply = backward or function.backward
+        joined._backward_cls.apply = backward
     apply: Callable[..., Any] = getattr(super(torch.autograd.Function, joined), "apply", joined.apply)
     return apply
 
