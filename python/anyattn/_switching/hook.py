@@ -89,9 +89,7 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
             _check_call(call)
             return _serve_traced(call) if is_traced else _serve(call, is_plain)
     except (_LeftToTorch, ValueError, RuntimeError) as error:
-        # Tracing raises a RuntimeError for a question about a size that depends on data.
-        is_refusal = isinstance(error, NotImplementedError)
-        if isinstance(error, RuntimeError) and (settings and settings.backend if is_refusal else not is_traced):
+        if not _is_for_torch(error, settings):
             raise
         reason = str(error).partition("\n")[0]
     output = _torch_kernel(*arguments, **options)  # if the call is wrong, this raises what the caller expects
@@ -121,6 +119,12 @@ def kernel_before_autocast(
     tensors = autocast(Call(query, key, value, attn_mask))[:4]
     with torch.autocast(query.device.type, enabled=False):
         return _kernel(*tensors, *arguments, **options)
+
+
+def _is_for_torch(error: Exception, settings: Settings | None) -> bool:
+    if isinstance(error, NotImplementedError):  # a call runs on the back end named, or raises
+        return settings is None or settings.backend is None
+    return not isinstance(error, RuntimeError) or private.asks_about_data(error)
 
 
 def _check_subclasses(tensors: tuple[Any, ...], is_traced: bool) -> None:

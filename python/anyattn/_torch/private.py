@@ -88,6 +88,11 @@ def _exclude_autograd() -> Any:
 below_autograd = probe("._C:_AutoDispatchBelowAutograd", _exclude_autograd)
 
 
+def asks_about_data(error: Exception) -> bool:
+    """Whether tracing raised it for a question about a size that depends on data."""
+    return type(error).__name__ == "GuardOnDataDependentSymNode"
+
+
 def example_size(size: Any) -> int | None:
     """A size's value in the example that is being traced, without a guard on it. None if it depends on data."""
     return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None)
