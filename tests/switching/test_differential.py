@@ -138,7 +138,7 @@ def grad(attend):
 
 def vmap(attend):
     def mapped(query, *others):
-        return torch.vmap(attend, (0, *[None] * len(others)), randomness="same")(torch.stack((query, -query)), *others)
+        return torch.vmap(lambda sample: attend(sample, *others), randomness="same")(torch.stack((query, -query)))
 
     return mapped
 

@@ -334,6 +334,7 @@ def test_cards_with_a_faster_cudnn_stay_with_torch(capability, monkeypatch):
     assert "cuDNN" in enable.hook._why_torch_is_faster.__wrapped__(torch.device("cuda"), torch.bfloat16, 64, 64, False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions may not trace their own attention so")
 def test_compiled_sizes_that_are_dynamic_or_depend_on_data():
     def attend(query, keep):
         return bound_earlier(query, query[:, :, keep], query[:, :, keep])

@@ -35,7 +35,7 @@ are_transforms_active: Callable[[], bool] = probe("._C:_are_functorch_transforms
 is_any_autocast_enabled: Callable[[], bool] = probe("._C:_is_any_autocast_enabled", _yes)
 has_storage: Callable[[Tensor], bool] = probe("._C:_has_storage", _no)
 is_jit_tracing: Callable[[], bool] = probe("._C:_is_tracing") or probe(".jit:is_tracing", _no)
-is_exporting: Callable[[], bool] = probe(".compiler:is_exporting", _yes)  # torch 2.6 lacks it
+_compile_id = probe("._guards:CompileContext.current_compile_id", lambda: None)  # torch.compile guards on strides
 find_fake_mode: Callable[[Any], object] = probe("._guards:detect_fake_mode", _yes)
 _interpreters = probe("._C._functorch:get_interpreter_stack", list)
 dual_level: Callable[[], int] = int  # of forward-mode AD; -1 while none is open
@@ -52,9 +52,7 @@ _proxy_mode = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:get_p
 
 def may_be_replayed() -> bool:
     """Whether these operations may be recorded, and then run on tensors with other strides."""
-    if torch.compiler.is_compiling():
-        return is_exporting()
-    return is_jit_tracing() or bool(has_dispatch_modes() and _proxy_mode()())
+    return is_jit_tracing() or bool(has_dispatch_modes() and _proxy_mode()() and _compile_id() is None)
 
 
 def is_eager(tensor: Tensor) -> bool:
