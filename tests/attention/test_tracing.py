@@ -96,6 +96,15 @@ def test_compile_with_other_ranks_and_options():
     check(attend, [*CPU.randn(3, 2, 3, 2, 9, 8), CPU.keep(2, 1, 1, 9, 9)], **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("heads", [(4, 1, 1), (1, 4, 4), (4, 1, 4)], ids=str)
+def test_traced_calls_with_broadcast_heads(dtype, heads):
+    inputs = [torch.randn(2, count, 9, 8).to(dtype) for count in heads]
+    check(torch.compile(anyattn.attention, backend="aot_eager", fullgraph=True), inputs)
+    with FlopCounterMode(display=False):
+        check(anyattn.attention, inputs)
+
+
 def test_compile_with_dropout_and_autocast():
     def attend(*inputs):
         with torch.autocast("cpu"):

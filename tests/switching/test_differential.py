@@ -285,15 +285,16 @@ class Program:
             torch.compiler.reset()
         tensors, attend = [self.make(rig.device, *tensor) for tensor in self.tensors], Attend(self.options)
         try:
-            with self.sound_kernels(), switch(attend), torch.autocast(rig.device, torch.bfloat16, self.autocast):
+            with self.sound_kernels(use), switch(attend), torch.autocast(rig.device, torch.bfloat16, self.autocast):
                 return use(attend, tensors)
         except Exception as error:
             return error
 
-    def sound_kernels(self):
-        """With a mask, grouped heads or odd strides, cuDNN in torch 2.11 may give noise or fault."""
+    def sound_kernels(self, use):
+        """With a mask, grouped heads, odd strides or functionalize, cuDNN in torch 2.11 may give noise or fault."""
         shapes, _, layouts, _ = zip(*self.tensors, strict=True)
-        if len(shapes) == 3 and shapes[0][:-2] == shapes[1][:-2] and set(layouts) == {"tokens_first"}:
+        is_usual = len(shapes) == 3 and shapes[0][:-2] == shapes[1][:-2] and set(layouts) == {"tokens_first"}
+        if is_usual and use is not EAGER["functionalize"]:
             return contextlib.nullcontext()
         return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
@@ -337,6 +338,7 @@ def test_a_program_does_the_same(rig, name):
     served = 0
     for index in range(SCALE * rig.size(gpu=12 if name in EAGER else 5, cpu=40 if name in EAGER else 4)):
         program = Program.draw(rig, dice)
+        program.autocast &= name != "make_fx" or rig.device == "cpu"  # torch's own graph may then raise on a GPU
         switch = ways[0 if name in ("export", "jit_trace") else index % len(ways)]  # a graph is no longer the model
         wanted = program.run(rig, use, contextlib.nullcontext)
         anyattn.stats(reset=True)
