@@ -12,6 +12,8 @@ Group = tuple[str, str, str]  # back end, precision, and why the call did not ge
 reporter: Callable[[Group, Any], None] | None = None
 quiet = False  # `anyattn run --quiet` sets it
 
+notes: Counter[tuple[str, str, str]] = Counter()  # calls by the arguments of `note`
+
 _calls: defaultdict[tuple[str, str], int] = defaultdict(int)
 
 
@@ -19,6 +21,17 @@ def count(backend: str, precision: str, reason: str = "", query: Any = None) -> 
     _calls[backend, precision] += 1
     if reporter is not None:
         reporter((backend, precision, reason), query)
+
+
+def note(feature: str, subject: str, refusal: str = "") -> None:
+    """Counts a call of `subject`, such as a block's class, that `feature` served, or else why it did not.
+
+    `anyattn run` reports these at the end. Without it, each refusal is said once.
+    """
+    key = feature, subject, refusal
+    if refusal and reporter is None and key not in notes:
+        say(f"{subject} runs without {feature}: {refusal}")
+    notes[key] += 1
 
 
 def say(message: str) -> None:
