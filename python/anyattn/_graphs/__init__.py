@@ -1,0 +1,5 @@
+"""CUDA graphs for the forward and the backward of a model whose steps wait for the host."""
+
+from anyattn._graphs.model import capture
+
+__all__ = ["capture"]
