@@ -7,7 +7,22 @@ from . import _native
 from ._stats import stats
 
 __version__ = _native.version()
-__all__ = ["Audit", "Plan", "attention", "attention_varlen", "audit", "disable", "enable", "explain", "merge", "stats"]
+__all__ = [
+    "Audit",
+    "Plan",
+    "add_modulate",
+    "attention",
+    "attention_varlen",
+    "audit",
+    "disable",
+    "enable",
+    "explain",
+    "gated_add",
+    "merge",
+    "modulate",
+    "norm_rope",
+    "stats",
+]
 
 if TYPE_CHECKING:
     from anyattn._attention.api import attention
@@ -15,6 +30,7 @@ if TYPE_CHECKING:
     from anyattn._attention.merge import merge
     from anyattn._attention.varlen import attention_varlen
     from anyattn._audit.watch import Audit, audit
+    from anyattn._rowwise.api import add_modulate, gated_add, modulate, norm_rope
     from anyattn._switching.enable import disable, enable
 else:
     # These need torch, which is imported only when one of them is first used.
@@ -26,6 +42,10 @@ else:
         "merge": "_attention.merge",
         "Plan": "_attention.explain",
         "explain": "_attention.explain",
+        "add_modulate": "_rowwise.api",
+        "gated_add": "_rowwise.api",
+        "modulate": "_rowwise.api",
+        "norm_rope": "_rowwise.api",
         "disable": "_switching.enable",
         "enable": "_switching.enable",
     }

@@ -62,6 +62,11 @@ def is_eager(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and has_storage(tensor)
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return getattr(tensor, "_version", 0)
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_base", None)
 
@@ -115,7 +120,12 @@ def direct_apply(function: Any, speed_up: Callable[[Any, Any], tuple[Any, Any]] 
     joined: Any = type(function)(function.__name__, (function,), methods)
     if hasattr(joined, "_backward_cls"):  # autograd calls this method, which would look `backward` up each time
         joined._backward_cls.apply = backward
-    apply: Callable[..., Any] = getattr(super(torch.autograd.Function, joined), "apply", joined.apply)
+    return base_apply(joined)
+
+
+def base_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an autograd function with no `setup_context`, less the Python that only torch.func needs."""
+    apply: Callable[..., Any] = getattr(super(torch.autograd.Function, function), "apply", function.apply)
     return apply
 
 
