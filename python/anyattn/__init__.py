@@ -18,6 +18,7 @@ __all__ = [
     "enable",
     "explain",
     "gated_add",
+    "keep_attention",
     "merge",
     "modulate",
     "norm_rope",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from anyattn._attention.merge import merge
     from anyattn._attention.varlen import attention_varlen
     from anyattn._audit.watch import Audit, audit
+    from anyattn._keeping.api import keep_attention
     from anyattn._rowwise.api import add_modulate, gated_add, modulate, norm_rope
     from anyattn._switching.enable import disable, enable
 else:
@@ -46,6 +48,7 @@ else:
         "gated_add": "_rowwise.api",
         "modulate": "_rowwise.api",
         "norm_rope": "_rowwise.api",
+        "keep_attention": "_keeping.api",
         "disable": "_switching.enable",
         "enable": "_switching.enable",
     }

@@ -2,7 +2,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._attention.call import Call, Gradients
+from ._attention.call import Call, Gradients, Options
 
 BACKENDS: tuple[str, ...]
 PRECISIONS: tuple[str, ...]
@@ -43,7 +43,12 @@ def backward(
     /,
 ) -> Gradients | None: ...
 
-# See binding/autograd.cpp. Unusual cases go to `otherwise`, the backward with any saved tensors that it has read.
-def is_ready(call: Call, /) -> bool: ...
-def usual_forward(otherwise: object, empty_in_order: object, count: Callable[[Call, str, str], None], /) -> object: ...
+# See binding/shortcut.cpp. A shortcut takes query, key, value and constants, and gives the output, or None if the call
+# is unusual. Once for each kind of call, `decide` gets the same arguments and gives the options, or None.
+def shortcut(
+    decide: Callable[..., Options | None], apply: object, count: object, empty_in_order: object, call: type[Call], /
+) -> Callable[..., Tensor | None]: ...
+def record_results(ctx: object, query: Tensor, key: Tensor, value: Tensor, given: object, /) -> Tensor: ...
+
+# Unusual cases go to `otherwise`, with any saved tensors that it has read.
 def usual_backward(otherwise: object, empty_in_order: object, call: type[Call], /) -> object: ...

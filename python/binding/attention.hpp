@@ -10,6 +10,6 @@ nb::object backward(nb::handle call, nb::handle output, nb::handle state, nb::ha
                     nb::handle grad_mask, nb::handle empty_in_order);
 
 void define_attention(nb::module_& module);
-void define_autograd(nb::module_& module);
+void define_shortcut(nb::module_& module);
 
 }  // namespace anyattn::python

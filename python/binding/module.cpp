@@ -59,7 +59,7 @@ void define_module(nb::module_& module) {
   module.def("are_plain", are_plain);
   module.def("check_storage", check_storage);
   define_attention(module);
-  define_autograd(module);
+  define_shortcut(module);
 }
 
 }  // namespace

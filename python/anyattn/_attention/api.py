@@ -1,7 +1,7 @@
 """`attention`, and the choice between its two paths."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -11,11 +11,10 @@ from anyattn._attention import operator
 from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call
 from anyattn._attention.dropout import draw_seed
-from anyattn._attention.function import apply, differentiable
+from anyattn._attention.function import differentiable, make_shortcut
 from anyattn._attention.layout import autocast, evaluate
 from anyattn._attention.lse import is_bias, public_lse
-from anyattn._attention.passes import forward
-from anyattn._native import is_ready
+from anyattn._attention.passes import thread
 from anyattn._torch.private import is_jit_tracing
 
 if TYPE_CHECKING:
@@ -80,6 +79,13 @@ def attention(
         return_lse: Also return each row's log-sum-exp: float32, shaped (..., heads, queries), and differentiable.
         backend: "hopper", "mma", "cpu" or "sliced". The call runs there or raises.
     """
+    if not is_compiling() and observer is None and thread.keeper is None:
+        output = _shortcut(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, centre_keys,
+            deterministic, window, softcap, return_lse, backend,
+        )  # fmt: skip
+        if output is not None:
+            return output
     call = read_call(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, precision=precision,
         centre_keys=centre_keys, deterministic=deterministic, window=window, softcap=softcap, return_lse=return_lse,
@@ -89,13 +95,18 @@ def attention(
     return output if lse is None else (output, public_lse(lse, biased=is_bias(call.mask)))
 
 
+def _read_in_order(*arguments: Any) -> Call:
+    return read_call(*arguments[:6], **dict(zip(attention.__kwdefaults__ or (), arguments[6:], strict=True)))
+
+
+_shortcut = make_shortcut(_read_in_order)
+
+
 def run(call: Call, in_graph: bool = False) -> tuple[Tensor, Tensor | None]:
     """Gives the output and any log-sum-exp, which has its residual beside it."""
     compiling = is_compiling()
     if not compiling and observer is not None:
         observer(call)
-    if not (compiling or in_graph) and is_ready(call):  # the steps below would change nothing
-        return (apply(call[0], call[1], call[2], None, call) if call.options.needs_backward else forward(call))[:2]
     if call.options.dropout > 0:
         query, key, value, mask, query_starts, key_starts, _, options = call
         call = Call(query, key, value, mask, query_starts, key_starts, draw_seed(call), options)

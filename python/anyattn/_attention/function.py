@@ -1,7 +1,7 @@
 """The one autograd function. Eager calls apply it directly, and the traced operator applies it as its own rule."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
-from anyattn._attention.layout import check_storage, empty_in_order, map_samples, private_copy
-from anyattn._native import are_plain, usual_backward, usual_forward
+from anyattn._attention.layout import check_storage, empty_in_order, has_four_axes, map_samples, private_copy
+from anyattn._native import are_plain, record_results, shortcut, usual_backward
 from anyattn._torch.derivatives import Rule, apply_rule
 from anyattn._torch.private import (
     are_transforms_active,
@@ -74,7 +74,7 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(
-        ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None, _: None, saved: Any = None
+        ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None = None, _: None = None, saved: Any = None
     ) -> tuple[Tensor | None, ...]:
         saved, options = ctx.saved_tensors if saved is None else saved, ctx.options
         state, output, *tensors = saved
@@ -115,11 +115,23 @@ class Attention(torch.autograd.Function):
         return (output, lse, (None,)), (0, None if lse is None else 0, (None,))
 
 
-def _without_python(forward: Any, backward: Any) -> tuple[Any, Any]:
-    return usual_forward(forward, empty_in_order, passes.count), usual_backward(backward, empty_in_order, Call)
+_backward = usual_backward(Attention.backward, empty_in_order, Call)
+apply = direct_apply(Attention, backward=_backward)
+_apply_after_forward = direct_apply(Attention, record_results, _backward)
 
 
-apply = direct_apply(Attention, _without_python)
+def make_shortcut(read: Callable[..., Call | None]) -> Callable[..., Tensor | None]:
+    """Runs the calls that need no mask, seed, cast or broadcast without Python, and gives None for any other.
+
+    It takes query, key, value and constants. `read` makes a call of those, once for each layout and set of constants.
+    """
+
+    def decide(*arguments: Any) -> Options | None:
+        call = read(*arguments)
+        is_usual = call and call.options.dropout == 0 and not call.options.return_lse and has_four_axes(call)
+        return call.options if call and is_usual else None
+
+    return shortcut(decide, _apply_after_forward, passes.count, empty_in_order, Call)
 
 
 def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:

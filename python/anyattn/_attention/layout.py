@@ -22,14 +22,19 @@ def evaluate(call: Call, run: Callable[[Call], Results]) -> Results:
     """Runs any call as calls with four axes. The state is given only if it had them."""
     if is_any_autocast_enabled() or not (call.query.is_cuda or call.query.is_cpu):  # "any" leaves out MPS
         call = autocast(call)
-    query, key, value, mask = call.query.shape, call.key.shape, call.value.shape, call.mask
-    ready = len(query) == len(key) == len(value) == 4 and (mask is None or mask.ndim == 4)
-    ready = ready and query[0] == key[0] == value[0] and key[1] == value[1]
-    if ready and (query[1] == key[1] or (call.options.enable_gqa and key[1] > 0)):
+    if has_four_axes(call):
         return run(call)
     calls, leading = split_into_calls(call)
     outputs, lses, _ = zip(*map(run, calls), strict=True)
     return _join(outputs, leading), _join(lses, leading) if call.options.return_lse else None, None
+
+
+def has_four_axes(call: Call) -> bool:
+    """And query, key and value broadcast along none."""
+    query, key, value, mask = call.query.shape, call.key.shape, call.value.shape, call.mask
+    ready = len(query) == len(key) == len(value) == 4 and (mask is None or mask.ndim == 4)
+    ready = ready and query[0] == key[0] == value[0] and key[1] == value[1]
+    return ready and (query[1] == key[1] or (call.options.enable_gqa and key[1] > 0))
 
 
 def autocast(call: Call) -> Call:

@@ -1,5 +1,8 @@
 """The forward and the backward, on plain tensors with four axes: one call of the binding each, or `sliced`."""
 
+import threading
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,7 +16,22 @@ _MOST_REASONS = 1024
 _reasons: dict[object, str] = {}
 
 
+class _Thread(threading.local):
+    keeper: Callable[[Call], tuple[Tensor, Tensor | None]] | None = None  # it stands in for `run_forward`
+
+
+thread = _Thread()
+
+
 def forward(call: Call, *, counted: bool = True) -> Results:
+    output, state = thread.keeper(call) if counted and thread.keeper else run_forward(call, counted=counted)
+    if state is None or not call.options.return_lse:
+        return output, None, state
+    return output, torch.stack(state[:2].view(torch.float32).unbind(), -1), state
+
+
+def run_forward(call: Call, *, counted: bool = True) -> tuple[Tensor, Tensor | None]:
+    """Gives the output and the state."""
     output, state, backend, precision = _native.forward(call, empty_in_order)
     if backend == "sliced":
         del output
@@ -22,9 +40,7 @@ def forward(call: Call, *, counted: bool = True) -> Results:
             state.zero_()[:2] = lse.view(torch.int32).movedim(-1, 0)
     if counted:
         count(call, backend, precision)
-    if state is None or not call.options.return_lse:
-        return output, None, state
-    return output, torch.stack(state[:2].view(torch.float32).unbind(), -1), state
+    return output, state
 
 
 def backward(
@@ -32,7 +48,7 @@ def backward(
 ) -> Gradients:
     """`grad_lse` is (batch, heads, queries). Without the state, it runs the forward again."""
     if output is None or state is None:
-        output, _, state = forward(call, counted=False)
+        output, state = run_forward(call, counted=False)
         assert state is not None
     mask = call.mask if call.options.mask_gradient else None
     grad_mask = None if mask is None else mask.new_empty(mask.shape, dtype=torch.float32)

@@ -18,7 +18,8 @@ from anyattn import _stats
 from anyattn._attention import api, passes
 from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call, Options
-from anyattn._attention.layout import autocast, private_copy
+from anyattn._attention.function import make_shortcut
+from anyattn._attention.layout import autocast, empty_in_order, private_copy
 from anyattn._native import are_plain
 from anyattn._switching.settings import Settings, current
 from anyattn._torch import private
@@ -72,8 +73,13 @@ def forced(settings: Settings) -> Iterator[None]:
 
 def _kernel(*arguments: Any, **options: Any) -> Tensor:
     settings = thread.settings or current()
-    if settings is None and api.observer is None:
-        return _torch_kernel(*arguments, **options)
+    if api.observer is None:
+        if settings is None:
+            return _torch_kernel(*arguments, **options)
+        if thread.settings is None and passes.thread.keeper is None:
+            output = _shortcut(*arguments, tuple(options.items()), settings, _sdpa_switches())
+            if output is not None:
+                return output
     tensors = arguments[:4]
     is_plain = are_plain(tensors)
     is_traced = not is_plain and private.find_fake_mode(tensors) is not None
@@ -101,6 +107,29 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
     if api.observer is not None and call is not None:
         api.observer(call)
     return output
+
+
+def _sdpa_switches() -> tuple[int, ...]:
+    """What `sdpa_kernel` sets."""
+    fused = kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled()
+    return *fused, kernels.math_sdp_enabled(), *private.sdpa_priorities()
+
+
+def _read_usual_call(*given: Any) -> Call | None:
+    """None unless `_kernel` would serve it, and `_serve` would copy nothing."""
+    *arguments, options, settings, _ = given
+    try:
+        call = read_call(*arguments, **dict(options), **settings.options())
+        _check_call(call)
+        choice = _choose(call)
+    except (_LeftToTorch, ValueError, RuntimeError):
+        return None
+    if choice == _EFFICIENT and not empty_in_order(call.query, 1).transpose(1, 2).is_contiguous():
+        return None
+    return None if choice == _MATH else call
+
+
+_shortcut = make_shortcut(_read_usual_call)
 
 
 def _kernel_in_inference_mode(keys: Any, *arguments: Any, **options: Any) -> Tensor:

@@ -37,6 +37,7 @@ has_storage: Callable[[Tensor], bool] = probe("._C:_has_storage", _no)
 is_jit_tracing: Callable[[], bool] = probe("._C:_is_tracing") or probe(".jit:is_tracing", _no)
 _compile_id = probe("._guards:CompileContext.current_compile_id", lambda: None)  # torch.compile guards on strides
 find_fake_mode: Callable[[Any], object] = probe("._guards:detect_fake_mode", _yes)
+is_graph_retained: Callable[[], bool] = probe("._C._autograd:_get_current_graph_task_keep_graph", _no)
 _interpreters = probe("._C._functorch:get_interpreter_stack", list)
 dual_level: Callable[[], int] = int  # of forward-mode AD; -1 while none is open
 if probe(".autograd.forward_ad:_current_level") is not None:
@@ -77,6 +78,7 @@ without_proxy_tracing = functools.cache(lambda: probe(".fx.experimental.proxy_te
 is_deterministic = probe("._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
 current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 choose_sdpa_kernel: Callable[..., int] = probe(":_fused_sdp_choice", lambda *_, **__: 0)  # an SDPBackend; 0 is MATH
+sdpa_priorities: Callable[[], list[int]] = probe("._C:_get_sdp_priority_order", list)
 has_kernel: Callable[[str, str], bool] = probe("._C:_dispatch_has_kernel_for_dispatch_key", _no)
 BUILTIN_SDPA = probe("._C._nn:scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where torch.func meets an operator, before autograd does
@@ -101,25 +103,25 @@ def example_size(size: Any) -> int | None:
     return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None)
 
 
-def direct_apply(function: Any, speed_up: Callable[[Any, Any], tuple[Any, Any]] | None = None) -> Callable[..., Any]:
+def direct_apply(function: Any, forward: Any = None, backward: Any = None) -> Callable[..., Any]:
     """An autograd function's `apply` for use outside torch.func, less the tens of microseconds that only that needs.
 
     Torch inspects the signature of `forward` in each call of a function that has a `setup_context`, so here the two are
-    one. `speed_up` may wrap that and the backward, in functions that set the attributes of `ctx` themselves.
+    one. `forward` may replace that one, and `backward` the function's.
     """
 
-    def forward(ctx: Any, *inputs: Any) -> Any:
+    def both(ctx: Any, *inputs: Any) -> Any:
         output = function.forward(*inputs)
         function.setup_context(ctx, inputs, output)
         return output
 
-    backward = function.backward
-    if speed_up is not None and probe("._C:_FunctionBase.to_save") and probe("._C:_FunctionBase.saved_for_forward"):
-        forward, backward = speed_up(forward, backward)
-    methods = {"forward": staticmethod(forward), "setup_context": staticmethod(torch.autograd.Function.setup_context)}
-    joined: Any = type(function)(function.__name__, (function,), methods)
+    methods = {"forward": forward or both, "backward": backward or function.backward}
+    methods["setup_context"] = torch.autograd.Function.setup_context
+    joined: Any = type(function)(
+        function.__name__, (function,), {name: staticmethod(it) for name, it in methods.items()}
+    )
     if hasattr(joined, "_backward_cls"):  # autograd calls this method, which would look `backward` up each time
-        joined._backward_cls.apply = backward
+        joined._backward_cls.apply = methods["backward"]
     return base_apply(joined)
 
 
@@ -155,6 +157,40 @@ def checkpoint_functions() -> list[tuple[type, str]]:
     """The attributes in which the two kinds of checkpoint keep the function to run again."""
     reentrant = probe(".utils.checkpoint:CheckpointFunction._backward_cls")
     return [(reentrant, "run_function"), (probe(".utils.checkpoint:_CheckpointFrame"), "recompute_fn")]
+
+
+def wrap_checkpoints(begin: Callable[[bool], tuple[Any, Callable[..., Any]] | None]) -> bool:
+    """`begin(is_reentrant)` may give a context for a checkpoint's forward, and a function to run its recomputation."""
+    module, function = probe(".utils:checkpoint"), probe(".utils.checkpoint:CheckpointFunction")
+    if function is None or (hooks := probe(".utils.checkpoint:_checkpoint_hook")) is None:
+        return False
+    run_reentrant = function.forward
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        if not ctx.next_functions or (scope := begin(True)) is None:
+            return run_reentrant(ctx, *arguments)
+        with scope[0]:
+            outputs = run_reentrant(ctx, *arguments)
+        ctx.run_function = functools.partial(scope[1], ctx.run_function)
+        return outputs
+
+    class Hooks(hooks):  # type: ignore[misc, valid-type]
+        def __init__(self, frame: Any) -> None:
+            super().__init__(frame)
+            self._context = contextlib.nullcontext()
+            if (scope := begin(False)) is not None:
+                self._context, frame.recompute_fn = scope[0], functools.partial(scope[1], frame.recompute_fn)
+
+        def __enter__(self) -> None:
+            super().__enter__()
+            self._context.__enter__()
+
+        def __exit__(self, *error: Any) -> None:
+            self._context.__exit__(None, None, None)
+            super().__exit__(*error)
+
+    function.forward, module._checkpoint_hook = staticmethod(forward), Hooks
+    return True
 
 
 @functools.cache
