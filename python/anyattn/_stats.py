@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Group = tuple[str, str, str]  # back end, precision, and why the call did not get the kernel that it asked for
@@ -16,8 +17,13 @@ notes: Counter[tuple[str, str, str]] = Counter()  # calls by the arguments of `n
 
 _calls: defaultdict[tuple[str, str], int] = defaultdict(int)
 
+Tape = Counter[tuple[Callable[..., None], tuple[str, ...]]]  # calls of `count` and `note`
+tapes: dict[int, Tape] = {}  # by thread, while it tries or captures a CUDA graph
+
 
 def count(backend: str, precision: str, reason: str = "", query: Any = None) -> None:
+    if tapes and _tape(count, backend, precision, reason):
+        return
     _calls[backend, precision] += 1
     if reporter is not None:
         reporter((backend, precision, reason), query)
@@ -29,9 +35,36 @@ def note(feature: str, subject: str, refusal: str = "") -> None:
     `anyattn run` reports these at the end. Without it, each refusal is said once.
     """
     key = feature, subject, refusal
+    if tapes and _tape(note, *key):
+        return
     if refusal and reporter is None and key not in notes:
         say(f"{subject} runs without {feature}: {refusal}")
     notes[key] += 1
+
+
+@contextlib.contextmanager
+def taping() -> Iterator[Tape]:
+    """This thread's calls are then counted only by `play`."""
+    tapes[threading.get_ident()] = tape = Tape()
+    try:
+        yield tape
+    finally:
+        del tapes[threading.get_ident()]
+
+
+def is_taping() -> bool:
+    return threading.get_ident() in tapes
+
+
+def _tape(function: Callable[..., None], *arguments: str) -> bool:
+    if (tape := tapes.get(threading.get_ident())) is not None:
+        tape[function, arguments] += 1
+    return tape is not None
+
+
+def play(tape: Tape) -> None:
+    for function, arguments in tape.elements():
+        function(*arguments)
 
 
 def say(message: str) -> None:

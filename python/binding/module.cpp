@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "attention.hpp"
+#include "snapshot.hpp"
 #include "tensors.hpp"
 
 namespace anyattn::python {
@@ -60,6 +61,7 @@ void define_module(nb::module_& module) {
   module.def("check_storage", check_storage);
   define_attention(module);
   define_shortcut(module);
+  define_snapshot(module);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 """CUDA graphs for the forward and the backward of a model whose steps wait for the host."""
 
-from anyattn._graphs.model import capture
+from anyattn._graphs.model import capture, pool_bytes
 
-__all__ = ["capture"]
+__all__ = ["capture", "pool_bytes"]

@@ -7,6 +7,7 @@ state. The backward would then pair one call's scores with another's log-sum-exp
 import torch
 from torch import Tensor
 
+from anyattn import _stats
 from anyattn._attention.call import TENSORS, Call
 from anyattn._attention.layout import compact
 
@@ -38,7 +39,8 @@ class Inputs:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and bool(torch.cuda.is_current_stream_capturing())
+    """The trial before one of anyattn's own captures counts too."""
+    return device.type == "cuda" and (_stats.is_taping() or bool(torch.cuda.is_current_stream_capturing()))
 
 
 def _kind(call: Call) -> object:
@@ -67,6 +69,6 @@ def _checksums(call: Call) -> list[Tensor]:
 
 def _generator_position(device: torch.device) -> object:
     if device.type != "cuda" or is_capturing(device):
-        return None
+        return object() if device in _in_doubt else None  # a graph cannot check, so in doubt nothing is the same
     generator = torch.cuda.default_generators[device.index]
     return generator.initial_seed(), generator.get_offset()

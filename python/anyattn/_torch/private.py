@@ -207,3 +207,38 @@ def dynamo() -> types.SimpleNamespace:
         guard_kinds=probe("._dynamo.guards:GUARD_VALUE_DISPATCH", {}),
         Flex=probe("._dynamo.variables.higher_order_ops:FlexAttentionHigherOrderVariable"),
     )  # fmt: skip
+
+
+@functools.cache
+def graphs() -> types.SimpleNamespace:
+    """What _graphs needs. Raises ImportError or AttributeError if a name has gone, and models then run eagerly."""
+    from torch.nn.modules import module
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._device import DeviceContext
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return types.SimpleNamespace(
+        DispatchMode=TorchDispatchMode, DeviceMode=DeviceContext, function_modes=_get_current_function_mode_stack,
+        hooks=hooks, global_hooks=[getattr(module, f"_global{name}") for name in hooks],
+        # Module.__call__ calls this attribute if it is set. Copies and pickles of a module leave it out.
+        call_override="_compiled_call_impl", has_call_override=torch.nn.Module._compiled_call_impl is None,
+        # These attributes of each module have no effect unless `hooks` do, or only on its state_dict.
+        idle=frozenset(name for name in vars(torch.nn.Module()) if "hook" in name and name not in hooks)
+        | {"_non_persistent_buffers_set", "_compiled_call_impl"},
+        backward_id=torch._C._current_graph_task_id,
+        storage_at=torch._C._construct_storage_from_data_pointer, multiply_each=torch._foreach_mul,
+        sdpa_order=getattr(torch._C, "_get_sdp_priority_order", list),
+        arguments_of=lambda operator: operator._schema.arguments,
+    )  # fmt: skip
+
+
+@functools.cache
+def cuda_graphs() -> types.SimpleNamespace:
+    """The same, for the names that only a CUDA build has."""
+    names: Any = torch._C
+    return types.SimpleNamespace(
+        stop_using_pool=getattr(names, "_cuda_endAllocateToPool", None) or names._cuda_endAllocateCurrentStreamToPool,
+        release_pool=names._cuda_releasePool, free_blas_workspaces=names._cuda_clearCublasWorkspaces,
+        before_out_of_memory=names._cuda_attach_out_of_memory_observer,
+    )  # fmt: skip

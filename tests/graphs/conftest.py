@@ -1,0 +1,1 @@
+from twins import device  # noqa: F401
