@@ -42,6 +42,8 @@ endif()
 add_library(anyattn_objects OBJECT
   src/api/attention.cpp
   src/api/library.cpp
+  src/api/rowwise.cpp
+  src/rowwise/problem.cpp
   src/attention/backward.cpp
   src/attention/planner.cpp
   src/core/executor.cpp

@@ -7,7 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 add_anyattn_library(anyattn_bundled)
 
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/attention.cpp binding/shortcut.cpp binding/devices.cpp binding/module.cpp
-                    binding/snapshot.cpp binding/tensors.cpp)
+                    binding/rowwise.cpp binding/snapshot.cpp binding/tensors.cpp)
 target_link_libraries(_native PRIVATE anyattn_bundled)
 target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}/src") # for attention/thresholds.hpp
 if(APPLE)

@@ -24,7 +24,10 @@ MAY_INCLUDE = {
     "src/cpu/attention": (*_HOST, "src/attention", "src/cpu/runtime"),
     "src/cuda/runtime": _HOST,
     "src/cuda/attention": (*_HOST, "src/attention", "src/cuda/runtime"),
+    "src/rowwise": _HOST,
+    "src/cuda/rowwise": (*_HOST, "src/rowwise", "src/cuda/runtime"),
     f"{KERNELS}/ptx": (),
+    f"{KERNELS}/rowwise": (f"{KERNELS}/ptx", f"{KERNELS}/common"),
     f"{KERNELS}/common": (f"{KERNELS}/ptx",),
     _VISIBILITY: _COMMON,
     _QUANTISE: (*_COMMON, _VISIBILITY),
@@ -34,6 +37,8 @@ MAY_INCLUDE = {
     "src/api": (
         *_HOST,
         *(f"src/{name}" for name in ("attention", "cpu/runtime", "cpu/attention", "cuda/runtime", "cuda/attention")),
+        "src/rowwise",
+        "src/cuda/rowwise",
     ),
     "python/binding": ("include", "src/attention/thresholds.hpp"),
     "python/aot": ("include",),
@@ -50,7 +55,7 @@ def folder_of(path: Path) -> str | None:
 
 
 def is_allowed(folder: str, header: Path) -> bool:
-    if folder == "src/cuda/attention" and header.is_relative_to(KERNELS):
+    if folder in ("src/cuda/attention", "src/cuda/rowwise") and header.is_relative_to(KERNELS):
         return header.suffix == ".hpp"  # the kernels' arguments and configs, but no device code
     return folder_of(header) in (folder, *MAY_INCLUDE[folder]) or header.as_posix() in MAY_INCLUDE[folder]
 

@@ -203,6 +203,62 @@ ANYATTN_API anyattn_status anyattn_forward(const anyattn_problem* problem, const
 ANYATTN_API anyattn_status anyattn_backward(const anyattn_problem* problem, const anyattn_backward_tensors* tensors,
                                             const anyattn_context* context);
 
+/* The row-wise operators, which work on each token alone. They run on CUDA devices, compute in float32, and give the
+ * same bits in every run. */
+typedef enum anyattn_operation {
+  /* output = rotate(norm(x) * (weight + weight_offset)). The weight is (1, H or 1, 1, D). cos and sin broadcast to
+   * (B, H, L, R / 2), and the first R channels rotate. With D in place of R / 2, each channel has a value of its own.
+   */
+  ANYATTN_NORM_ROPE = 1,
+  /* sum = x + gate * y, and output = (norm(sum) * weight + bias) * (1 + scale) + shift. H is 1. Without y, the norm is
+   * of x. Either result may be left out. The five other operands are (B or 1, 1, L or 1, D). */
+  ANYATTN_MODULATE = 2,
+  ANYATTN_ACTIVATE = 3 /* output = activation(x) * y. H is 1. */
+} anyattn_operation;
+
+typedef enum anyattn_norm {
+  ANYATTN_NO_NORM = 0,
+  ANYATTN_LAYER_NORM = 1,    /* ANYATTN_MODULATE only */
+  ANYATTN_RMS_NORM = 2,      /* over the channels of each head */
+  ANYATTN_TOKEN_RMS_NORM = 3 /* over all heads of a token; ANYATTN_NORM_ROPE only */
+} anyattn_norm;
+
+typedef enum anyattn_activation {
+  ANYATTN_IDENTITY = 0,
+  ANYATTN_GELU = 1,
+  ANYATTN_GELU_TANH = 2,
+  ANYATTN_SILU = 3
+} anyattn_activation;
+
+/* A forward ignores the gradient. A backward reads those of the results, and overwrites those of the inputs that are
+ * present. Each has its value's dtype and shape. */
+typedef struct anyattn_operand {
+  anyattn_tensor value, gradient;
+} anyattn_operand;
+
+/* x is (B, H, L, D), and so are y and the results. Inputs other than x are optional, and dtypes may differ. A backward
+ * takes the forward's struct, with gradients added. It needs no value of the output or of shift, that of y only for the
+ * gate's gradient, and those of x and sum only with the output's. */
+typedef struct anyattn_rowwise {
+  size_t size;
+  int32_t operation;  /* anyattn_operation */
+  int32_t backward;   /* nonzero for the backward */
+  int32_t norm;       /* anyattn_norm */
+  int32_t activation; /* anyattn_activation */
+  int32_t halves;     /* if nonzero, channel i turns with i + R / 2; else 2i with 2i + 1 */
+  double eps, weight_offset;
+  anyattn_operand x, y, gate, weight, bias, scale, shift, cos, sin;
+  anyattn_operand sum, output; /* the results */
+} anyattn_rowwise;
+
+/* Only a backward that sums a gradient over tokens needs a workspace. */
+ANYATTN_API anyattn_status anyattn_rowwise_workspace(const anyattn_rowwise* call, size_t* bytes);
+ANYATTN_API anyattn_status anyattn_rowwise_run(const anyattn_rowwise* call, const anyattn_context* context);
+
+/* As anyattn_compile, for this one pass. */
+ANYATTN_API anyattn_status anyattn_rowwise_compile(const anyattn_rowwise* call, int32_t architecture,
+                                                   const char** report);
+
 /* Names the NVRTC library to load when a kernel is first needed. The variable ANYATTN_NVRTC overrides it; with
  * neither, the system's library path is searched. */
 ANYATTN_API anyattn_status anyattn_set_nvrtc_path(const char* path);

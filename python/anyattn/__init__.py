@@ -10,6 +10,7 @@ __version__ = _native.version()
 __all__ = [
     "Audit",
     "Plan",
+    "activate",
     "add_modulate",
     "attention",
     "attention_varlen",
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from anyattn._attention.varlen import attention_varlen
     from anyattn._audit.watch import Audit, audit
     from anyattn._keeping.api import keep_attention
-    from anyattn._rowwise.api import add_modulate, gated_add, modulate, norm_rope
+    from anyattn._rowwise.api import activate, add_modulate, gated_add, modulate, norm_rope
     from anyattn._switching.enable import disable, enable
 else:
     # These need torch, which is imported only when one of them is first used.
@@ -44,6 +45,7 @@ else:
         "merge": "_attention.merge",
         "Plan": "_attention.explain",
         "explain": "_attention.explain",
+        "activate": "_rowwise.api",
         "add_modulate": "_rowwise.api",
         "gated_add": "_rowwise.api",
         "modulate": "_rowwise.api",

@@ -3,6 +3,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ._attention.call import Call, Gradients, Options
+from ._rowwise.call import Options as RowOptions
+from ._rowwise.call import Tensors
 
 BACKENDS: tuple[str, ...]
 PRECISIONS: tuple[str, ...]
@@ -56,3 +58,8 @@ def record_results(ctx: object, query: Tensor, key: Tensor, value: Tensor, given
 
 # Unusual cases go to `otherwise`, with any saved tensors that it has read.
 def usual_backward(otherwise: object, empty_in_order: object, call: type[Call], /) -> object: ...
+
+# See binding/rowwise.cpp. None means that no kernel takes the call, which may be wrong. The last gives the report.
+def rowwise_forward(options: RowOptions, tensors: Tensors, /) -> Tensors | None: ...
+def rowwise_backward(options: RowOptions, tensors: Tensors, wanted: Tensors, /) -> Tensors | None: ...
+def rowwise_compile(options: RowOptions, tensors: Tensors, wanted: Tensors | None, architecture: int, /) -> str: ...

@@ -25,6 +25,13 @@ class Launch {
     return true;
   }
 
+  /// Leaves any other failure to the caller.
+  anyattn_status run(const anyattn_rowwise& call) {
+    const anyattn_status status = without_gil(anyattn_rowwise_run, &call, &context_);
+    if (failure_) std::rethrow_exception(failure_);
+    return status;
+  }
+
   anyattn_plan plan{.size = sizeof(anyattn_plan)};
 
  private:

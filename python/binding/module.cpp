@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "attention.hpp"
+#include "rowwise.hpp"
 #include "snapshot.hpp"
 #include "tensors.hpp"
 
@@ -62,6 +63,7 @@ void define_module(nb::module_& module) {
   define_attention(module);
   define_shortcut(module);
   define_snapshot(module);
+  define_rowwise(module);
 }
 
 }  // namespace

@@ -99,7 +99,8 @@ void check_extent(const char* name, nb::handle tensor, int64_t bytes, Extents sh
 }  // namespace
 
 bool read_through_dlpack(nb::handle tensor, int fewest_axes, anyattn_tensor& result) {
-  if (torch.exchange_api == nullptr || !tensor.type().is(torch.tensor_type)) return false;
+  if (torch.exchange_api == nullptr) return false;
+  if (!tensor.type().is(torch.tensor_type) && !tensor.type().is(torch.parameter_type)) return false;
   nb::dlpack::dltensor view;
   if (torch.exchange_api->view(tensor.ptr(), &view) != 0) {
     PyErr_Clear();
@@ -181,9 +182,12 @@ Result::Result(nb::object made) : tensor(std::move(made)) {
 }
 
 // new_empty_strided shares most of its code with empty_like, which makes it faster than new_empty.
-nb::object new_empty(nb::handle like, const int64_t (&shape)[4], nb::handle dtype) {
-  const nb::tuple sizes = nb::make_tuple(shape[0], shape[1], shape[2], shape[3]);
-  const nb::tuple strides = nb::make_tuple(shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1);
+nb::object new_empty(nb::handle like, Extents shape, nb::handle dtype) {
+  const auto sizes = nb::steal(PyTuple_New(std::ssize(shape))), strides = nb::steal(PyTuple_New(std::ssize(shape)));
+  for (int64_t axis = std::ssize(shape) - 1, stride = 1; axis >= 0; stride *= std::max<int64_t>(shape[axis--], 1)) {
+    PyTuple_SET_ITEM(sizes.ptr(), axis, nb::int_(shape[axis]).release().ptr());
+    PyTuple_SET_ITEM(strides.ptr(), axis, nb::int_(stride).release().ptr());
+  }
   PyObject* const arguments[] = {like.ptr(), sizes.ptr(), strides.ptr(), dtype.ptr()};
   PyObject* tensor = PyObject_Vectorcall(torch.new_empty_strided.ptr(), arguments, 3, torch.dtype_keyword.ptr());
   if (tensor == nullptr) throw nb::python_error();

@@ -1,6 +1,7 @@
 // Reads and makes torch's tensors.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "torch.hpp"
@@ -20,10 +21,10 @@ class TensorReader {
   anyattn_tensor operator()(const char* name, nb::handle tensor);
   /// The address of `count` contiguous elements on the device of `like`.
   void* buffer(const char* name, nb::handle tensor, int32_t dtype, int64_t count, const anyattn_tensor& like);
-
- private:
+  /// Missing axes come first. It may have any dtype of `buffer`.
   anyattn_tensor read(const char* name, nb::handle tensor, int fewest_axes);
 
+ private:
   bool needs_data_;
   std::vector<nb::object> copies_;
 };
@@ -49,6 +50,9 @@ struct Result {
 };
 
 /// A contiguous tensor on the device of `like`.
-nb::object new_empty(nb::handle like, const int64_t (&shape)[4], nb::handle dtype);
+nb::object new_empty(nb::handle like, std::span<const int64_t> shape, nb::handle dtype);
+inline nb::object new_empty(nb::handle like, const int64_t (&shape)[4], nb::handle dtype) {
+  return new_empty(like, std::span<const int64_t>(shape), dtype);
+}
 
 }  // namespace anyattn::python

@@ -13,28 +13,6 @@ constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max();
 constexpr double kMaxFloat = std::numeric_limits<float>::max();
 constexpr uint32_t kKnownFlags = 2 * ANYATTN_NO_CENTRING - 1;
 
-std::string text(const Extents& shape) {
-  return concat("(", shape[0], ", ", shape[1], ", ", shape[2], ", ", shape[3], ")");
-}
-
-Tensor read_tensor(const char* name, const anyattn_tensor& raw) {
-  if (raw.dtype == ANYATTN_ABSENT) fail(name, " is missing: its dtype is ANYATTN_ABSENT");
-  if (raw.dtype < 0 || raw.dtype > ANYATTN_BOOL) fail(name, " has the unknown dtype ", raw.dtype);
-  if (raw.device_type < 0 || raw.device_type > ANYATTN_DEVICE_OTHER) {
-    fail(name, " has the unknown device type ", raw.device_type);
-  }
-  Tensor tensor{raw.data, DType(raw.dtype), {DeviceType(raw.device_type), raw.device_index}};
-  if (tensor.device.type == DeviceType::cpu) tensor.device.index = 0;
-  std::copy_n(raw.shape, 4, tensor.shape.begin());
-  std::copy_n(raw.strides, 4, tensor.strides.begin());
-  for (const int64_t extent : tensor.shape) {
-    if (extent < 0 || extent > kMaxExtent) {
-      fail(name, " has shape ", text(tensor.shape), ", but every size must be at least 0 and below 2^31");
-    }
-  }
-  return tensor;
-}
-
 void check_device(const char* name, const Tensor& tensor, const Tensor& query) {
   if (tensor.device == query.device) return;
   fail(name, " is on ", tensor.device, " but query is on ", query.device, "; move them to one device");
@@ -149,15 +127,6 @@ void read_options(const anyattn_problem& raw, Problem& problem) {
   (raw.softcap == 0 ? problem.centre_keys : problem.centre_capped_keys) = centres;
 }
 
-void check_data(const char* name, const Tensor& tensor) {
-  const int64_t element_bytes = size_of(tensor.dtype);  // 0 if the tensor is absent
-  if (element_bytes == 0 || tensor.empty()) return;
-  if (tensor.data == nullptr) fail(name, " has shape ", text(tensor.shape), " but its data pointer is null");
-  if (reinterpret_cast<uintptr_t>(tensor.data) % element_bytes != 0) {
-    fail(name, "'s address ", tensor.data, " is not a multiple of the size of ", tensor.dtype);
-  }
-}
-
 void check_input_data(const Problem& problem) {
   check_data("query", problem.query);
   check_data("key", problem.key);
@@ -181,11 +150,7 @@ Tensor read_shaped(const char* name, const anyattn_tensor& raw, const Problem& p
 
 Tensor read_destination(const char* name, const anyattn_tensor& raw, const Problem& problem, const Extents& shape) {
   const Tensor tensor = read_shaped(name, raw, problem, shape);
-  for (size_t axis = 0; axis < 4; ++axis) {
-    if (tensor.strides[axis] == 0 && shape[axis] > 1 && !tensor.empty()) {
-      fail(name, " is written to, so it cannot have stride 0 on axis ", axis, " of size ", shape[axis]);
-    }
-  }
+  check_writable(name, tensor);
   return tensor;
 }
 

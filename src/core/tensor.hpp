@@ -5,6 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <iosfwd>
+#include <string>
+
+#include "anyattn/anyattn.h"
 
 namespace anyattn {
 
@@ -50,6 +53,16 @@ struct Tensor {
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, const Device& device);
+std::string text(const Extents& shape);
+
+/// These three throw InvalidArgument, with the name.
+Tensor read_tensor(const char* name, const anyattn_tensor& raw);
+void check_data(const char* name, const Tensor& tensor);
+void check_writable(const char* name, const Tensor& tensor);
+
+/// Whether a tensor has adjacent channels, a multiple of 8 of them, and rows that start at
+/// multiples of `alignment` bytes.
+bool has_aligned_rows(const Tensor& tensor, int alignment);
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }

@@ -11,6 +11,8 @@ target_sources(anyattn_objects PRIVATE
   attention/prepared_centres.cpp
   attention/prepared_mask.cpp
   attention/quantised_inputs.cpp
+  rowwise/call.cpp
+  rowwise/plan.cpp
   runtime/shared_library.cpp
   runtime/status.cpp
   attention/hopper/backend.cpp

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
+from anyattn._native import rowwise_forward
 from anyattn._rowwise import operator, passes  # noqa: F401  # it registers the operators
 from anyattn._rowwise.arguments import checked, rope_tensors, with_three_axes
 from anyattn._rowwise.call import Options, Tensors
-from anyattn._rowwise.function import differentiable
+from anyattn._rowwise.function import differentiable, recorded
 from anyattn._torch.private import is_jit_tracing
 
 _PerPart = Tensor | Sequence[Tensor | None] | None
@@ -34,8 +35,8 @@ def norm_rope(
         x: (batch, tokens, heads, channels). Several parts are joined along their tokens. Then `weight`, `cos` and `sin`
             may each be a sequence too; a table that is given once covers the tokens of all parts.
         weight: (channels,), (heads * channels,) or (heads, channels).
-        cos, sin: They broadcast to (batch, tokens, heads, R / 2), and the first R channels rotate. A complex table is
-            given as `cos` alone.
+        cos, sin: They broadcast to (batch, tokens, heads, R / 2), and the first R channels rotate. A table as wide as
+            the head has a value for each channel. A complex table is given as `cos` alone.
         norm: Over each "head", over all heads of a "token", or None.
         pairs: Channel 2i turns with 2i + 1 ("adjacent"), or channel i with i + R / 2 ("halves").
         weight_offset: Added to the weight, in float32.
@@ -93,13 +94,28 @@ def add_modulate(
     return total, output
 
 
+def activate(x: Tensor, activation: str, *, gate: str | None = None, behind: Tensor | None = None) -> Tensor:
+    """A feed-forward layer's "gelu", "gelu_tanh" or "silu".
+
+    Args:
+        gate: The "first" or the "second" half of the channels is activated, and multiplies the other.
+        behind: The result is `torch.cat((behind, activated), -1)`.
+    """
+    output: Tensor = _run(Options("activate", activation=activation, gate=gate), (x, behind))[0]
+    return output
+
+
 def _run(options: Options, tensors: Tensors) -> Tensors:
+    if not is_compiling() and (results := rowwise_forward(options, tensors)):
+        return recorded(options, results, tensors)
     options, tensors = checked(options, tensors)
     if any(tensor is not None and type(tensor) not in (Tensor, Parameter) for tensor in tensors):
         return passes.define_forward(options, tensors)
     if not is_compiling() and is_jit_tracing():
         return passes.define_forward(options, tensors)
     run = passes.forward_operator if is_compiling() else differentiable
-    if options.operation == "norm_rope" or tensors[0].dim() == 3:
+    if options.operation == "norm_rope" or tensors[0].dim() <= 3:
         return run(options, tensors)
-    return [result.reshape(tensors[0].shape) for result in run(options, with_three_axes(tensors))]
+    return [
+        result.reshape(*tensors[0].shape[:-1], result.shape[2]) for result in run(options, with_three_axes(tensors))
+    ]

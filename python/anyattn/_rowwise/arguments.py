@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._rowwise.call import MODULATION_TENSORS, ROPE_TENSORS, Options, Tensors
+from anyattn._rowwise.call import ACTIVATION_TENSORS, MODULATION_TENSORS, ROPE_TENSORS, Options, Tensors
 from anyattn._scalars import read_number
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -50,7 +50,8 @@ def _for_each_part(name: str, given: Any, lengths: list[int]) -> Tensors:
 
 def checked(options: Options, tensors: Tensors) -> tuple[Options, Tensors]:
     """Also rounds float64 operands, unless the arithmetic is in float64."""
-    is_rope = options.operation == "norm_rope"
+    is_rope, activates = options.operation == "norm_rope", options.operation == "activate"
+    names = ROPE_TENSORS if is_rope else ACTIVATION_TENSORS if activates else MODULATION_TENSORS
     _check_choice("norm", options.norm, ("head", "token", None) if is_rope else ("layer", "rms", None))
     _check_choice("pairs", options.pairs, ("adjacent", "halves"))
     _check_choice("dtype", options.dtype, (*_DTYPES, None))
@@ -61,20 +62,25 @@ def checked(options: Options, tensors: Tensors) -> tuple[Options, Tensors]:
     _check_tensor("x", x, x)
     for index, tensor in enumerate(tensors):
         if tensor is not None:
-            _check_tensor(ROPE_TENSORS[index % 4] if is_rope else MODULATION_TENSORS[index], tensor, x)
+            _check_tensor(names[index % len(names)], tensor, x)
+    if x.dim() == 0:
+        raise ValueError("x has no axes; its last must be the channels")
     if is_rope:
         for first in range(0, len(tensors), 4):
             _check_part(tensors[first], x)
             _check_rope(*tensors[first : first + 4])
+    elif activates:
+        _check_activation(options, *tensors)
     else:
         _check_modulation(options, tensors)
     if x.dtype != torch.float64:
         tensors = [tensor if tensor is None or tensor.dtype != torch.float64 else tensor.float() for tensor in tensors]
-    return Options(options.operation, options.norm, eps, options.dtype, options.pairs, offset), tuple(tensors)
+    operation, norm, _, dtype, pairs, _, activation, gate = options  # torch 2.6 cannot compile `_replace`
+    return Options(operation, norm, eps, dtype, pairs, offset, activation, gate), tuple(tensors)
 
 
 def with_three_axes(tensors: Tensors) -> Tensors:
-    """Of a modulation: (samples, tokens, channels)."""
+    """(samples, tokens, channels), from more."""
     x = tensors[0]
     samples = math.prod(x.shape[:-2])
 
@@ -140,10 +146,10 @@ def _check_rope(x: Tensor, weight: Tensor | None, cos: Tensor | None, sin: Tenso
         raise ValueError("give both cos and sin, or one complex table as cos")
     if cos.dim() == 0 or sin.dim() == 0 or cos.shape[-1] != sin.shape[-1]:
         raise ValueError(f"cos is {tuple(cos.shape)} and sin {tuple(sin.shape)}; their last axes must count the pairs")
-    if 2 * cos.shape[-1] > channels:
+    if 2 * cos.shape[-1] > channels and (cos.shape[-1] != channels or channels % 2):
         raise ValueError(
-            f"cos has {cos.shape[-1]} pairs, but a head has only {channels} channels. Of a table that holds each "
-            'value twice, give [..., ::2], or with pairs="halves" its first half'
+            f"cos has {cos.shape[-1]} pairs, but a head has only {channels} channels. If it holds each value twice, "
+            'give [..., ::2], or with pairs="halves" its first half'
         )
     for name, table in ("cos", cos), ("sin", sin):
         _check_broadcast(name, table, (*x.shape[:3], cos.shape[-1]), "(batch, tokens, heads, pairs)")
@@ -151,8 +157,6 @@ def _check_rope(x: Tensor, weight: Tensor | None, cos: Tensor | None, sin: Tenso
 
 def _check_modulation(options: Options, tensors: Tensors) -> None:
     x, y, gate = tensors[:3]
-    if x.dim() == 0:
-        raise ValueError("x has no axes; its last must be the channels")
     if y is None and (gate is not None or options.operation == "gated_add"):
         raise TypeError("y must be a tensor, not None")
     if y is not None and y.shape != x.shape:
@@ -160,3 +164,15 @@ def _check_modulation(options: Options, tensors: Tensors) -> None:
     for name, tensor in zip(MODULATION_TENSORS[2:], tensors[2:], strict=True):
         if tensor is not None:
             _check_broadcast(name, tensor, tuple(x.shape), "x's shape")
+
+
+def _check_activation(options: Options, x: Tensor, behind: Tensor | None) -> None:
+    _check_choice("activation", options.activation, ("gelu", "gelu_tanh", "silu"))
+    _check_choice("gate", options.gate, ("first", "second", None))
+    if options.gate is not None and x.shape[-1] % 2:
+        raise ValueError(f"x has {x.shape[-1]} channels, but a gate needs two halves")
+    if behind is not None and (behind.dtype != x.dtype or behind.dim() != x.dim() or behind.shape[:-1] != x.shape[:-1]):
+        raise ValueError(
+            f"behind is {behind.dtype} {tuple(behind.shape)} and x is {x.dtype} {tuple(x.shape)}; they may differ only "
+            "in their channels"
+        )

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# Each is a tensor or None. norm_rope has these four for each part, and the others have those seven.
+# Each is a tensor or None. norm_rope has its four for each part.
 Tensors = Sequence[Any]
 ROPE_TENSORS = "x", "weight", "cos", "sin"
+ACTIVATION_TENSORS = "x", "behind"
 MODULATION_TENSORS = "x", "y", "gate", "weight", "bias", "scale", "shift"
 
 
@@ -19,6 +20,8 @@ class Options(NamedTuple):
     dtype: torch.dtype | None = None  # of the modulated tensor; in a backward, of y
     pairs: str = "adjacent"
     weight_offset: float = 0.0
+    activation: str | None = None
+    gate: str | None = None
 
 
 def widened(tensors: Tensors, like: Tensor) -> list[Any]:

@@ -41,6 +41,10 @@ class Rowwise(torch.autograd.Function):
         if options.operation == "norm_rope":
             ctx.save_for_backward(*inputs[:-1])
             return results
+        if options.operation == "activate":
+            ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[0] else None)
+            ctx.offset = 0 if inputs[1] is None else inputs[1].shape[-1]
+            return results
         x, y, gate, weight, bias, scale, shift, _ = inputs
         needs = ctx.needs_input_grad
         ctx.y_dtype, ctx.gate = None if y is None else y.dtype, None
@@ -66,6 +70,8 @@ class Rowwise(torch.autograd.Function):
             return (None,) * (len(wanted) + 1)
         if options.operation == "norm_rope":
             return *passes.backward(options, (*ctx.saved_tensors, grads[0]), wanted, is_traced=ctx.is_traced), None
+        if options.operation == "activate":
+            return *_activation_backward(ctx, grads[0], wanted), None
         saved = ctx.saved_tensors if ctx.gate is None else (None, None, _unchanged(*ctx.gate), None, None, None, None)
         grad_sum = None if options.operation == "modulate" else grads[0]
         grad_output = None if options.operation == "gated_add" else grads[-1]
@@ -81,6 +87,14 @@ class Rowwise(torch.autograd.Function):
             found = passes.backward(options, (*saved, grad_sum, grad_output), computed, is_traced=ctx.is_traced)
         grad_x = grad_sum if grad_output is None else found[0]
         return grad_x if wanted[0] else None, grad_x if shares else found[1], *found[2:], None
+
+
+def _activation_backward(ctx: Any, grad: Any, wanted: Tensors) -> Tensors:
+    grad_behind = grad.narrow(-1, 0, ctx.offset) if wanted[1] else None
+    if not wanted[0]:
+        return None, grad_behind
+    tensors = *ctx.saved_tensors, None, grad[..., ctx.offset :] if ctx.offset else grad
+    return passes.backward(ctx.options, tensors, (True, False), is_traced=ctx.is_traced)[0], grad_behind
 
 
 def _unchanged(gate: Tensor, version: int) -> Tensor:

@@ -11,7 +11,9 @@ from anyattn._rowwise.call import Options, Tensors
 from anyattn._rowwise.function import differentiable
 from anyattn._torch.private import TRANSFORMS_KEY, never_compiled
 
-_OPTIONS = "str operation, str? norm, float eps, ScalarType? dtype, str pairs, float weight_offset"
+_OPTIONS = (
+    "str operation, str? norm, float eps, ScalarType? dtype, str pairs, float weight_offset, str? activation, str? gate"
+)
 
 
 def _forward_through(run: Callable[[Options, Tensors], Tensors]) -> Callable[..., list[Tensor]]:

@@ -28,7 +28,7 @@ def backward(options: Options, tensors: Tensors, wanted: Tensors) -> Tensors:
         first = 4 * part
         x, weight, cos, sin, grad = widened((*tensors[first : first + 4], grad), like=grad)
         if cos is not None:
-            grad = _rotate(grad, cos, -sin, options.pairs)
+            grad = _rotate(grad, cos, sin, options.pairs, transposed=True)
         if options.norm is not None:
             x, factor = norms.normalise(x, _AXES[options.norm], options.eps)
         if weight is not None:
@@ -47,10 +47,18 @@ def _factors(options: Options, weight: Tensor, x: Tensor) -> Tensor:
     return (weight if weight.shape[-1] == x.shape[3] else weight.reshape(x.shape[2:])) + options.weight_offset
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pairs: str) -> Tensor:
-    half = cos.shape[-1]
-    turning, rest = x.split([2 * half, x.shape[3] - 2 * half], -1)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pairs: str, *, transposed: bool = False) -> Tensor:
+    is_full = cos.shape[-1] == x.shape[3]
+    half = x.shape[3] // 2 if is_full else cos.shape[-1]
     axis, shape = (-1, (half, 2)) if pairs == "adjacent" else (-2, (2, half))
-    real, imaginary = turning.reshape(*x.shape[:3], *shape).unbind(axis)
-    turned = torch.stack((real * cos - imaginary * sin, imaginary * cos + real * sin), axis).reshape(turning.shape)
+
+    def members(tensor: Tensor) -> Tensors:
+        return tensor.reshape(*tensor.shape[:-1], *shape).unbind(axis)
+
+    turning, rest = x.split([2 * half, x.shape[3] - 2 * half], -1)
+    first, second = members(turning)
+    cosines, sines = (members(cos), members(sin)) if is_full else ((cos, cos), (sin, sin))
+    up, down = (sines[1], -sines[0]) if transposed else (-sines[0], sines[1])
+    turned = torch.stack((first * cosines[0] + second * up, second * cosines[1] + first * down), axis)
+    turned = turned.reshape(turning.shape)
     return torch.cat((turned, rest), -1) if rest.shape[3] else turned

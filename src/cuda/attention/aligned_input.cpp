@@ -21,14 +21,6 @@ kernels::View view_of(const Tensor& tensor) {
   return {tensor.data, tensor.strides[0], tensor.strides[1], tensor.strides[2], tensor.strides[3]};
 }
 
-bool has_aligned_rows(const Tensor& tensor, int alignment) {
-  for (size_t axis = 0; axis < 3; ++axis) {
-    if (tensor.shape[axis] > 1 && tensor.strides[axis] * size_of(tensor.dtype) % alignment != 0) return false;
-  }
-  return tensor.strides[3] == 1 && tensor.shape[3] % 8 == 0 &&
-         reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
-}
-
 Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace) {
   const Extents strides{shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
   return {.data = workspace.take<std::byte>(shape[0] * strides[0] * size_of(dtype)),

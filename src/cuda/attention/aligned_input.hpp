@@ -10,10 +10,6 @@ namespace anyattn::cuda {
 
 kernels::View view_of(const Tensor& tensor);
 
-/// Whether a tensor has adjacent channels, a multiple of 8 of them, and rows that start at
-/// multiples of `alignment` bytes.
-bool has_aligned_rows(const Tensor& tensor, int alignment);
-
 /// A contiguous tensor in the workspace.
 Tensor take_tensor(DType dtype, const Extents& shape, Workspace& workspace);
 

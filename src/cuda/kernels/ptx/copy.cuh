@@ -28,6 +28,7 @@ DEVICE void store_shared_if(bool condition, void* destination, const uint4& x) {
       : "memory");
 }
 
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 /// Loads the map's box. What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.

@@ -1,0 +1,73 @@
+// A block's share of the tokens, and sums over its threads.
+#pragma once
+
+#include "ptx/copy.cuh"
+#include "rowwise/chunk.cuh"
+
+namespace anyattn::kernels {
+
+/// A block takes a run of one sample's tokens, and one tile of the channels. A thread keeps its channels throughout,
+/// so that it can sum a shared operand's gradient in registers.
+struct Share {
+  int tile, run, batch, token, end;
+
+  DEVICE explicit Share(const RowParams& params)
+      : tile(int(blockIdx.x % Config::tiles)),
+        run(int(blockIdx.x / Config::tiles)),
+        batch(int(u32(run) / u32(params.blocks_per_sample))),
+        token((run - batch * params.blocks_per_sample) * params.tokens_per_block),
+        end(min(token + params.tokens_per_block, params.tokens)) {}
+
+  /// Whether there is another step.
+  DEVICE bool advance() {
+    token += Config::rows;
+    return Config::loops && token < end;
+  }
+
+  /// Asks for the chunk of a later token, without holding registers for it.
+  template <DType Element, int Half>
+  DEVICE void prefetch(const View& view, int head, int later, const Channels<Half>& channels) const {
+    if (!Config::prefetch || !Config::aligned || later >= end || !channels.exists) return;
+    ptx::prefetch_to_l2(row_of<Bits<Element>>(view, batch, head, later) + kChunk * channels.chunk);
+  }
+};
+
+/// Sums over each run of `Group` threads, which is a power of two or whole warps. The order is fixed.
+template <int Group>
+class GroupSum {
+ public:
+  template <int Count>
+  DEVICE void operator()(float (&values)[Count]) {
+    static_assert(Count <= kMostValues);
+#pragma unroll
+    for (int distance = smaller(Group, 32) / 2; distance > 0; distance /= 2) {
+      ANYATTN_EACH(i, Count) values[i] += __shfl_xor_sync(kAllLanes, values[i], distance);
+    }
+    if constexpr (Group > 32) {
+      // With two buffers, one barrier also keeps a fast warp from overwriting what a slow one has yet to read.
+      auto& sums = buffers()[turn_ ^= 1];
+      if (lane() == 0) {
+        ANYATTN_EACH(i, Count) sums[i][threadIdx.x / 32] = values[i];
+      }
+      __syncthreads();
+      const int first = Group == Config::threads ? 0 : int(threadIdx.x / Group) * (Group / 32);
+      ANYATTN_EACH(i, Count) {
+        values[i] = sums[i][first];
+        ANYATTN_EACH(warp, Group / 32 - 1) values[i] += sums[i][first + warp + 1];
+      }
+    }
+  }
+
+ private:
+  static constexpr int kMostValues = 3 * Config::rows * Config::chunks;
+  using Buffers = float[2][kMostValues][round_up(Config::threads / 32, 4)];
+
+  static DEVICE Buffers& buffers() {
+    __shared__ __align__(16) Buffers memory;
+    return memory;
+  }
+
+  int turn_ = 0;
+};
+
+}  // namespace anyattn::kernels

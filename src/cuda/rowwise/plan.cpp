@@ -1,0 +1,174 @@
+#include "cuda/rowwise/plan.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "cuda/kernels/rowwise/params.hpp"
+#include "cuda/runtime/tuning.hpp"
+
+namespace anyattn::cuda {
+namespace {
+
+using namespace rowwise;
+
+// Each block takes `steps` steps, or with 0 an equal share of all tokens. `occupancy` counts an SM's threads.
+#define ANYATTN_ROW_TUNING_FIELDS(X) \
+  X(int, chunks, 0) X(int, rows, 0) X(int, steps, 0) X(int, occupancy, 0) X(bool, prefetch, 0)
+
+ANYATTN_CONFIG(Tuning, ANYATTN_ROW_TUNING_FIELDS);
+ANYATTN_CONFIG(Layout, ANYATTN_ROW_LAYOUT_FIELDS);
+ANYATTN_CONFIG(RowConfig, ANYATTN_ROW_FIELDS);
+ANYATTN_CONFIG(YConfig, ANYATTN_Y_FIELDS);
+ANYATTN_CONFIG(WeightConfig, ANYATTN_WEIGHT_FIELDS);
+ANYATTN_CONFIG(ModulationConfig, ANYATTN_MODULATION_FIELDS);
+ANYATTN_CONFIG(RopeConfig, ANYATTN_ROPE_FIELDS);
+ANYATTN_CONFIG(ActivationConfig, ANYATTN_ACTIVATION_FIELDS);
+
+constexpr KernelFile kNormRope{"rowwise/norm_rope.cuh", "anyattn_norm_rope"};
+constexpr KernelFile kModulateForward{"rowwise/modulate_forward.cuh", "anyattn_modulate_forward"};
+constexpr KernelFile kModulateBackward{"rowwise/modulate_backward.cuh", "anyattn_modulate_backward"};
+constexpr KernelFile kActivate{"rowwise/activate.cuh", "anyattn_activate"};
+
+constexpr int64_t kWarp = 32, kMostThreads = 1024, kMostChannels = 16384, kMostCount = int64_t{1} << 30;
+
+static_assert(kernels::kLayerNorm == ANYATTN_LAYER_NORM && kernels::kRmsNorm == ANYATTN_RMS_NORM &&
+              kernels::kTokenNorm == ANYATTN_TOKEN_RMS_NORM);
+static_assert(kernels::kGelu == ANYATTN_GELU && kernels::kGeluTanh == ANYATTN_GELU_TANH &&
+              kernels::kSilu == ANYATTN_SILU);
+
+bool is_shared(const Problem& problem, size_t role) {
+  return role >= kGate && role <= kShift && problem[role].either().shape[2] == 1;
+}
+
+DType dtype_of(const Operand& operand) { return operand.present() ? operand.either().dtype : DType::float32; }
+
+int use_of(const Problem& problem, size_t role) {
+  const Operand& operand = problem[role];
+  if (!operand.present()) return 0;
+  return (operand.value.present() ? kernels::kHasValue : 0) | (operand.gradient.present() ? kernels::kHasGradient : 0) |
+         (is_shared(problem, role) ? 0 : kernels::kPerToken) | (operand.either().shape[1] != 1 ? kernels::kPerHead : 0);
+}
+
+int64_t turning_pairs(const Problem& problem) { return std::min(problem[kCos].value.shape[3], problem.channels / 2); }
+
+bool is_aligned(const Problem& problem) {
+  const auto fits = [](const Tensor& tensor) { return !tensor.present() || has_aligned_rows(tensor, 16); };
+  for (size_t role = 0; role < kRoles; ++role) {
+    if (role == kCos || role == kSin) continue;
+    if (!fits(problem[role].value) || !(is_summed(problem, role) || fits(problem[role].gradient))) return false;
+  }
+  return !problem.halves || turning_pairs(problem) % 4 == 0;
+}
+
+Tuning tuning_for(const Problem& problem) {
+  int sums = 0, streams = 0;  // of 16-bit chunks that a thread holds for each one of a token
+  for (size_t role = 0; role < kRoles; ++role) {
+    sums += is_summed(problem, role) ? 1 : 0;
+    const Tensor& read = role >= kSum ? problem[role].gradient : problem[role].value;
+    if (role != kCos && role != kSin && !is_shared(problem, role)) streams += int(size_of(read.dtype) / 2);
+  }
+  Tuning tuning{.chunks = 1,
+                .rows = streams > 4   ? 1
+                        : streams > 1 ? 2
+                                      : 4,
+                .steps = sums > 0 ? 0 : 1,
+                .occupancy = sums > 0 || streams > 2 ? 768 : 1024,
+                .prefetch = sums > 0};
+  if (problem.operation == ANYATTN_NORM_ROPE) tuning.chunks = std::exchange(tuning.rows, 1);
+  apply_overrides("ANYATTN_ROWWISE_TUNING", tuning);
+  if (tuning.chunks == 0 || tuning.rows == 0) fail("ANYATTN_ROWWISE_TUNING needs at least one chunk and one row");
+  return tuning;
+}
+
+/// Gives the threads that share a head.
+int64_t lay_out_heads(const Problem& problem, Layout& layout) {
+  const int64_t chunks = ceil_div(problem.channels, kernels::kChunk);
+  const int64_t lanes = chunks > kWarp ? round_up(chunks, kWarp) : int64_t(std::bit_ceil(uint64_t(chunks)));
+  if (lanes > kMostThreads || lanes * problem.heads * kernels::kChunk > 2 * kMostChannels) {
+    fail<Unsupported>("a token of ", problem.heads, " heads with ", problem.channels,
+                      " channels is too wide for a block");
+  }
+  const int64_t groups =
+      std::min(round_up(ceil_div(problem.heads, layout.chunks), ceil_div(kWarp, lanes)), kMostThreads / lanes);
+  layout.threads = int(groups * lanes);
+  layout.chunks = int(ceil_div(problem.heads, groups));
+  layout.rows = 1;
+  return lanes;
+}
+
+/// A norm needs its whole row in one block. Other rows are cut into tiles.
+void lay_out_channels(const Problem& problem, Layout& layout) {
+  const int64_t chunks = ceil_div(problem.channels, kernels::kChunk);
+  if (problem.norm == ANYATTN_NO_NORM) {
+    layout.tiles = int(ceil_div(chunks, int64_t{256} * layout.chunks));
+  } else if (problem.channels > kMostChannels) {
+    fail<Unsupported>("a norm takes up to ", kMostChannels, " channels, not ", problem.channels);
+  } else if (chunks > kMostThreads / 2 * layout.chunks) {
+    layout.chunks *= 2;
+    layout.rows = int(ceil_div(layout.rows, 2));
+  }
+  layout.threads = int(round_up(ceil_div(chunks, int64_t{layout.tiles} * layout.chunks), kWarp));
+}
+
+Kernel kernel_for(const Problem& problem, const Layout& layout, int64_t lanes) {
+#define ANYATTN_OPERAND(role) dtype_of(problem[role]), use_of(problem, role)
+  const RowConfig row{ANYATTN_OPERAND(kX), ANYATTN_OPERAND(kOutput), problem.norm};
+  const YConfig y{ANYATTN_OPERAND(kY)};
+  const WeightConfig weight{ANYATTN_OPERAND(kWeight)};
+  if (problem.operation == ANYATTN_ACTIVATE)
+    return Kernel(kActivate, layout, row, y, ActivationConfig{problem.activation});
+  if (problem.operation == ANYATTN_NORM_ROPE) {
+    return Kernel(
+        kNormRope, layout, row, weight,
+        RopeConfig{ANYATTN_OPERAND(kCos), ANYATTN_OPERAND(kSin), int(lanes), int(turning_pairs(problem)),
+                   problem.halves && turning_pairs(problem) > 0, problem[kCos].value.shape[3] == problem.channels});
+  }
+  return Kernel(problem.backward ? kModulateBackward : kModulateForward, layout, row, y, weight,
+                ModulationConfig{ANYATTN_OPERAND(kGate), ANYATTN_OPERAND(kBias), ANYATTN_OPERAND(kScale),
+                                 ANYATTN_OPERAND(kShift), ANYATTN_OPERAND(kSum)});
+#undef ANYATTN_OPERAND
+}
+
+}  // namespace
+
+bool is_summed(const Problem& problem, size_t role) {
+  return problem[role].gradient.present() && is_shared(problem, role);
+}
+
+RowPlan plan_rows(const Problem& problem, const Card& card) {
+  const Tuning tuning = tuning_for(problem);
+  Layout layout{.channels = int(problem.channels),
+                .heads = int(problem.heads),
+                .chunks = tuning.chunks,
+                .rows = tuning.rows,
+                .tiles = 1,
+                .prefetch = tuning.prefetch,
+                .aligned = is_aligned(problem),
+                .loops = tuning.steps != 1};
+  int64_t lanes = 0;
+  if (problem.operation == ANYATTN_NORM_ROPE) {
+    lanes = lay_out_heads(problem, layout);
+  } else {
+    lay_out_channels(problem, layout);
+  }
+  layout.resident = std::clamp(tuning.occupancy / layout.threads, 1, 16);
+
+  int64_t steps = tuning.steps;
+  if (steps == 0) {
+    const int64_t blocks =
+        int64_t{card.multiprocessors} * layout.resident / layout.tiles / std::max<int64_t>(problem.batch, 1);
+    steps = std::max<int64_t>(ceil_div(ceil_div(problem.tokens, layout.rows), std::max<int64_t>(blocks, 1)), 1);
+  }
+  const int64_t blocks_per_sample = ceil_div(problem.tokens, steps * layout.rows);
+  if (std::max(problem.tokens, problem.channels) > kMostCount / 2 ||
+      problem.batch * blocks_per_sample > kMostCount / layout.tiles) {
+    fail<Unsupported>("the call has too many tokens or channels to count in 32 bits");
+  }
+  return {kernel_for(problem, layout, lanes),
+          {problem.batch * blocks_per_sample * layout.tiles, layout.threads},
+          steps * layout.rows,
+          blocks_per_sample};
+}
+
+}  // namespace anyattn::cuda
