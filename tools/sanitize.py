@@ -111,6 +111,7 @@ GROUPS = {
         architecture=75,
     ),
     "sm86": Group("mma", (Call(64, 64), _OPTIONS[1], Call(512, 512, heads=(1, 1))), architecture=86),
+    "rowwise": Group("rowwise", ()),
 }
 _CLEAN = {"memcheck": r"ERROR SUMMARY: 0 errors", "racecheck": r"RACECHECK SUMMARY: 0 hazards"}
 _FINISHED = "every call finished"
@@ -156,7 +157,38 @@ def run_call(call: Call, backend: str, device: str) -> None:
             raise RuntimeError(f"a result of {call} is not {what}")
 
 
+def run_rowwise(device: str) -> None:
+    """Whole chunks and single channels, with a last step and a last warp that are partly empty."""
+    import torch
+
+    import anyattn
+
+    def draw(*shape: int) -> "Tensor":
+        return torch.randn(shape, dtype=torch.bfloat16).to(device).requires_grad_()
+
+    outputs = []
+    for heads, width, norm, pairs in (
+        (7, 128, "head", "adjacent"),
+        (5, 72, "token", "halves"),
+        (3, 21, "token", "halves"),
+    ):
+        weight, table = draw(width if norm == "head" else heads * width), draw(901, 1, width // 3).detach()
+        outputs.append(anyattn.norm_rope(draw(2, 901, heads, width), weight, table, table, norm=norm, pairs=pairs))
+    for width in 1160, 37:
+        x, y, gate, weight = draw(2, 901, width), draw(2, 901, width), draw(2, 1, width), draw(width)
+        outputs += anyattn.add_modulate(x, gate, y, gate, y, weight=weight, norm="layer" if width > 64 else "rms")
+        outputs += (
+            anyattn.gated_add(x, gate, y),
+            anyattn.activate(draw(2, 901, 2 * width), "silu", gate="first", behind=x),
+        )
+    torch.autograd.backward(outputs, [draw(*output.shape).detach() for output in outputs])
+    if not all(tensor.cpu().isfinite().all() for tensor in (*outputs, weight.grad, gate.grad)):
+        raise RuntimeError("a row-wise result is not finite")
+
+
 def run_child(tool: str, group: Group) -> None:
+    if group.backend == "rowwise":
+        run_rowwise("cuda")
     # The two tools start at opposite ends, so that each finds the kernels of its later calls in the cache.
     for call in group.calls if tool == "memcheck" else reversed(group.calls):
         print(call, flush=True)

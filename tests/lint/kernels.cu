@@ -33,6 +33,8 @@ template <class T>
 T __shfl_sync(unsigned, T, int, int = 32);
 template <class T>
 T __shfl_xor_sync(unsigned, T, int);
+template <class T>
+T __ldg(const T*);
 int __any_sync(unsigned, bool);
 unsigned __ballot_sync(unsigned, bool);
 int __syncthreads_or(int), __syncthreads_count(int), __float_as_int(float);
@@ -44,7 +46,7 @@ unsigned long __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(unsigned long);
 float __int_as_float(int), __uint_as_float(unsigned);
 unsigned __float_as_uint(float);
-float fabsf(float), sqrtf(float), tanhf(float), logf(float), __logf(float);
+float erff(float), rsqrtf(float), fabsf(float), sqrtf(float), tanhf(float), logf(float), __logf(float);
 float fmaxf(float, float), fminf(float, float), __fadd_rn(float, float), __fmul_rn(float, float),
     __fdividef(float, float);
 float fmaf(float, float, float), __fmaf_rn(float, float, float);
@@ -55,6 +57,7 @@ bool isnan(float);
 #include "attention/hopper/params.hpp"
 #include "attention/mma/params.hpp"
 #include "ptx/base.cuh"
+#include "rowwise/params.hpp"
 
 namespace anyattn::kernels {
 
@@ -86,6 +89,15 @@ struct MmaForwardConfig : MmaConfig {
 struct MmaBackwardConfig : MmaConfig {
   static constexpr int shared_bytes = 74784;
 };
+struct RowConfig {
+  ANYATTN_ROW_LAYOUT_FIELDS(FIELD)
+  ANYATTN_ROW_FIELDS(FIELD)
+  ANYATTN_Y_FIELDS(FIELD)
+  ANYATTN_WEIGHT_FIELDS(FIELD)
+  ANYATTN_MODULATION_FIELDS(FIELD)
+  ANYATTN_ROPE_FIELDS(FIELD)
+  ANYATTN_ACTIVATION_FIELDS(FIELD)
+};
 
 }  // namespace anyattn::kernels
 
@@ -113,5 +125,12 @@ struct MmaBackwardConfig : MmaConfig {
 #undef Config
 #define Config MmaBackwardConfig
 #include "attention/mma/backward.cuh"
+#undef Config
+#define Config RowConfig
+#include "rowwise/activate.cuh"
+#include "rowwise/add_partials.cuh"
+#include "rowwise/modulate_backward.cuh"
+#include "rowwise/modulate_forward.cuh"
+#include "rowwise/norm_rope.cuh"
 
 #pragma clang force_cuda_host_device end

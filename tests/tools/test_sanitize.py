@@ -15,7 +15,7 @@ TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "sanitize.py"))
 CLEAN = "every call finished\n========= RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)"
 
 
-@pytest.mark.parametrize("name", TOOL["GROUPS"])
+@pytest.mark.parametrize("name", [name for name in TOOL["GROUPS"] if name != "rowwise"])
 def test_its_calls_are_valid_and_their_back_end_takes_them(name):
     group = TOOL["GROUPS"][name]
     for call in group.calls:
@@ -24,6 +24,10 @@ def test_its_calls_are_valid_and_their_back_end_takes_them(name):
         assert (plan.backend, plan.precision) == (group.backend, call.options.get("precision", "exact"))
         TOOL["run_call"](replace(call, options={**call.options, "precision": None}), "cpu", "cpu")
     assert anyattn.stats()["cpu", "exact"] >= len(group.calls)
+
+
+def test_its_row_wise_calls_are_valid():
+    TOOL["run_rowwise"]("cpu")  # it raises unless the results are finite
 
 
 @pytest.mark.parametrize(

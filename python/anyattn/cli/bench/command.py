@@ -24,7 +24,7 @@ from anyattn._measure.packages import PACKAGES
 from anyattn._measure.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn._measure.precompile import BACKENDS, PRECISIONS, compile_all
 from anyattn._measure.timing import ROUNDS
-from anyattn.cli.bench import report
+from anyattn.cli.bench import report, rowwise
 from anyattn.cli.bench.models import command as models
 from anyattn.cli.destination import Destination, JsonDestination
 from anyattn.cli.errors import UsageError
@@ -68,12 +68,15 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--seed", type=read_seed, help="of the inputs and the heads that are checked (default: a fresh one)")
     add("--json", type=Path, metavar="FILE", help="write the results, the machine and the versions")
     add("--plot", type=Path, metavar="FILE", help=f"draw the results ({', '.join(_PLOT_SUFFIXES)})")
+    rowwise.add_option(parser)
     models.add_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Gives 1 if anyattn failed or gave a wrong result."""
     device = read_device(arguments.device or ("cuda" if machine.gpu_count() else "cpu"))
+    if arguments.rowwise:
+        return rowwise.run(arguments, device)
     if models.is_wanted(arguments):
         return models.run(arguments, device)
     on_gpu = device.type == "cuda"
