@@ -29,7 +29,7 @@ class Rig:
     precision: str | None = None  # of 8 bits
 
     def __str__(self):
-        place = self.device if self.backend == "sliced" else self.architecture and f"sm{self.architecture}"
+        place = self.device if self.backend in ("sliced", "vendor") else self.architecture and f"sm{self.architecture}"
         dtype = str(self.dtype).removeprefix("torch.")
         return "-".join(filter(None, (self.backend, self.cpu_target, place, dtype, self.precision)))
 

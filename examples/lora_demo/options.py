@@ -14,7 +14,7 @@ import anyattn
 from lora_demo import InputError
 
 DTYPES = ("float32", "bfloat16", "float16")
-UNFUSED = ("sliced", "torch")
+UNFUSED = ("sliced", "vendor", "torch")
 TORCH_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,

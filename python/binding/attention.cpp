@@ -17,7 +17,8 @@ struct Choice {
 constexpr Choice kBackends[] = {{"cpu", ANYATTN_BACKEND_CPU},
                                 {"hopper", ANYATTN_BACKEND_HOPPER},
                                 {"mma", ANYATTN_BACKEND_MMA},
-                                {"sliced", ANYATTN_BACKEND_SLICED}};
+                                {"sliced", ANYATTN_BACKEND_SLICED},
+                                {"vendor", ANYATTN_BACKEND_SLICED}};  // Python chooses between these two
 constexpr Choice kPrecisions[] = {
     {"exact", ANYATTN_PRECISION_EXACT}, {"int8", ANYATTN_PRECISION_INT8}, {"int8_fp8", ANYATTN_PRECISION_INT8_FP8}};
 
@@ -62,6 +63,9 @@ anyattn_problem read_problem(TensorReader& read, nb::handle call) {
       .window_left = nb::cast<int64_t>(field<"window_left">(options)),
       .window_right = nb::cast<int64_t>(field<"window_right">(options)),
   };
+  if (problem.backend == ANYATTN_BACKEND_SLICED && field<"backend">(options).equal(nb::str("vendor"))) {
+    problem.precision = ANYATTN_PRECISION_EXACT;  // its own planner refuses 8 bits, in its own name
+  }
   if (problem.query.device_type == ANYATTN_DEVICE_CUDA) torch.locate_nvrtc();
   if (!scale.is_none()) problem.flags |= ANYATTN_HAS_SCALE;
   if (!centre_keys.is_none()) problem.flags |= centre_keys.is(Py_True) ? ANYATTN_CENTRE_KEYS : ANYATTN_NO_CENTRING;

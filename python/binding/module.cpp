@@ -41,7 +41,9 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle priv
   torch.empty_like = keep(torch.module, "empty_like");
   torch.new_empty_strided = keep(torch.tensor_type, "new_empty_strided");
   torch.dtype_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))).release();
-  torch.is_rocm = !nb::getattr(torch.module.attr("version"), "hip", nb::none()).is_none();
+  const auto served = nb::cast<nb::frozenset>(private_names.attr("DEVICES_WITH_KERNELS"));
+  torch.serves_cpu = served.contains("cpu");
+  torch.serves_cuda = served.contains("cuda");
   torch.parallel_for = std::bit_cast<ParallelFor>(parallel_for);
   torch.exchange_api = find_exchange_api(exchange_api);
 }

@@ -64,8 +64,8 @@ void read_through_methods(const char* name, nb::handle tensor, int fewest_axes, 
   const nb::object device = tensor.attr("device");
   const auto type = nb::cast<std::string>(device.attr("type"));
   result.device_type = ANYATTN_DEVICE_OTHER;
-  if (type == "cpu") result.device_type = ANYATTN_DEVICE_CPU;
-  if (type == "cuda" && !torch.is_rocm) result.device_type = ANYATTN_DEVICE_CUDA;
+  if (type == "cpu" && torch.serves_cpu) result.device_type = ANYATTN_DEVICE_CPU;
+  if (type == "cuda" && torch.serves_cuda) result.device_type = ANYATTN_DEVICE_CUDA;
   const nb::object index = device.attr("index");
   result.device_index = index.is_none() || type == "cpu" ? 0 : nb::cast<int32_t>(index);
   const auto shape = nb::cast<std::vector<int64_t>>(tensor.attr("shape"));

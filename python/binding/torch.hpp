@@ -43,7 +43,7 @@ struct Torch {
       new_empty_strided, dtype_keyword;
   nb::handle are_transforms_active, dual_level, is_grad_enabled, is_jit_tracing, is_any_autocast_enabled,
       has_torch_function;
-  bool is_rocm = false;  // ROCm builds call their devices "cuda" too
+  bool serves_cpu = true, serves_cuda = true;
   const ExchangeApi* exchange_api = nullptr;
   ParallelFor parallel_for = nullptr;
 };

@@ -77,7 +77,7 @@ def attention(
         window: (left, right). Query i sees the keys i - left <= j <= i + right; -1 leaves a side open.
         softcap: Scores become softcap * tanh(score / softcap), before the mask is added.
         return_lse: Also return each row's log-sum-exp: float32, shaped (..., heads, queries), and differentiable.
-        backend: "hopper", "mma", "cpu" or "sliced". The call runs there or raises.
+        backend: "hopper", "mma", "cpu", "vendor" or "sliced". The call runs there or raises.
     """
     if not is_compiling() and observer is None and thread.keeper is None:
         output = _shortcut(

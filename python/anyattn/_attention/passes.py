@@ -1,4 +1,4 @@
-"""The forward and the backward, on plain tensors with four axes: one call of the binding each, or `sliced`."""
+"""The forward and the backward, on plain tensors with four axes: one call of the binding each, or else in slices."""
 
 import threading
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn import _native, _stats
-from anyattn._attention import sliced
+from anyattn._attention import sliced, vendor
 from anyattn._attention.call import Call, Gradients, Results
 from anyattn._attention.layout import empty_in_order
 from anyattn._torch import libraries  # noqa: F401  # it binds torch
@@ -35,7 +35,9 @@ def run_forward(call: Call, *, counted: bool = True) -> tuple[Tensor, Tensor | N
     output, state, backend, precision = _native.forward(call, empty_in_order)
     if backend == "sliced":
         del output
-        output, lse = sliced.forward(call)
+        device = vendor.choose(call)
+        backend = "sliced" if device is None else "vendor"
+        output, lse = sliced.forward(call) if device is None else vendor.forward(call, device)
         if state is not None:
             state.zero_()[:2] = lse.view(torch.int32).movedim(-1, 0)
     if counted:
@@ -54,7 +56,9 @@ def backward(
     grad_mask = None if mask is None else mask.new_empty(mask.shape, dtype=torch.float32)
     gradients = _native.backward(call, output, state, grad_output, grad_lse, grad_mask, empty_in_order)
     if gradients is None:
-        return sliced.backward(call, grad_output, grad_lse)
+        if (device := vendor.choose(call)) is None:
+            return sliced.backward(call, grad_output, grad_lse)
+        return vendor.backward(call, device, output, state[0].view(torch.float32), grad_output, grad_lse)
     return gradients if mask is None or grad_mask is None else (*gradients[:3], grad_mask.to(mask.dtype))
 
 
@@ -65,7 +69,10 @@ def count(call: Call, backend: str, precision: str) -> None:
 def explain(call: Call, architecture: int = 0) -> tuple[str, str, list[str]]:
     """Validates the call, and gives its back end, its precision and the reasons."""
     backend, precision, reasons = _native.explain(call, architecture)
-    return backend, precision, reasons.splitlines()
+    lines = reasons.splitlines()
+    if backend == "sliced":
+        backend, lines = vendor.explain(call, lines)
+    return backend, precision, lines
 
 
 def objections(reasons: list[str]) -> str:

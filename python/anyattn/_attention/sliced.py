@@ -27,7 +27,7 @@ CPU_SCORES = 1 << 20
 ACCELERATOR_SCORES = 1 << 25
 
 
-class _Slice(NamedTuple):
+class Slice(NamedTuple):
     queries: tuple[slice, slice, slice]  # indexes (batch, heads, tokens) of query
     keys: tuple[slice, slice, slice]  # the same of key and value
     diagonal: int | None  # from a query's index to that of the key in its place; None if the slice is mixed
@@ -47,7 +47,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     zero = _zero_from(query, call.key, value, call.mask)
     output = _filled_in_order(zero, query, value.shape[3])
     lse = add_to_lse(zero.new_full(query.shape[:3], -math.inf), zero)
-    with _without_autocast(query):
+    with without_autocast(query):
         for part in _slices(call):
             weights = _weights(call, part)
             kept = weights.probabilities
@@ -70,7 +70,7 @@ def tangents(
     zero = _zero_from(query, of_query, of_key, of_value, of_mask)
     of_output = _filled_in_order(zero, query, value.shape[3])
     of_lse = zero.new_zeros(query.shape[:3], dtype=torch.float32)
-    with _without_autocast(query):
+    with without_autocast(query):
         for part in _slices(call):
             probabilities, _, hidden, apart, tanh = _weights(call, part)
             of_scores = torch.zeros_like(probabilities)
@@ -81,7 +81,7 @@ def tangents(
             if tanh is not None:
                 of_scores = of_scores * (1 - tanh.square())
             if of_mask is not None:
-                of_scores = of_scores + _mask_part(of_mask, part)
+                of_scores = of_scores + mask_part(of_mask, part)
             if hidden is not None:
                 of_scores = of_scores.masked_fill(hidden, 0)
             mean = (probabilities * of_scores).sum(3, keepdim=True)
@@ -109,7 +109,7 @@ def backward(call: Call, grad_output: Tensor, grad_lse: Tensor | None) -> Gradie
     grad_mask = zero.new_zeros(mask.shape, dtype=wide) if mask is not None and options.mask_gradient else None
     # A hidden key has weight 0, which must not meet a NaN in it. A visible NaN has already spoilt the weights.
     finite_key = key.nan_to_num(0.0, 0.0, 0.0)
-    with _without_autocast(query):
+    with without_autocast(query):
         for part in _slices(call):
             probabilities, _, hidden, apart, tanh = _weights(call, part)
             grad_rows, values = _widen(_cut(grad_output, part.queries)), _widen(value[part.keys])
@@ -126,7 +126,7 @@ def backward(call: Call, grad_output: Tensor, grad_lse: Tensor | None) -> Gradie
                 grad_scores = grad_scores + _cut(grad_lse, part.queries).unsqueeze(3)
             grad_scores = probabilities * grad_scores
             if grad_mask is not None:
-                target = _mask_part(grad_mask, part)
+                target = mask_part(grad_mask, part)
                 target.add_(grad_scores.sum_to_size(target.shape))
             if tanh is not None:
                 grad_scores = grad_scores * (1 - tanh.square())
@@ -158,13 +158,13 @@ def _filled_in_order(source: Tensor, like: Tensor, channels: int) -> Tensor:
     return source.new_empty_strided(layout.shape, layout.stride(), dtype=like.dtype).zero_().add_(source.to(like.dtype))
 
 
-def _slices(call: Call) -> Iterator[_Slice]:
+def _slices(call: Call) -> Iterator[Slice]:
     """Covers the queries that may see a key, each slice with just the keys inside its band."""
     batch, heads, queries, _ = call.query.shape
     _, kv_heads, keys, _ = call.key.shape
     if batch * heads * queries * keys == 0:
         return
-    group, (left, right) = heads // kv_heads, _band(call)
+    group, (left, right) = heads // kv_heads, band(call)
     sequences: Iterable[tuple[tuple[int, int], tuple[int, int]]] = [((0, queries), (0, keys))]
     mixed = False
     if call.query_starts is not None and call.key_starts is not None:
@@ -185,14 +185,14 @@ def _slices(call: Call) -> Iterator[_Slice]:
             tokens = slice(first_row, min(first_row + rows, end_query))
             visible = slice(max(first_key, first_row + diagonal - left), min(end_key, tokens.stop + diagonal + right))
             if visible.start < visible.stop:
-                yield _Slice(
+                yield Slice(
                     (samples, slice(first_head * group, (first_head + head_step) * group), tokens),
                     (samples, slice(first_head, first_head + head_step), visible),
                     None if mixed else diagonal,
                 )
 
 
-def _weights(call: Call, part: _Slice) -> _Weights:
+def _weights(call: Call, part: Slice) -> _Weights:
     scores = _times(_widen(call.query[part.queries]), _widen(call.key[part.keys]).mT)
     scores, tanh = scores.mul_(scale_of(call.query, call.options)), None
     if call.options.softcap > 0:
@@ -203,9 +203,9 @@ def _weights(call: Call, part: _Slice) -> _Weights:
         hidden, are_bad = _outside_sequence(call, part)
         scores = scores.masked_fill(are_bad, math.nan)
     else:
-        hidden = _outside_band(call, part, part.diagonal)
+        hidden = outside_band(call, part, part.diagonal)
     if call.mask is not None:
-        mask = _mask_part(call.mask, part)
+        mask = mask_part(call.mask, part)
         if mask.dtype == torch.bool:
             hidden = ~mask if hidden is None else hidden | ~mask
         else:
@@ -223,7 +223,7 @@ def _weights(call: Call, part: _Slice) -> _Weights:
     return _Weights(exponentials / total, lse, hidden, hidden if part.diagonal is None else None, tanh)
 
 
-def _dropout_factors(call: Call, part: _Slice, seed: Tensor) -> Tensor:
+def _dropout_factors(call: Call, part: Slice, seed: Tensor) -> Tensor:
     """0 or 1 / (1 - p) for each score."""
     batch, heads, _, _ = call.query.shape
     matrices = torch.arange(batch * heads, device=seed.device).view(batch, heads)[part.queries[:2]]
@@ -232,7 +232,7 @@ def _dropout_factors(call: Call, part: _Slice, seed: Tensor) -> Tensor:
     return kept.to(_wide_dtype(call.query)) * (1 / (1 - dropout) if dropout < 1 else 0.0)
 
 
-def _band(call: Call) -> tuple[int, int]:
+def band(call: Call) -> tuple[int, int]:
     """Query i sees the keys i - left <= j <= i + right."""
     options, queries, keys = call.options, call.query.shape[2], call.key.shape[2]
     left = queries if options.window_left < 0 else options.window_left
@@ -240,8 +240,8 @@ def _band(call: Call) -> tuple[int, int]:
     return min(left, queries), 0 if options.is_causal else min(right, keys)
 
 
-def _outside_band(call: Call, part: _Slice, diagonal: int) -> Tensor | None:
-    left, right = _band(call)
+def outside_band(call: Call, part: Slice, diagonal: int) -> Tensor | None:
+    left, right = band(call)
     rows, keys = part.queries[2], part.keys[2]
     if keys.start >= rows.stop - 1 + diagonal - left and keys.stop - 1 <= rows.start + diagonal + right:
         return None
@@ -249,10 +249,10 @@ def _outside_band(call: Call, part: _Slice, diagonal: int) -> Tensor | None:
     return (key < row + (diagonal - left)) | (key > row + (diagonal + right))
 
 
-def _outside_sequence(call: Call, part: _Slice) -> tuple[Tensor, Tensor]:
+def _outside_sequence(call: Call, part: Slice) -> tuple[Tensor, Tensor]:
     """The scores that packing and the band hide, and whether the offsets are bad. Then none is hidden."""
     assert call.query_starts is not None and call.key_starts is not None
-    (left, right), (row, key) = _band(call), _positions(call, part)
+    (left, right), (row, key) = band(call), _positions(call, part)
     query_starts, key_starts = call.query_starts.long(), call.key_starts.long()
     sides = (query_starts, call.query.shape[2]), (key_starts, call.key.shape[2])
     are_bad = torch.cat([(starts < 0) | (starts > end) | (starts < starts.cummax(0)[0]) for starts, end in sides]).any()
@@ -265,12 +265,12 @@ def _outside_sequence(call: Call, part: _Slice) -> tuple[Tensor, Tensor]:
     return hidden & ~are_bad, are_bad
 
 
-def _positions(call: Call, part: _Slice) -> tuple[Tensor, Tensor]:
+def _positions(call: Call, part: Slice) -> tuple[Tensor, Tensor]:
     rows, keys = (torch.arange(x.start, x.stop, device=call.query.device) for x in (part.queries[2], part.keys[2]))
     return rows.unsqueeze(1), keys
 
 
-def _mask_part(mask: Tensor, part: _Slice) -> Tensor:
+def mask_part(mask: Tensor, part: Slice) -> Tensor:
     ranges = zip(mask.shape, (*part.queries, part.keys[2]), strict=True)
     return _cut(mask, tuple(slice(None) if size == 1 else wanted for size, wanted in ranges))
 
@@ -319,5 +319,5 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.to(_wide_dtype(tensor))
 
 
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)

@@ -42,7 +42,7 @@ class Job:
     def compile(self, device: torch.device, architecture: int = 0) -> None:
         """Does nothing for a call that no fused back end takes."""
         try:
-            fused = self.plan(device, architecture).backend != "sliced"
+            fused = self.plan(device, architecture).backend not in ("sliced", "vendor")
         except NotImplementedError:
             return
         if fused:

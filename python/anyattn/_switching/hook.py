@@ -15,12 +15,12 @@ from torch.backends import cuda as kernels
 from torch.nn.attention import SDPBackend
 
 from anyattn import _stats
-from anyattn._attention import api, passes
+from anyattn._attention import api, passes, vendor
 from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call, Options
 from anyattn._attention.function import make_shortcut
 from anyattn._attention.layout import autocast, empty_in_order, private_copy
-from anyattn._native import are_plain
+from anyattn._native import are_plain, explain
 from anyattn._switching.settings import Settings, current
 from anyattn._torch import private
 
@@ -175,9 +175,14 @@ def _check_call(call: Call) -> None:
         sizes = (private.example_size(tensor.size(-1)) or 64 for tensor in (query, value))
         ordered_mask_gradient = options.mask_gradient and bool(options.deterministic)
         if reason := _why_torch_is_faster(query.device, query.dtype, *sizes, ordered_mask_gradient):
-            raise _LeftToTorch(reason)
+            _check_vendor(call, reason)
         if private.are_transforms_active() and private.is_functionalizing():
             raise _LeftToTorch("torch.func.functionalize would need slices")
+
+
+def _check_vendor(call: Call, reason: str) -> None:
+    if (drawback := vendor.drawback(call)) is not None:
+        raise _LeftToTorch(f"{reason}; not vendor: {drawback}" if drawback else reason)
 
 
 @functools.cache
@@ -188,8 +193,9 @@ def _why_torch_is_faster(device: torch.device, dtype: torch.dtype, size: int, va
         element = torch.empty((), dtype=dtype, device=device)
         key, value, mask = (element.expand(2, 1, 2, channels) for channels in (size, value_size, 2))
         options = Options(deterministic=ordered, needs_backward=True, mask_gradient=ordered)
-        backend, _, reasons = passes.explain(Call(key, key, value, mask[:1] if ordered else None, options=options))
-    return (passes.objections(reasons) or f"there is no fused kernel for {device.type}") if backend == "sliced" else ""
+        backend, _, reasons = explain(Call(key, key, value, mask[:1] if ordered else None, options=options), 0)
+    objections = passes.objections(reasons.splitlines()) or f"there is no fused kernel for {device.type}"
+    return objections if backend == "sliced" else ""
 
 
 def _serve(call: Call, is_plain: bool) -> Tensor:

@@ -82,7 +82,16 @@ sdpa_priorities: Callable[[], list[int]] = probe("._C:_get_sdp_priority_order", 
 has_kernel: Callable[[str, str], bool] = probe("._C:_dispatch_has_kernel_for_dispatch_key", _no)
 BUILTIN_SDPA = probe("._C._nn:scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where torch.func meets an operator, before autograd does
+DEVICES_WITH_KERNELS = frozenset(["cpu"] if torch.version.hip else ["cpu", "cuda"])  # ROCm's are called "cuda" too
 MODULE_CALL = "_call_impl"  # the method of nn.Module that runs the hooks and `forward`
+
+# The operators behind SDPA. Without one, `vendor` uses matrix products.
+flash_on_cpu = probe(":ops.aten._scaled_dot_product_flash_attention_for_cpu")
+flash_on_cpu_backward = probe(":ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
+efficient = probe(":ops.aten._scaled_dot_product_efficient_attention")
+efficient_backward = probe(":ops.aten._scaled_dot_product_efficient_attention_backward")
+math_for_mps = probe(":ops.aten._scaled_dot_product_attention_math_for_mps")
+overrideable = probe(":ops.aten._scaled_dot_product_fused_attention_overrideable")
 
 
 def _exclude_autograd() -> Any:

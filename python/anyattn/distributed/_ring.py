@@ -123,11 +123,11 @@ def _centres(options: Options, key: Tensor) -> bool:
 
 
 def _needs_own_results(call: Call) -> bool:
-    """Centring, 8 bits and the mask's gradient count on a row of dS summing to dlse. `sliced` normalises by itself."""
+    """Centring, 8 bits and the mask's gradient count on a row of dS summing to dlse. Slices normalise by themselves."""
     if _centres(call.options, call.key) or call.options.mask_gradient:
         return True
     backend, precision, _ = plan(call)
-    return backend == "sliced" or precision != "exact"
+    return backend in ("sliced", "vendor") or precision != "exact"
 
 
 def _differentiate_block(
