@@ -13,6 +13,12 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def accelerators() -> list[str]:
+    """Those that torch can use, of any maker."""
+    counts = {"cuda": gpu_count(), "xpu": torch.xpu.device_count(), "mps": int(torch.backends.mps.is_available())}
+    return [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
+
+
 def memory_bytes(device: torch.device) -> int | None:
     """None on Windows, where an allocation that is too large fails cleanly."""
     if device.type == "cuda":

@@ -1,13 +1,14 @@
 """Checks a layer's forward and backward against float64."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 import anyattn
+from anyattn._attention.vendor import lacks_kernels
 from anyattn._measure.cases import make_call, make_inputs
 from anyattn._measure.check import Checker
 from anyattn._measure.criterion import EIGHT_BIT_LIMITS, OFFSET_LIMITS
@@ -60,16 +61,26 @@ def quantised_jobs(
 
 def check_layer(layer: Layer, dtypes: Sequence[str], device: torch.device, seed: int) -> list[Outcome]:
     """Checks each dtype, and then each 8-bit precision that the layer would run in."""
+    if lacks_kernels(device):
+        return [_check(layer, Job(layer.case, dtype, backend="vendor"), device, seed) for dtype in dtypes]
     jobs = [*(Job(layer.case, dtype) for dtype in dtypes), *quantised_jobs(layer, dtypes, device).values()]
     return [_check(layer, job, device, seed) for job in jobs if job is not None]
 
 
 def _check(layer: Layer, job: Job, device: torch.device, seed: int) -> Outcome:
     column = job.precision or job.dtype
+    home = torch.device("cpu") if job.backend == "vendor" else device  # MPS and some XPUs have no float64
+
+    def attend(*tensors: Tensor, attn_mask: Tensor | None, is_causal: bool) -> Tensor:
+        query, key, value = (tensor.to(device) for tensor in tensors)
+        mask = None if attn_mask is None else attn_mask.to(device)
+        output: Tensor = anyattn.attention(query, key, value, attn_mask=mask, is_causal=is_causal, **job.options)
+        return output.to(home)
+
     try:
-        inputs = make_inputs(checked_case(layer.case, device.type), getattr(torch, job.dtype), device, seed)
+        inputs = make_inputs(checked_case(layer.case, home.type), getattr(torch, job.dtype), home, seed)
         before = anyattn.stats()
-        results = make_call(functools.partial(anyattn.attention, **job.options), inputs, backward=True)()
+        results = make_call(attend, inputs, backward=True)()
         backend = "+".join(name for name, _ in anyattn.stats() - before) or "-"
         checker = Checker(inputs, seed, most_heads=2)  # gaming cards are slow in float64
         verdict = checker.within(results, OFFSET_LIMITS) if layer.case.offsets else checker(results, job.precision)

@@ -16,7 +16,8 @@ from anyattn._measure.doctor.families import LAYERS
 from anyattn._measure.doctor.findings import Finding
 from anyattn._measure.doctor.survey import survey
 from anyattn._measure.doctor.warm import warm
-from anyattn._measure.machine import gpu_count
+from anyattn._measure.machine import accelerators
+from anyattn.cli.errors import UsageError
 from anyattn.cli.options import DTYPES, read_device, read_dtype, read_seed, training_dtype
 
 
@@ -25,28 +26,29 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     parser = subcommands.add_parser("doctor", help=summary, description=summary)
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("--device", help="cpu, cuda or cuda:N (default: the CPU and every GPU)")
+    add("--device", help="cpu, cuda, xpu or mps, with or without :N (default: the CPU and every GPU)")
     add("--dtypes", nargs="+", type=read_dtype, choices=DTYPES, help="default: all, but no bfloat16 below sm_80")
     add("--seed", type=read_seed, help="of the inputs (default: a fresh one)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Gives 1 for a wrong result, a failed call or a GPU that cannot be used."""
-    names = [arguments.device] if arguments.device else ["cpu", *(f"cuda:{index}" for index in range(gpu_count()))]
-    devices = [read_device(name) for name in names]
+    names = [arguments.device] if arguments.device else ["cpu", *accelerators()]
+    devices = [_read_device(name) for name in names]
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
     console = Console(highlight=False, markup=False, emoji=False)
-    machine = survey(wants_gpu=arguments.device != "cpu")
+    machine = survey(wants_gpu=not torch.version.hip and (arguments.device or "cuda").startswith("cuda"))
     for name, value in machine.facts.items():
         console.print(Text.assemble((f"{name:<17} ", "bold"), value), soft_wrap=True)
 
     findings = list(machine.findings)
     for device in devices:
         dtypes = list(dict.fromkeys(arguments.dtypes or _default_dtypes(device)))
-        if device.type == "cuda" and not machine.can_compile:
+        compiles = device.type == "cuda" and not torch.version.hip
+        if compiles and not machine.can_compile:
             console.print(f"\n{device} was not checked.")
             continue
-        if device.type == "cuda" and machine.can_cache:
+        if compiles and machine.can_cache:
             findings += _warm(console, device, dtypes)
         with console.status(f"Checking {device}"):
             rows = [check_layer(layer, dtypes, device, seed) for layer in LAYERS]
@@ -62,8 +64,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _read_device(name: str) -> torch.device:
+    if not name.startswith(("xpu", "mps")):
+        return read_device(name)
+    if (numbered := name if ":" in name else f"{name}:0") not in accelerators():
+        raise UsageError(f"--device is {name}, but torch sees only {', '.join(['cpu', *accelerators()])}")
+    return torch.device(numbered)
+
+
 def _default_dtypes(device: torch.device) -> Sequence[str]:
-    return DTYPES if device.type == "cpu" else ("float32", training_dtype(device), "float16")
+    return DTYPES if device.type != "cuda" else ("float32", training_dtype(device), "float16")
 
 
 def _warm(console: Console, device: torch.device, dtypes: Sequence[str]) -> list[Finding]:
