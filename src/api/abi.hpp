@@ -11,8 +11,9 @@
 
 namespace anyattn {
 
-inline thread_local std::string last_error;
-inline thread_local std::string last_text;
+/// This thread's. MinGW cannot link an inline thread_local that has a destructor.
+std::string& last_error();
+std::string& last_text();
 
 template <class Body>
 anyattn_status guarded(const Body& body) noexcept {
@@ -20,13 +21,13 @@ anyattn_status guarded(const Body& body) noexcept {
     body();
     return ANYATTN_OK;
   } catch (const InvalidArgument& error) {
-    last_error = error.what();
+    last_error() = error.what();
     return ANYATTN_INVALID_ARGUMENT;
   } catch (const Unsupported& error) {
-    last_error = error.what();
+    last_error() = error.what();
     return ANYATTN_UNSUPPORTED;
   } catch (const std::exception& error) {
-    last_error = error.what();
+    last_error() = error.what();
     return ANYATTN_RUNTIME_ERROR;
   }
 }

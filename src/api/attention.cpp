@@ -83,9 +83,9 @@ anyattn_status anyattn_make_plan(const anyattn_problem* problem, anyattn_plan* p
 anyattn_status anyattn_explain(const anyattn_problem* problem, int32_t architecture, anyattn_plan* plan,
                                const char** reasons) {
   return guarded([&] {
-    last_text.clear();
-    plan_into(problem, architecture, plan, &last_text);
-    required("reasons", reasons) = last_text.c_str();
+    last_text().clear();
+    plan_into(problem, architecture, plan, &last_text());
+    required("reasons", reasons) = last_text().c_str();
   });
 }
 
@@ -93,8 +93,8 @@ anyattn_status anyattn_compile(const anyattn_problem* problem, int32_t architect
   return guarded([&] {
     Problem checked = validate(read_struct("problem", problem));
     const Backend& backend = fused_backend(checked, problem->backend, architecture);
-    last_text = backend.compile(checked, architecture);
-    required("report", report) = last_text.c_str();
+    last_text() = backend.compile(checked, architecture);
+    required("report", report) = last_text().c_str();
   });
 }
 
