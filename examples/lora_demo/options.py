@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -103,6 +104,8 @@ def check_ranges(options: argparse.Namespace, ranges: dict[str, tuple[int, int]]
 
 def launch(read: Callable[[], argparse.Namespace], run: Callable[[argparse.Namespace], int]) -> int:
     """Runs an example on its device, and gives its exit status: 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows a pipe has a code page, which lacks most letters
     try:
         options = read()
         with torch.cuda.device(options.device) if options.device.type == "cuda" else contextlib.nullcontext():

@@ -41,7 +41,9 @@ def find_nvrtc(cuda_version: str | None) -> str | None:
         # cuda-pathfinder cannot be asked for a version.
         major = cuda_version.partition(".")[0]
         packages = Path(torch.__file__).parent.parent
-        for folder in (f"nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib", "torch/lib"):
+        linux = f"nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib"
+        windows = f"nvidia/cu{major}/bin/x86_64", "nvidia/cuda_nvrtc/bin"
+        for folder in (*linux, "torch/lib", *windows):
             for name in (f"libnvrtc.so.{major}", f"nvrtc64_{major}0_0.dll"):
                 if (packages / folder / name).exists():
                     return str(packages / folder / name)

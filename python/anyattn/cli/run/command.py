@@ -6,8 +6,9 @@ import json
 import os
 import shutil
 import signal
-import subprocess
+import site
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import NoReturn
@@ -16,6 +17,7 @@ from anyattn import _native
 from anyattn.cli.errors import UsageError
 from anyattn.cli.run.report import cancel_report, report_after_exit, report_the_rest
 from anyattn.cli.run.startup import OWNER_VARIABLE, VARIABLE, Run
+from anyattn.cli.run.windows import wait_for
 from anyattn.compat import PACKAGES
 
 
@@ -39,7 +41,8 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 
 def run(arguments: argparse.Namespace) -> NoReturn:
     command = _command(arguments.program, arguments.module)
-    replaces = hasattr(os, "fork")  # Windows' exec returns to the shell at once, and splits arguments at spaces
+    _check_that_the_switch_arrives()
+    replaces = hasattr(os, "fork")
     folder = None if arguments.quiet else _make_folder()
     options = {"precision": arguments.precision, "backend": arguments.backend, "centre_keys": arguments.centre_keys}
     settings = Run(options, arguments.provide, folder, os.getpid() if replaces else None)
@@ -53,15 +56,28 @@ def run(arguments: argparse.Namespace) -> NoReturn:
             for ignored in signal.SIGPIPE, signal.SIGXFSZ:  # by Python, which a shell script would inherit
                 signal.signal(ignored, signal.SIG_DFL)
             os.execve(command[0], command, environment)
-        signal.signal(signal.SIGINT, lambda *_: None)  # the console interrupts the program too
-        status = subprocess.call(command, env=environment)
-    except OSError as error:
+        sys.exit(wait_for(command, environment))
+    except (OSError, UsageError) as error:
         if folder is not None:
             cancel_report(folder)
-        raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
-    if folder is not None:
-        report_the_rest(folder)
-    sys.exit(status)
+        raise UsageError(f"cannot run {command[0]}: {getattr(error, 'strerror', error)}") from None
+    finally:
+        if folder is not None and not replaces:
+            report_the_rest(folder)
+
+
+def _check_that_the_switch_arrives() -> None:
+    """A Python with a ._pth file ignores PYTHONPATH, so the switch depends on anyattn-run.pth."""
+    if next(Path(sys.executable).parent.glob("*._pth"), None) is None:
+        return
+    if sys.flags.no_site:
+        raise UsageError(
+            f"this Python runs no start-up code; add the line 'import site' to the ._pth file in {sys.prefix}"
+        )
+    if not any(Path(folder, "anyattn-run.pth").exists() for folder in site.getsitepackages()):
+        raise UsageError(
+            f"this Python ignores PYTHONPATH; install anyattn into it with {sys.executable} -m pip install"
+        )
 
 
 def _make_folder() -> str:
@@ -84,10 +100,11 @@ def _command(program: list[str], is_module: bool) -> list[str]:
     if not program:
         raise UsageError("name a script, a module after -m, or a command")
     name, *rest = program
+    python = [sys.executable, *["-s"] * sys.flags.no_user_site]  # as the portable ComfyUI starts its own
     if is_module:
-        return [sys.executable, "-m", *program]
-    beside_python = os.path.dirname(sys.executable)  # the environment need not be activated
-    folders = os.pathsep.join((beside_python, *os.get_exec_path(), os.curdir))
+        return [*python, "-m", *program]
+    own = os.path.dirname(sys.executable), sysconfig.get_path("scripts")  # the environment need not be activated
+    folders = os.pathsep.join((*own, *os.get_exec_path(), os.curdir))
     executable = None if name.endswith(".py") else shutil.which(name, path=folders)
     if executable is None and not os.path.exists(name):
         raise UsageError(f"{name} is neither a file nor a command")
@@ -97,7 +114,7 @@ def _command(program: list[str], is_module: bool) -> list[str]:
         return [shutil.which("bash") or "/bin/sh", executable or name, *rest]
     if executable is not None:
         return [executable, *rest]
-    return [*line.split(None, 1), *program] if line and "python" not in line else [sys.executable, *program]
+    return [*line.split(None, 1), *program] if line and "python" not in line else [*python, *program]
 
 
 def _interpreter_line(path: str) -> str:

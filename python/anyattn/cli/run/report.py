@@ -42,8 +42,8 @@ class Ledger:
         self._counts[slot] += 1
 
     def finish(self, is_program: bool) -> None:
-        # Without its file, the owner has gone or is on another machine.
-        is_alone = self._path is None or not self._path.exists()
+        # If its file is missing or was collected, the owner has gone or is on another machine.
+        is_alone = self._path is None or not self._path.exists() or _receipt(self._path).exists()
         processes = [Counter({group: self._counts[slot] for group, slot in self._slots.items()})] * is_alone
         if os.getpid() == self._owner:
             processes += _collect(self._folder, f"{self._owner}-*")
@@ -123,13 +123,19 @@ def _create(path: Path) -> bool:
 
 def _collect(folder: Path, pattern: str) -> list[Counter[Group]]:
     processes = []
-    for path in folder.glob(pattern):
+    for path in list(folder.glob(pattern)):
+        if not _create(_receipt(path)):
+            continue
         with contextlib.suppress(OSError, ValueError, TypeError):
             data = path.read_bytes()
             groups = (tuple(json.loads(line)) for line in data[8 * _GROUPS :].splitlines())
             processes.append(Counter[Any](dict(zip(groups, memoryview(data[: 8 * _GROUPS]).cast("q"), strict=False))))
-            path.rename(path.with_name(path.name.replace("-", ".")))
     return processes
+
+
+def _receipt(ledger: Path) -> Path:
+    """Marks a ledger as collected. Windows would not rename a file that is mapped."""
+    return ledger.with_name(ledger.name.replace("-", "."))
 
 
 def _device(query: Any) -> str:

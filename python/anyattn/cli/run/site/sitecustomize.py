@@ -1,4 +1,4 @@
-"""Python imports this at its start, as `anyattn run` puts this folder first in PYTHONPATH."""
+"""Python imports this at its start, as `anyattn run` puts this folder first in its path."""
 
 import importlib
 import os
