@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._imports import require_torch as _require_torch
 from ._stats import stats
 
 __version__ = _native.version()
@@ -58,6 +59,7 @@ else:
     def __getattr__(name):
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _require_torch()
         globals()[name] = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
         return globals()[name]
 

@@ -1,10 +1,35 @@
-"""Acts on a module once something else imports it, as importing it ourselves would take seconds."""
+"""Checks torch on its first use, and acts on a module once something else imports it, which takes seconds."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+OLDEST_TORCH = "2.6"
+
+
+class TorchMissing(ImportError):
+    """There is no torch, or it is too old."""
+
+
+def require_torch() -> None:
+    """The package does not ask pip for torch, as pip would replace a tool's CUDA build with its own choice."""
+    need = f"anyattn needs torch {OLDEST_TORCH} or newer"
+    remedy = "install the build for your GPU, as https://pytorch.org/get-started says"
+    try:
+        version = importlib.import_module("torch").__version__
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise TorchMissing(f"{need}, and {sys.executable} has none; {remedy}", name="torch") from None
+    if _release(version) < _release(OLDEST_TORCH):
+        raise TorchMissing(f"{need}, and {sys.executable} has {version}; {remedy}", name="torch")
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:

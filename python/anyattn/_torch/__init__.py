@@ -1,1 +1,3 @@
-"""What anyattn needs from torch beyond its public interface."""
+from anyattn._imports import require_torch
+
+require_torch()

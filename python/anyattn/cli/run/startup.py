@@ -1,13 +1,15 @@
 """What each Python process of a run does at its start and its exit. It leaves importing torch to the program."""
 
 import atexit
+import functools
 import json
 import os
+import sys
 from typing import Any, NamedTuple
 
 import anyattn
 from anyattn import _stats
-from anyattn._imports import after_import
+from anyattn._imports import TorchMissing, after_import
 from anyattn.cli.run.report import Ledger
 from anyattn.compat import provide
 
@@ -22,6 +24,7 @@ class Run(NamedTuple):
     program: int | None  # its process ID, where that is known
 
 
+@functools.cache  # PYTHONPATH and anyattn-run.pth may each bring a sitecustomize
 def start() -> None:
     if VARIABLE not in os.environ:
         return
@@ -35,4 +38,11 @@ def start() -> None:
         atexit.register(lambda: ledger.finish(is_program=os.getpid() == run.program))
         if hasattr(os, "fork"):
             os.register_at_fork(after_in_child=ledger.start_again)
-    after_import("torch", lambda: anyattn.enable(**run.options))
+    after_import("torch", lambda: _switch(run))
+
+
+def _switch(run: Run) -> None:
+    try:
+        anyattn.enable(**run.options)
+    except TorchMissing as error:
+        sys.stderr.write(f"anyattn: the program runs without it: {error}\n")
