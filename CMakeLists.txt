@@ -22,6 +22,10 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(Threads REQUIRED)
+if(MSVC)
+  # Else a std::mutex crashes beside an msvcp140.dll older than the compiler's, which the host may have loaded first.
+  add_compile_definitions(_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+endif()
 
 # The settings of every source file of the library.
 add_library(anyattn_settings INTERFACE)

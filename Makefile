@@ -90,4 +90,6 @@ $(BUILD)/googletest:
 	$(PYTHON) -m uv pip install --python $(@D) --group mindspore
 	touch $@
 
+include cmake/wheels/wheels.mk
+include cmake/wheels/tests.mk
 include cmake/platforms.mk

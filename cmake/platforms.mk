@@ -1,7 +1,7 @@
 # The C++ tests on other platforms: cross-compiled on x86-64 Debian 12, and run under emulation. Neither is in CI.
 GTEST_SOURCE ?= /usr/src/googletest
 
-.PHONY: test-arm test-windows
+.PHONY: test-arm test-windows-cpp
 
 # $(call cross_build,toolchain file's name,programs,Debian's packages)
 define cross_build
@@ -29,11 +29,7 @@ test-arm:
 	$(call on_arm,neoverse-n1,neon scalar int8) $(ARM_SAMPLE)
 	$(call on_arm,max,neon_bf16 neon scalar int8) $(CROSS_TEST) --timeout 7200
 
-# Wine gets a prefix of its own, runs without Mono, Gecko and its debugger, and needs UTF-8 for the tests' file names.
-test-windows: export WINEPREFIX = $(abspath $(BUILD))/test-windows/wine
-test-windows: export WINEDLLOVERRIDES = mscoree,mshtml,winedbg.exe=
-test-windows: export WINEDEBUG = -all
-test-windows: export LC_ALL = C.UTF-8
-test-windows:
-	$(call cross_build,mingw,x86_64-w64-mingw32-g++-posix wine,g++-mingw-w64-x86-64-posix wine wine64)
-	$(CROSS_TEST)
+test-windows-cpp: export PATH := $(TOOLCHAINS)/linux-3.12/bin:$(PATH)
+test-windows-cpp: $(TOOLCHAINS)/gcc/installed $(TOOLCHAINS)/linux-3.12/installed $(WINE)/installed
+	$(call cross_build,wheels/windows)
+	$(WINE_VARIABLES) $(CROSS_TEST)

@@ -1,4 +1,4 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -6,8 +6,15 @@ find_package(nanobind CONFIG REQUIRED)
 # A wheel cannot hold symbolic links, so the package's copy of the library has no version in its name.
 add_anyattn_library(anyattn_bundled)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS binding/attention.cpp binding/shortcut.cpp binding/devices.cpp binding/module.cpp
-                    binding/rowwise.cpp binding/snapshot.cpp binding/tensors.cpp)
+# The stable ABI is used from Python 3.12 on.
+nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS
+  binding/attention.cpp
+  binding/devices.cpp
+  binding/module.cpp
+  binding/rowwise.cpp
+  binding/shortcut.cpp
+  binding/snapshot.cpp
+  binding/tensors.cpp)
 target_link_libraries(_native PRIVATE anyattn_bundled)
 target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}/src") # for attention/thresholds.hpp
 if(APPLE)
@@ -19,6 +26,9 @@ endif()
 install(TARGETS _native anyattn_bundled
   LIBRARY DESTINATION anyattn COMPONENT python
   RUNTIME DESTINATION anyattn COMPONENT python)
+if(SKBUILD)
+  install(FILES anyattn-run.pth DESTINATION . COMPONENT python)
+endif()
 
 # MindSpore has custom operators only on Linux.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -39,7 +39,7 @@ int32_t index_of(nb::handle text, std::initializer_list<const char*> names) {
 
 double number(nb::handle value) {
   require(PyFloat_Check(value.ptr()));
-  return PyFloat_AS_DOUBLE(value.ptr());
+  return PyFloat_AsDouble(value.ptr());
 }
 
 size_t rank_of(nb::handle tensor) { return nb::cast<size_t>(field<"ndim">(tensor)); }
@@ -228,7 +228,7 @@ class Pass {
     return reordered(result.view);
   }
 
-  bool is_wanted(size_t index) const { return is_true(PyTuple_GET_ITEM(wanted_.ptr(), index)); }
+  bool is_wanted(size_t index) const { return is_true(PyTuple_GetItem(wanted_.ptr(), Py_ssize_t(index))); }
 
   anyattn_tensor gradient(size_t index, size_t like, nb::handle dtype = nb::none()) {
     if (!is_wanted(index)) {

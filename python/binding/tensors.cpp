@@ -80,7 +80,8 @@ void read_through_methods(const char* name, nb::handle tensor, int fewest_axes, 
 
 /// None for torch.func's wrappers and sparse tensors.
 std::optional<int64_t> storage_bytes(nb::handle tensor) {
-  const auto storage = nb::steal(PyObject_CallOneArg(torch.untyped_storage.ptr(), tensor.ptr()));
+  PyObject* const argument = tensor.ptr();
+  const auto storage = nb::steal(PyObject_Vectorcall(torch.untyped_storage.ptr(), &argument, 1, nullptr));
   if (storage.is_valid()) return nb::cast<int64_t>(torch.nbytes(storage));
   PyErr_Clear();
   return std::nullopt;

@@ -24,7 +24,7 @@ anyattn_status anyattn_rowwise_workspace(const anyattn_rowwise* call, size_t* by
 
 anyattn_status anyattn_rowwise_compile(const anyattn_rowwise* call, int32_t architecture, const char** report) {
   return guarded([&] {
-    last_text = cuda::compile_rows(read_call(call, false), architecture);
-    required("report", report) = last_text.c_str();
+    last_text() = cuda::compile_rows(read_call(call, false), architecture);
+    required("report", report) = last_text().c_str();
   });
 }

@@ -179,7 +179,7 @@ def test_commands_parse(words, monkeypatch):
 
 
 def test_make_targets_exist():
-    rules = "".join(path.read_text() for path in (ROOT / "Makefile", *ROOT.glob("cmake/*.mk")))
+    rules = "".join(path.read_text() for path in (ROOT / "Makefile", *ROOT.glob("cmake/**/*.mk")))
     named = {name for page in PAGES for name in re.findall(r"(?:`|^)make ([\w-]+)(?:`| +#|$)", read(page), re.M)}
     assert named and named <= set(re.findall(r"^([\w-]+):", rules, re.MULTILINE))
 
