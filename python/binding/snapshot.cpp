@@ -7,20 +7,27 @@ namespace {
 bool is_unchanged(PyObject* live, PyObject* copy);
 
 bool is_dict_unchanged(PyObject* live, PyObject* copy) {
-  if (!PyDict_Check(live) || PyDict_GET_SIZE(live) != PyDict_GET_SIZE(copy)) return false;
+  Py_ssize_t left = PyDict_Size(copy);
+  if (!PyDict_Check(live) || PyDict_Size(live) != left) return false;
   Py_ssize_t live_place = 0, place = 0;
   PyObject *live_key = nullptr, *live_value = nullptr, *key = nullptr, *value = nullptr;
-  while (PyDict_Next(copy, &place, &key, &value) != 0 && PyDict_Next(live, &live_place, &live_key, &live_value) != 0) {
+  for (; left > 0; --left) {
+    PyDict_Next(copy, &place, &key, &value);
+    PyDict_Next(live, &live_place, &live_key, &live_value);
     if (!is_unchanged(live_key, key) || !is_unchanged(live_value, value)) return false;
   }
   return true;
 }
 
 bool is_sequence_unchanged(PyObject* live, PyObject* copy) {
-  if (PyList_Check(copy) ? !PyList_Check(live) : !PyTuple_Check(live)) return false;
+  const bool is_list = PyList_CheckExact(copy);
+  if (is_list ? !PyList_Check(live) : !PyTuple_Check(live)) return false;
   if (Py_SIZE(live) != Py_SIZE(copy)) return false;
-  PyObject** items = PySequence_Fast_ITEMS(live);
-  return std::equal(items, items + Py_SIZE(live), PySequence_Fast_ITEMS(copy), is_unchanged);
+  const auto item = is_list ? PyList_GetItem : PyTuple_GetItem;
+  for (Py_ssize_t index = 0; index < Py_SIZE(copy); ++index) {
+    if (!is_unchanged(item(live, index), item(copy, index))) return false;
+  }
+  return true;
 }
 
 /// The copy is a tree of built-in containers. No Python code runs here, so nothing changes meanwhile.

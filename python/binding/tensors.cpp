@@ -186,8 +186,8 @@ Result::Result(nb::object made) : tensor(std::move(made)) {
 nb::object new_empty(nb::handle like, Extents shape, nb::handle dtype) {
   const auto sizes = nb::steal(PyTuple_New(std::ssize(shape))), strides = nb::steal(PyTuple_New(std::ssize(shape)));
   for (int64_t axis = std::ssize(shape) - 1, stride = 1; axis >= 0; stride *= std::max<int64_t>(shape[axis--], 1)) {
-    PyTuple_SET_ITEM(sizes.ptr(), axis, nb::int_(shape[axis]).release().ptr());
-    PyTuple_SET_ITEM(strides.ptr(), axis, nb::int_(stride).release().ptr());
+    PyTuple_SetItem(sizes.ptr(), axis, nb::int_(shape[axis]).release().ptr());
+    PyTuple_SetItem(strides.ptr(), axis, nb::int_(stride).release().ptr());
   }
   PyObject* const arguments[] = {like.ptr(), sizes.ptr(), strides.ptr(), dtype.ptr()};
   PyObject* tensor = PyObject_Vectorcall(torch.new_empty_strided.ptr(), arguments, 3, torch.dtype_keyword.ptr());
