@@ -58,7 +58,7 @@ bool are_usual(const nb::tuple& tensors) {
     if (!tensor.type().is(torch.tensor_type) && !tensor.type().is(torch.parameter_type)) return false;
     if (!is_true(field<"is_cuda">(tensor))) return false;
   }
-  return !torch.is_rocm && PyObject_IsTrue(torch.has_dispatch_modes().ptr()) == 0 &&
+  return torch.serves_cuda && PyObject_IsTrue(torch.has_dispatch_modes().ptr()) == 0 &&
          !is_true(torch.are_transforms_active()) && nb::cast<int>(torch.dual_level()) < 0 &&
          !is_true(torch.is_jit_tracing());
 }
