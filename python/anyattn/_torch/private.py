@@ -94,6 +94,26 @@ math_for_mps = probe(":ops.aten._scaled_dot_product_attention_math_for_mps")
 overrideable = probe(":ops.aten._scaled_dot_product_fused_attention_overrideable")
 
 
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_global_hooks = [probe(f".nn.modules.module:_global{name}", True) for name in _HOOKS]
+
+
+def has_global_hooks() -> bool:
+    return any(_global_hooks)
+
+
+def has_hooks(module: Any) -> bool:
+    try:
+        hooks = module._forward_hooks or module._forward_pre_hooks
+        return bool(hooks or module._backward_hooks or module._backward_pre_hooks)
+    except AttributeError:
+        return True
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", True) is not None
+
+
 def _exclude_autograd() -> Any:
     keys = torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality)
     return torch._C._ExcludeDispatchKeyGuard(keys.add(torch.DispatchKey.AutogradOther))
@@ -186,16 +206,17 @@ def wrap_checkpoints(begin: Callable[[bool], tuple[Any, Callable[..., Any]] | No
     class Hooks(hooks):  # type: ignore[misc, valid-type]
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
-            self._context = contextlib.nullcontext()
+            contexts = vars(self).setdefault("_contexts", {})  # each wrapping has its own
+            contexts[begin] = contextlib.nullcontext()
             if (scope := begin(False)) is not None:
-                self._context, frame.recompute_fn = scope[0], functools.partial(scope[1], frame.recompute_fn)
+                contexts[begin], frame.recompute_fn = scope[0], functools.partial(scope[1], frame.recompute_fn)
 
         def __enter__(self) -> None:
             super().__enter__()
-            self._context.__enter__()
+            self._contexts[begin].__enter__()
 
         def __exit__(self, *error: Any) -> None:
-            self._context.__exit__(None, None, None)
+            self._contexts[begin].__exit__(None, None, None)
             super().__exit__(*error)
 
     function.forward, module._checkpoint_hook = staticmethod(forward), Hooks

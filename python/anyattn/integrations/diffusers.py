@@ -13,7 +13,10 @@ from diffusers.models.attention_dispatch import AttentionBackendName, _Attention
 from torch import Tensor, nn
 
 from anyattn import attention
+from anyattn._fusing import fuse_blocks
+from anyattn._graphs import capture
 from anyattn._native import PRECISIONS
+from anyattn._scalars import read_flag
 from anyattn._stats import say
 from anyattn._switching.enable import install, open_block, read_settings
 from anyattn._switching.hook import forced
@@ -32,7 +35,14 @@ def register() -> None:
         _AttentionBackendRegistry.register(member, **traits)(_backend(Settings(precision)))
 
 
-def switch(target: Any, precision: str | Mapping[str, str] | None = None, *, backend: str | None = None) -> ExitStack:
+def switch(
+    target: Any,
+    precision: str | Mapping[str, str] | None = None,
+    *,
+    backend: str | None = None,
+    fuse: bool = False,
+    graphs: bool = False,
+) -> ExitStack:
     """Sends the SDPA calls inside one model, or inside all models of a pipeline, to anyattn. No others are affected.
 
     It takes effect at once. Closing the result, or the end of its `with` block, undoes it.
@@ -41,10 +51,15 @@ def switch(target: Any, precision: str | Mapping[str, str] | None = None, *, bac
         precision: For all layers, or by module: {"transformer": "int8", "*.transformer_blocks.0": "exact"}. A name or
             pattern covers the modules inside it too, the last match wins, and layers with no match are exact.
         backend: As for `anyattn.attention`.
+        fuse: Runs the norms, rotations and modulation of the transformer blocks with anyattn's row-wise operators. A
+            block that has been changed in any way that they could miss runs as before, and says why.
+        graphs: Replays the model, or a pipeline's denoisers, from CUDA graphs.
     """
+    fuse, graphs = read_flag("fuse", fuse), read_flag("graphs", graphs)
     given = precision if isinstance(precision, Mapping) else {"*": precision}
     rules = {pattern: read_settings(choice or "exact", backend) for pattern, choice in given.items()}
-    modules = _named_modules(target)
+    models = _models(target).items()
+    modules = {name: module for prefix, model in models for name, module in model.named_modules(prefix=prefix)}
     for pattern in rules:
         if not any(_covers(pattern, name) for name in modules):
             raise ValueError(f"precision names {pattern!r}, which is no module of {type(target).__name__}")
@@ -63,10 +78,14 @@ def switch(target: Any, precision: str | Mapping[str, str] | None = None, *, bac
 
     _serve_context_parallelism()
     block = Block(None, scope)
-    undo = open_block(block)
-    # It runs once: when the switch is closed, or else at exit.
-    undo.callback(weakref.finalize(switch, _say_if_unused, block, type(target).__name__))
-    return undo
+    with open_block(block) as undo:
+        if fuse:
+            undo.enter_context(fuse_blocks(*_models(target).values()))
+        for denoiser in _denoisers(target) if graphs else ():
+            undo.enter_context(capture(denoiser))
+        # It runs once: when the switch is closed, or else at exit.
+        undo.callback(weakref.finalize(switch, _say_if_unused, block, type(target).__name__))
+        return undo.pop_all()
 
 
 def _say_if_unused(block: Block, name: str) -> None:
@@ -74,13 +93,19 @@ def _say_if_unused(block: Block, name: str) -> None:
         say(f"no attention call arrived from the switched {name}. If it ran, its processors do not call torch's SDPA")
 
 
-def _named_modules(target: Any) -> dict[str, nn.Module]:
+def _models(target: Any) -> dict[str, nn.Module]:
     if isinstance(target, nn.Module):
-        return dict(target.named_modules())
+        return {"": target}
     if not hasattr(target, "components"):
         raise TypeError(f"switch takes a model or a pipeline, not a {type(target).__name__}")
-    models = {name: part for name, part in target.components.items() if isinstance(part, nn.Module)}
-    return {name: module for prefix, model in models.items() for name, module in model.named_modules(prefix=prefix)}
+    return {name: part for name, part in target.components.items() if isinstance(part, nn.Module)}
+
+
+def _denoisers(target: Any) -> list[nn.Module]:
+    models = _models(target).items()
+    if not (found := [model for name, model in models if not name or "unet" in name or "transformer" in name]):
+        raise ValueError(f"{type(target).__name__} has no unet or transformer; give graphs=True the model itself")
+    return found
 
 
 def _covers(pattern: str, name: str) -> bool:

@@ -1,0 +1,5 @@
+"""Runs diffusers' blocks with anyattn's row-wise operators in place of their norms, rotations and modulation."""
+
+from anyattn._fusing.route import fuse_blocks, install
+
+__all__ = ["fuse_blocks", "install"]

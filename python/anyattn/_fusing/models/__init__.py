@@ -1,0 +1,17 @@
+"""The fused form of each block, by the name of its class in diffusers."""
+
+from anyattn._fusing.models import basic, flux, flux2, hunyuan_video, qwen_image, sd3, wan, z_image
+
+RECIPES = {
+    "BasicTransformerBlock": basic.BLOCK,
+    "FluxTransformerBlock": flux.DOUBLE,
+    "FluxSingleTransformerBlock": flux.SINGLE,
+    "Flux2TransformerBlock": flux2.DOUBLE,
+    "Flux2SingleTransformerBlock": flux2.SINGLE,
+    "HunyuanVideoTransformerBlock": hunyuan_video.DOUBLE,
+    "HunyuanVideoSingleTransformerBlock": hunyuan_video.SINGLE,
+    "JointTransformerBlock": sd3.BLOCK,
+    "QwenImageTransformerBlock": qwen_image.BLOCK,
+    "WanTransformerBlock": wan.BLOCK,
+    "ZImageTransformerBlock": z_image.BLOCK,
+}

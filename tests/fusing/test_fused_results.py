@@ -1,0 +1,163 @@
+"""Fused blocks compute what diffusers' do, at least as accurately and in no more memory."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+
+from anyattn._measure.memory import peak_bytes
+from anyattn.integrations.diffusers import switch
+from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, outcomes, predict, step
+from rigs import HOPPER, HOPPER_FLOAT16, Rig, on
+
+CPU_BFLOAT16 = Rig("cpu", "cpu", torch.bfloat16)
+
+
+@contextlib.contextmanager
+def fused(model):
+    outcomes()
+    with switch(model, fuse=True):
+        yield
+    assert outcomes() == {""}
+
+
+def moved(model, inputs, *where):
+    return torch.nn.Module.to(copy.deepcopy(model), *where), cast(inputs, *where)
+
+
+def assert_as_close(ours, theirs, wanted):
+    """One tensor's error is a matter of luck, within the criterion's factor of two. That of all is not."""
+    assert ours.keys() == wanted.keys()
+    assert ours["output"].dtype == theirs["output"].dtype
+    errors = torch.tensor([[(run[name].cpu() - it).norm() for name, it in wanted.items()] for run in (ours, theirs)])
+    floor = 1e-5 * max(tensor.norm() for tensor in wanted.values())
+    assert [name for name, (our, their) in zip(wanted, errors.T, strict=True) if not our <= 2 * their + floor] == []
+    assert ((errors[0] + floor) / (errors[1] + floor)).log().mean().exp() <= 1.05
+
+
+@on(CPU_BFLOAT16, HOPPER, in_turn=(HOPPER_FLOAT16,))
+@pytest.mark.parametrize("name", list(VARIANTS))
+def test_every_gradient_is_as_close_to_float32(name, rig):
+    model, inputs = build(name)
+    for is_lora in False, True:
+        if is_lora:
+            add_lora(model)
+            model.enable_gradient_checkpointing()
+        wanted = step(model, inputs)
+        if rig.device == "cpu":
+            with fused(model):
+                assert_same(step(model, inputs), wanted)
+        narrow = moved(model, inputs, rig.device, rig.dtype)
+        with switch(narrow[0]):
+            theirs = step(*narrow)
+        with fused(narrow[0]):
+            assert_as_close(step(*narrow), theirs, wanted)
+
+
+@on(CPU_BFLOAT16, HOPPER)
+@pytest.mark.parametrize("name", list(MODELS))
+def test_autocast(name, rig):
+    model, inputs = build(name)
+    wanted = step(model, inputs)
+    model, inputs = moved(model, inputs, rig.device, torch.float32)
+    model.forward = torch.autocast(rig.device, rig.dtype)(model.forward)  # as accelerate does
+    with switch(model):
+        theirs = step(model, inputs)
+    with fused(model):
+        assert_as_close(step(model, inputs), theirs, wanted)
+
+
+@pytest.mark.parametrize("name", ["flux", "flux2", "wan-i2v"])
+def test_fused_projections(name):
+    model, inputs = build(name)
+    model.fuse_qkv_projections()
+    wanted = step(model, inputs)
+    with fused(model):
+        assert_same(step(model, inputs), wanted)
+
+
+@pytest.mark.parametrize("name", list(MODELS))
+def test_dropout_draws_the_same_masks(name):
+    model, inputs = build(name)
+    add_lora(model, "all-linear", lora_dropout=0.3)
+    torch.manual_seed(0)
+    wanted = step(model, inputs)
+    torch.manual_seed(0)
+    with fused(model):
+        assert_same(step(model, inputs), wanted)
+
+
+def test_tables_whose_values_do_not_repeat():
+    model, inputs = build("flux")
+    model.pos_embed.register_forward_hook(lambda _, __, tables: [it * torch.linspace(0, 2, 64) for it in tables])
+    wanted = step(model, inputs)
+    with fused(model):
+        assert_same(step(model, inputs), wanted)
+
+
+def test_float16_is_clipped():
+    model, _ = moved(*build("flux"), torch.float16)
+    block, x = model.single_transformer_blocks[0], torch.full((2, 4, 128), 6e4, dtype=torch.float16)
+    block.proj_out.register_forward_hook(lambda _, __, y: y.sign() * 6e4)
+    with fused(model):
+        assert all(it.isfinite().all() for it in block(x, x, torch.randn(2, 128, dtype=torch.float16) * 4))
+
+
+def test_the_streams_may_be_written_to_between_blocks():
+    model, inputs = build("flux")
+
+    def run(block, *arguments):
+        text, image = block(*arguments)
+        return text, image.mul_(2)
+
+    model.enable_gradient_checkpointing(run)
+    wanted = step(model, inputs)
+    with fused(model):
+        assert_same(step(model, inputs), wanted)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("name", list(VARIANTS))
+def test_no_more_memory(name, rig):
+    """On a GPU alone, as elsewhere the operators are torch's, with their float32 copies."""
+    model, inputs = moved(*build(name), rig.device, rig.dtype)
+    add_lora(model)
+    for run in lambda: step(model, inputs), torch.no_grad()(lambda: predict(model, inputs)):
+        with switch(model):
+            run()
+            theirs = peak_bytes(run, torch.device(rig.device))
+        with fused(model):
+            assert peak_bytes(run, torch.device(rig.device)) <= theirs
+
+
+@pytest.mark.parametrize("name", list(VARIANTS))
+def test_fewer_bytes_are_saved_for_the_backward(name):
+    model, inputs = moved(*build(name), torch.bfloat16)
+    add_lora(model)
+    weights = {it.untyped_storage().data_ptr() for it in model.parameters()}
+
+    def saved_bytes():
+        saved = {}
+        hooks = lambda it: saved.update({it.untyped_storage().data_ptr(): it.untyped_storage()}), lambda _: None
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            predict(model, inputs)
+        return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+
+    with switch(model):
+        theirs = saved_bytes()
+    with fused(model):
+        assert saved_bytes() <= (0.9 if name in ("flux", "wan") else 1) * theirs
+
+
+@pytest.mark.parametrize("name", ["flux", "wan", "qwen-image"])
+def test_a_recomputation_skips_the_last_matrix_product(name):
+    model, inputs = build(name)
+    add_lora(model)
+    model.enable_gradient_checkpointing()
+    last = {"flux": "transformer_blocks.0.ff", "wan": "blocks.1.ffn", "qwen-image": "transformer_blocks.0.img_mlp"}
+    finished = []
+    model.get_submodule(last[name]).register_forward_hook(lambda *_: finished.append(True))
+    with fused(model):
+        step(model, inputs)
+    assert len(finished) == 1
