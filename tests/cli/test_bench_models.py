@@ -1,5 +1,6 @@
 """`anyattn bench --models`."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -11,6 +12,7 @@ from anyattn._attention import sliced as _sliced
 from anyattn._measure.models import cells, worker
 from anyattn._measure.models.architectures import ARCHITECTURES
 from anyattn._measure.models.cells import Candidate, Settings, Workload
+from anyattn._torch import private
 from anyattn.cli import main
 from anyattn.cli.bench.models import command
 
@@ -120,7 +122,7 @@ def test_running_out_of_memory_costs_one_cell(tmp_path, monkeypatch):
         return predict(model, inputs)
 
     monkeypatch.setattr(steps, "_predict", overflow_in_unfused)
-    status, rows = bench(tmp_path, *ON_CPU, "--models", "wan", "--skip", "*/sampling/slicing")
+    status, rows = bench(tmp_path, *ON_CPU, "--models", "wan", "--skip", "*/sampling/slicing", "*/fast")
     wanted = {"anyattn": "ok", "unfused": "out of memory", "torch": "ok"}
     assert (status, [*map(statuses, rows)]) == (0, [wanted, {**wanted, "slicing": "skipped"}])
     assert [row["cells"]["anyattn"]["calls"]["cpu exact"] for row in rows] == [4, 8]  # Wan is checkpointed
@@ -133,7 +135,7 @@ def test_a_wrong_gradient_fails_the_run(tmp_path, monkeypatch):
             return anyattn.attention(query, key, (value + value.detach()) / 2, **options)
 
         patch = monkeypatch.context()
-        undo = steps.contextlib.ExitStack()
+        undo = contextlib.ExitStack()
         undo.enter_context(patch).setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
         return undo
 
@@ -161,6 +163,31 @@ def test_the_full_sizes_are_the_published_ones(name, millions):
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6) == millions
 
 
+@pytest.mark.usefixtures("in_this_process")
+def test_each_candidate_has_only_its_own_help(tmp_path, monkeypatch, capsys):
+    predict, hooked = steps._predict, []
+
+    def watch(model, inputs):
+        hooked.append(private.has_kernel("aten::scaled_dot_product_attention", "AutogradCPU"))
+        return predict(model, inputs)
+
+    monkeypatch.setattr(steps, "_predict", watch)
+    options = "--passes", "training", "--candidates", "fast", "anyattn", "torch-graphs", "torch", "--few-blocks"
+    status, (row,) = bench(tmp_path, *ON_CPU, "--models", "flux", *options)
+    fast, plain, graphs, _ = row["cells"].values()
+    assert (status, hooked) == (0, [True] * 9 + [False] * 5)
+    assert {feature.partition(":")[0] for feature in fast["features"]} == {"fuse", "keep_attention", "graphs"}
+    assert (fast["calls"], plain["calls"], plain["features"]) == ({"cpu exact": 2}, {"cpu exact": 4}, {})
+    assert 0 < fast["gap"] < 1e-4
+    assert graphs["status"] == "skipped"
+    assert "no graph was replayed" in capsys.readouterr().out
+
+
+def test_few_blocks_keep_their_width():
+    model = Workload("flux", False, None, "bfloat16", cells.TRAINING, True).architecture.build("meta", torch.bfloat16)
+    assert (len(model.transformer_blocks), len(model.single_transformer_blocks), model.inner_dim) == (4, 8, 3072)
+
+
 def test_overlapping_kernels_count_once():
     assert steps.covered([(30, 35), (0, 10), (8, 20), (9, 12)]) == 25
 
@@ -170,7 +197,7 @@ def test_a_gpu_gives_device_time_and_memory():
     measure = steps.Bench(Settings("cuda:0", steps=1, seed=0)).measure
     for pass_name in (cells.SAMPLING, cells.TRAINING):
         workload = Workload("sdxl", True, None, "bfloat16", pass_name)
-        row = {kind: measure(workload, Candidate(kind)) for kind in cells.CANDIDATES}
+        row = {kind: measure(workload, Candidate(kind)) for kind in cells.CANDIDATES if kind != cells.COMPILED}
         for cell in row.values():
             cell.compare(row[cells.UNFUSED], 0.3)
             assert cell.status == cells.OK, dataclasses.replace(cell, values=[])

@@ -44,6 +44,15 @@ def open_block(block: Block) -> ExitStack:
     return undo
 
 
+def without_hook() -> ExitStack:
+    """For timing torch alone, in a program with one thread: an idle hook still costs each call microseconds."""
+    install()
+    hook.remove()
+    undo = ExitStack()
+    undo.callback(hook.install)
+    return undo
+
+
 def install() -> None:
     with _lock:
         _install()

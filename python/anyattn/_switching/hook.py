@@ -55,6 +55,13 @@ def install() -> None:
     private.forget_dispatches(SDPA)
 
 
+def remove() -> None:
+    """Only while no other thread can be inside it. A library takes its kernels with it."""
+    global _library
+    _library = torch.library.Library("aten", "IMPL")
+    private.forget_dispatches(SDPA)
+
+
 @functools.cache
 def _has_foreign_kernel(device: str) -> bool:
     keys = ["AutogradNestedTensor"] if device == "NestedTensor" else [device, f"Autograd{device}"]

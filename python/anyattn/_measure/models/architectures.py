@@ -25,6 +25,8 @@ class Architecture:
     text_tokens: int
     frames: int = 1
     checkpointing: bool = False
+    few_blocks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What changes when a long stack of equal blocks is cut short."""
 
     def shrunk(self) -> "Architecture":
         sizes = {"pixels": self.pixels // 64 * 16, "batch": min(self.batch, 2), "frames": min(self.frames, 5)}
@@ -185,15 +187,16 @@ ARCHITECTURES = {
     "wan": Architecture(
         "WanTransformer3DModel", {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960, "text_dim": 4096},
         {"num_layers": 2, "num_attention_heads": 2, "ffn_dim": 256, "text_dim": 32},
-        _wan_inputs, pixels=480, batch=1, text_tokens=512, frames=81, checkpointing=True,
+        _wan_inputs, pixels=480, batch=1, text_tokens=512, frames=81, checkpointing=True, few_blocks={"num_layers": 5},
     ),
     "flux": Architecture(
         "FluxTransformer2DModel", {"guidance_embeds": True, "joint_attention_dim": 4096},
         {**_SMALL_JOINT, "num_layers": 1, "num_single_layers": 1},
         _flux_inputs, pixels=1024, batch=1, text_tokens=512, checkpointing=True,
+        few_blocks={"num_layers": 4, "num_single_layers": 8},
     ),
     "qwen-image": Architecture(
         "QwenImageTransformer2DModel", {"joint_attention_dim": 3584}, _SMALL_JOINT,
-        _qwen_inputs, pixels=1024, batch=2, text_tokens=128, checkpointing=True,
+        _qwen_inputs, pixels=1024, batch=2, text_tokens=128, checkpointing=True, few_blocks={"num_layers": 6},
     ),
 }  # fmt: skip

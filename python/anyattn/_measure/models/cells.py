@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from anyattn._measure.models.architectures import ARCHITECTURES, Architecture
 
 OURS, TORCH, NO_CUDNN, UNFUSED, SLICING = "anyattn", "torch", "no-cudnn", "unfused", "slicing"
-CANDIDATES = (OURS, UNFUSED, SLICING, NO_CUDNN, TORCH)
+FAST, OUR_GRAPHS, TORCH_GRAPHS, COMPILED = "fast", "anyattn-graphs", "torch-graphs", "torch-compiled"
+USUAL_CANDIDATES = (FAST, OURS, UNFUSED, SLICING, TORCH)
+CANDIDATES = (*USUAL_CANDIDATES, NO_CUDNN, OUR_GRAPHS, TORCH_GRAPHS, COMPILED)
+BASELINES = (TORCH, NO_CUDNN, UNFUSED, SLICING)
 SAMPLING, TRAINING = "sampling", "training"
 OK, FAILS, WRONG, SKIPPED = "ok", "fails", "wrong", "skipped"
 OUT_OF_MEMORY, OUT_OF_TIME = "out of memory", "out of time"
@@ -22,10 +25,14 @@ class Workload:
     pixels: int | None
     dtype: str
     pass_name: str
+    few_blocks: bool = False
 
     @property
     def architecture(self) -> Architecture:
-        architecture = ARCHITECTURES[self.model].shrunk() if self.small else ARCHITECTURES[self.model]
+        architecture = ARCHITECTURES[self.model]
+        if self.few_blocks:
+            architecture = dataclasses.replace(architecture, config=architecture.config | architecture.few_blocks)
+        architecture = architecture.shrunk() if self.small else architecture
         return dataclasses.replace(architecture, pixels=self.pixels or architecture.pixels)
 
 
@@ -33,6 +40,11 @@ class Workload:
 class Candidate:
     kind: str
     precision: str = "exact"
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether anyattn computes its attention."""
+        return self.kind in (OURS, OUR_GRAPHS, FAST)
 
     def __str__(self) -> str:
         return self.kind if self.precision == "exact" else f"{self.kind}-{self.precision}"
@@ -45,12 +57,15 @@ class Settings:
     seed: int
     backend: str | None = None
     threads: int | None = None
+    wall_only: bool = False
 
 
 @dataclass
 class Cell:
     status: str
     detail: str = ""
+    remark: str = ""
+    """How the candidate had to differ from its usual form."""
     wall_seconds: float | None = None
     wall_steps: int = 1
     """How many steps `wall_seconds` is the median of."""
@@ -62,6 +77,8 @@ class Cell:
     weight_bytes: int | None = None
     calls: dict[str, int] = field(default_factory=dict)
     """What `anyattn.stats()` counted in one step."""
+    features: dict[str, int] = field(default_factory=dict)
+    """The calls in one step that fusing, keep_attention and graphs served, or why they did not."""
     gap: float | None = None
     """The distance between `values` and PyTorch's, as a share of their norm."""
     values: list[float] = field(default_factory=list)

@@ -1,8 +1,11 @@
 """Measures one workload with each candidate, and compares their results."""
 
+import contextlib
 import itertools
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from anyattn._measure.cases import GPU_CASES
 from anyattn._measure.models import cells
@@ -12,11 +15,12 @@ from anyattn._measure.precompile import Job
 
 # Rounding in a deep model moves a result by a few per cent. A wrong one is off by about its own size.
 _GAP_LIMITS = {"float32": 0.01, "float16": 0.3, "bfloat16": 0.3}
+_MOST_COMPILERS = 8  # each holds a model on the GPU
 
 
 def baseline(row: Mapping[Candidate, Cell]) -> Candidate | None:
     """PyTorch's default, or failing that the nearest thing to it that ran."""
-    candidates = (Candidate(kind) for kind in (cells.TORCH, cells.NO_CUDNN, cells.UNFUSED, cells.SLICING))
+    candidates = (Candidate(kind) for kind in cells.BASELINES)
     return next((candidate for candidate in candidates if candidate in row and row[candidate].status == cells.OK), None)
 
 
@@ -25,8 +29,19 @@ def jobs(workload: Workload, candidates: Sequence[Candidate], backend: str | Non
     family, backward = workload.model.partition("-")[0], workload.pass_name == cells.TRAINING
     cases = [case for name, case in GPU_CASES.items() if name.startswith(family) and name != "flux-mask"]
     for case, candidate in itertools.product(cases, candidates):
-        if candidate.kind == cells.OURS:
+        if candidate.is_ours:
             yield Job(case, workload.dtype, backward, backend, candidate.precision, additive_mask=True)
+
+
+def compile_blocks(workloads: Sequence[Workload], settings: Settings, deadline: float | None) -> None:
+    """Fills torch.compile's cache on disk, in several processes at once. A failure shows later, in its cell."""
+
+    def fill(workload: Workload) -> None:
+        with contextlib.closing(Worker(settings, keeps_spare=False)) as worker:
+            worker.measure(workload, Candidate(cells.COMPILED), deadline and deadline - time.monotonic())
+
+    with ThreadPoolExecutor(min(max((os.cpu_count() or 1) // 2, 1), _MOST_COMPILERS)) as threads:
+        list(threads.map(fill, workloads))
 
 
 def fill_row(
@@ -46,8 +61,8 @@ def fill_row(
         if torch_fails and Candidate(cells.NO_CUDNN) not in candidates:
             candidates.append(Candidate(cells.NO_CUDNN))
         if reference := baseline(row):
-            for ours in (cell for it, cell in row.items() if it.kind == cells.OURS and cell.values):
-                ours.compare(row[reference], _GAP_LIMITS[workload.dtype])
+            for checked in (cell for it, cell in row.items() if it.kind not in cells.BASELINES and cell.values):
+                checked.compare(row[reference], _GAP_LIMITS[workload.dtype])
         yield candidate
     finished = {candidate: cell for candidate, cell in row.items() if cell.status == cells.OK}
     if finished and settings.steps > 1:

@@ -1,27 +1,25 @@
 """Runs and times a model's steps. This is the part that needs diffusers and peft."""
 
-import contextlib
 import dataclasses
 import functools
 import gc
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import AttnProcessor2_0
 from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
 import anyattn
+from anyattn import _graphs, _stats
 from anyattn._measure.machine import is_out_of_memory
 from anyattn._measure.memory import peak_bytes
 from anyattn._measure.models import cells
+from anyattn._measure.models.candidates import Entrant, sliceable
 from anyattn._measure.models.cells import Candidate, Cell, Settings, Workload
-from anyattn._measure.peers import PEERS
 from anyattn._measure.timing import median_seconds
 
 _RANK = 16
@@ -50,20 +48,24 @@ class Bench:
         self._settings, self._device = settings, torch.device(settings.device)
         self._built: Workload | None = None
         self._model: Any = None
+        self._entrants: dict[Candidate, tuple[Entrant, Callable[[], list[Tensor]]]] = {}
+        self._is_profiled = self._device.type == "cuda" and not settings.wall_only
         if settings.threads:
             torch.set_num_threads(settings.threads)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-            # The profiler leaves launches a little slower ever after, so every cell comes after its first use.
+        if self._is_profiled:  # it leaves launches a little slower ever after, so every cell comes after its first use
             self._profile(lambda: torch.zeros(1, device=self._device))
 
     def measure(self, workload: Workload, candidate: Candidate) -> Cell:
         try:
             self._prepare(workload)
-            if candidate.kind == cells.SLICING and not _sliceable(self._model):
+            if candidate.kind == cells.SLICING and not sliceable(self._model):
                 return Cell(cells.SKIPPED, "diffusers has no attention slicing for this model")
-            with _attention(candidate, self._model, self._settings.backend):
-                return self._time(self._make_step(workload), candidate)
+            self._entrants.pop(candidate, None)
+            entrant, step = self._enter(workload, candidate)
+            with entrant.turn():
+                return self._time(step, entrant)
         except RuntimeError as error:  # the traceback holds the step's tensors until this block ends
             if not is_out_of_memory(error):
                 raise
@@ -77,19 +79,26 @@ class Bench:
     def take_turns(self, workload: Workload, candidates: Sequence[Candidate]) -> dict[str, float]:
         """Each one's median wall time. The host's speed drifts by more than the candidates differ in a short step."""
         self._prepare(workload)
-        step = self._make_step(workload)
 
         def clock(candidate: Candidate) -> float:
-            with _attention(candidate, self._model, self._settings.backend):
+            is_new = candidate not in self._entrants  # a crash has ended the process that measured it
+            entrant, step = self._enter(workload, candidate)
+            with entrant.turn():
+                for _ in range(entrant.first_steps * is_new):
+                    step()
                 return self._clock(step)
 
         timers = {str(candidate): _StepTimer(functools.partial(clock, candidate)) for candidate in candidates}
         return median_seconds(timers, self._settings.steps)
 
     def _prepare(self, workload: Workload) -> None:
+        if self._built == workload:
+            return
         architecture, dtype = workload.architecture, getattr(torch, workload.dtype)
         plain = dataclasses.replace(workload, pass_name=cells.SAMPLING)
-        if self._built not in (workload, plain):
+        while self._entrants:
+            self._entrants.popitem()[1][0].close()
+        if self._built != plain:
             self._built = self._model = None
             gc.collect()
             torch.cuda.empty_cache()
@@ -101,31 +110,43 @@ class Bench:
             add_lora(self._model, architecture.checkpointing)
             self._built = workload
 
-    def _make_step(self, workload: Workload) -> Callable[[], list[Tensor]]:
-        torch.manual_seed(self._settings.seed + 2)
-        inputs = workload.architecture.inputs(self._device, getattr(torch, workload.dtype))
-        return (training_step if workload.pass_name == cells.TRAINING else sampling_step)(self._model, inputs)
+    def _enter(self, workload: Workload, candidate: Candidate) -> tuple[Entrant, Callable[[], list[Tensor]]]:
+        if candidate not in self._entrants:
+            entrant = Entrant(self._model, workload, candidate, self._settings)
+            torch.manual_seed(self._settings.seed + 2)
+            inputs = workload.architecture.inputs(self._device, getattr(torch, workload.dtype))
+            make_step = training_step if workload.pass_name == cells.TRAINING else sampling_step
+            self._entrants[candidate] = entrant, make_step(entrant.model, inputs)
+        return self._entrants[candidate]
 
-    def _time(self, step: Callable[[], list[Tensor]], candidate: Candidate) -> Cell:
+    def _time(self, step: Callable[[], list[Tensor]], entrant: Entrant) -> Cell:
+        candidate, start = entrant.candidate, time.perf_counter()
+        for _ in range(entrant.first_steps - 1):
+            step()
         anyattn.stats(reset=True)
-        start = time.perf_counter()
-        cell = Cell(cells.OK, values=_sample(step()))
-        cell.first_seconds, calls = time.perf_counter() - start, anyattn.stats()
+        notes = _stats.notes.copy()
+        cell = Cell(cells.OK, values=_sample(step()), remark=entrant.remark)
+        cell.first_seconds, calls, notes = time.perf_counter() - start, anyattn.stats(), _stats.notes - notes
         cell.calls = {f"{backend} {precision}": count for (backend, precision), count in calls.items()}
+        cell.features = {": ".join(filter(None, note)): count for note, count in notes.items()}
         if not all(map(math.isfinite, cell.values)):
             return Cell(cells.WRONG, "the result is not finite")
-        if bool(calls) != (candidate.kind == cells.OURS):
+        if bool(calls) != candidate.is_ours:
             return Cell(cells.FAILS, f"anyattn served {calls.total()} calls")
         if candidate.precision != "exact" and all(precision == "exact" for _, precision in calls):
             return Cell(cells.SKIPPED, "8 bits would not be faster here, so every call was exact")
+        refusals = [refusal for feature, _, refusal in notes if feature == "graphs" and refusal]
+        if refusals and candidate.kind != cells.FAST:
+            return Cell(cells.SKIPPED, f"no graph was replayed: {refusals[0]}")
 
-        def profiled_step() -> None:
-            wall, cell.device_seconds = self._profile(step)
-            if cell.device_seconds and cell.device_seconds > _DEVICE_BOUND * wall:
+        def timed_step() -> None:
+            wall, cell.device_seconds = self._profile(step) if self._is_profiled else (self._clock(step), None)
+            if not self._is_profiled or (cell.device_seconds or 0) > _DEVICE_BOUND * wall:
                 cell.wall_seconds = wall
 
         self._model.zero_grad()
-        cell.peak_bytes = peak_bytes(profiled_step if self._device.type == "cuda" else step, self._device)
+        cell.peak_bytes = peak_bytes(timed_step if self._device.type == "cuda" else step, self._device)
+        cell.peak_bytes += _graphs.pool_bytes(entrant.model)
         cell.wall_seconds = cell.wall_seconds or self._clock(step)
         cell.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         return cell
@@ -207,27 +228,3 @@ def _predict(model: Any, inputs: dict[str, Any]) -> Tensor:
 def _sample(tensors: list[Tensor]) -> list[float]:
     values = torch.cat([tensor.flatten() for tensor in tensors])
     return values[:: len(values) // _SAMPLED_VALUES | 1].float().tolist()
-
-
-def _sliceable(model: Any) -> list[Any]:
-    return [layer for layer in model.modules() if type(getattr(layer, "processor", None)) is AttnProcessor2_0]
-
-
-@contextlib.contextmanager
-def _attention(candidate: Candidate, model: Any, backend: str | None) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if candidate.kind == cells.OURS:
-            undo.enter_context(anyattn.enable(candidate.precision, backend=backend))
-        elif candidate.kind == cells.NO_CUDNN:
-            undo.enter_context(sdpa_kernel([peer for name, peer in PEERS.items() if name != "cudnn"]))
-        elif candidate.kind == cells.UNFUSED:
-            undo.enter_context(sdpa_kernel(PEERS["math"]))
-            # In the model's dtype, as hand-written attention is. The default of float32 would be an easier rival.
-            allow = torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp
-            undo.callback(allow, torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed())
-            allow(True)
-        elif candidate.kind == cells.SLICING:
-            for layer in _sliceable(model):
-                undo.callback(layer.set_processor, layer.processor)
-                layer.set_attention_slice(max(1, layer.heads // 2))  # what enable_attention_slicing() chooses
-        yield

@@ -29,9 +29,9 @@ class _Child:
 class Worker:
     """One child at a time does the work. On a GPU the next has its imports done, and waits."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, keeps_spare: bool = True) -> None:
         self._settings = settings
-        self._children = [_Child(settings) for _ in range(1 if settings.device == "cpu" else 2)]
+        self._children = [_Child(settings) for _ in range(2 if keeps_spare and settings.device != "cpu" else 1)]
 
     def measure(self, workload: Workload, candidate: Candidate, seconds: float | None = None) -> Cell:
         cell: Cell = self._ask("measure", (workload, candidate), seconds)

@@ -8,6 +8,7 @@ import importlib.metadata
 import itertools
 import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from rich.console import Console
@@ -16,7 +17,7 @@ from anyattn._measure import machine
 from anyattn._measure.models import cells
 from anyattn._measure.models.architectures import ARCHITECTURES
 from anyattn._measure.models.cells import Candidate, Cell, Settings, Workload
-from anyattn._measure.models.rows import fill_row, jobs
+from anyattn._measure.models.rows import compile_blocks, fill_row, jobs
 from anyattn._measure.models.worker import Worker
 from anyattn._measure.precompile import compile_all
 from anyattn.cli.bench.models import report
@@ -27,16 +28,18 @@ from anyattn.cli.options import read_positive, training_dtype
 _STEPS = 3
 _MOST_PIXELS = 4096
 _PASSES = {"forward": (cells.SAMPLING,), "training": (cells.TRAINING,), "both": (cells.SAMPLING, cells.TRAINING)}
-_OWN_OPTIONS = ("candidates", "steps", "pixels", "skip", "time_limit")
+_OWN_OPTIONS = ("candidates", "steps", "pixels", "skip", "time_limit", "few_blocks", "wall_only")
 _OTHER_OPTIONS = ("cases", "shape", "causal", "list", "peers", "centre_keys", "deterministic", "host", "plot")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("whole models (these need diffusers and peft)").add_argument
     add("--models", nargs="*", metavar="NAME", help=f"time whole steps of {', '.join(ARCHITECTURES)} (default: all)")
-    add("--candidates", nargs="+", choices=cells.CANDIDATES, help="default: all; no-cudnn only where torch fails")
+    add("--candidates", nargs="+", choices=cells.CANDIDATES, help=f"default: {' '.join(cells.USUAL_CANDIDATES)}")
     add("--steps", type=read_positive, help=f"timed steps of each candidate (default: {_STEPS})")
     add("--pixels", nargs="+", type=read_positive, help="picture sides, multiples of 32 (default: the model's own)")
+    add("--few-blocks", action="store_true", help="Wan with 5 blocks, Flux with 4 + 8, and Qwen-Image with 6")
+    add("--wall-only", action="store_true", help="no device times, whose profiler slows all later launches")
     add("--skip", nargs="+", metavar="MODEL/STEP/CANDIDATE", help="cells to leave out, such as 'wan/*/unfused'")
     add("--time-limit", type=read_positive, metavar="SECONDS", help="stop then, and keep what is finished")
 
@@ -56,7 +59,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> int:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
-    settings = Settings(str(device), arguments.steps or _STEPS, seed, arguments.backend, arguments.threads)
+    steps = arguments.steps or _STEPS
+    settings = Settings(str(device), steps, seed, arguments.backend, arguments.threads, arguments.wall_only)
     versions = _versions()
     json = arguments.json and JsonDestination(arguments.json)
     console, log = (Console(highlight=False, markup=False, stderr=stderr) for stderr in (False, True))
@@ -71,8 +75,11 @@ def run(arguments: argparse.Namespace, device: torch.device) -> int:
         facts = machine.describe(device) | versions
         console.print(f"{machine.caption(facts)}, seed {seed}\n", style="bold", soft_wrap=True)
         if device.type == "cuda":  # while the worker imports diffusers
-            with torch.cuda.device(device), contextlib.suppress(RuntimeError, ValueError):  # the cell will say why
-                compile_all((job for item in plan.items() for job in jobs(*item, arguments.backend)), device)
+            compiled = [workload for workload, row in plan.items() if Candidate(cells.COMPILED) in row]
+            with ThreadPoolExecutor(1) as thread, torch.cuda.device(device):
+                thread.submit(compile_blocks, compiled, dataclasses.replace(settings, wall_only=True), deadline)
+                with contextlib.suppress(RuntimeError, ValueError):  # the cell will say why
+                    compile_all((job for item in plan.items() for job in jobs(*item, arguments.backend)), device)
         for workload, candidates in plan.items():
             row = rows[workload] = {}
             for candidate in fill_row(row, workload, candidates, worker, settings, deadline):
@@ -82,10 +89,10 @@ def run(arguments: argparse.Namespace, device: torch.device) -> int:
     finally:
         worker.close()
         if rows:
-            report.print_results(console, rows, device.type == "cuda")
+            report.print_results(console, rows, device.type == "cuda" and not arguments.wall_only)
         if json:
             json.finish()
-    ours = [cell for row in rows.values() for candidate, cell in row.items() if candidate.kind == cells.OURS]
+    ours = [cell for row in rows.values() for candidate, cell in row.items() if candidate.is_ours]
     return int(any(cell.status in (cells.FAILS, cells.WRONG) for cell in ours))
 
 
@@ -107,14 +114,17 @@ def _plan(arguments: argparse.Namespace, device: torch.device) -> dict[Workload,
     on_gpu = device.type == "cuda"
     small = arguments.size == "small" if arguments.size else not on_gpu
     dtypes = arguments.dtypes or [training_dtype(device) if on_gpu else "float32"]
-    kinds = arguments.candidates or [kind for kind in cells.CANDIDATES if kind != cells.NO_CUDNN]
+    kinds = arguments.candidates or cells.USUAL_CANDIDATES
     candidates = [
         Candidate(kind, precision)
         for kind in dict.fromkeys(kinds)
-        for precision in (dict.fromkeys(arguments.precision) if kind == cells.OURS else ["exact"])
+        for precision in (dict.fromkeys(arguments.precision) if Candidate(kind).is_ours else ["exact"])
     ]
     axes = itertools.product(models, arguments.pixels or [None], dtypes, _PASSES[arguments.passes])
-    plan = {Workload(model, small, pixels, dtype, step): candidates for model, pixels, dtype, step in axes}
+    plan = {
+        Workload(model, small, pixels, dtype, step, arguments.few_blocks): candidates
+        for model, pixels, dtype, step in axes
+    }
     every_cell = [_name(workload, candidate) for workload in plan for candidate in candidates]
     for pattern in arguments.skip or ():
         if not (skipped := fnmatch.filter(every_cell, pattern)):

@@ -14,9 +14,9 @@ from anyattn._measure.models.rows import baseline
 Rows = Mapping[Workload, Mapping[Candidate, Cell]]
 
 
-def print_results(console: Console, rows: Rows, on_gpu: bool) -> None:
-    table = Table("model", "step", "attention", box=box.SIMPLE_HEAD)
-    clocks = {"device": "device_seconds", "wall": "wall_seconds"} if on_gpu else {"wall": "wall_seconds"}
+def print_results(console: Console, rows: Rows, is_profiled: bool) -> None:
+    table = Table("model", "step", "candidate", box=box.SIMPLE_HEAD)
+    clocks = {"device": "device_seconds", "wall": "wall_seconds"} if is_profiled else {"wall": "wall_seconds"}
     for header in (*(header for clock in clocks for header in (f"{clock} ms", "speed-up")), "peak MiB"):
         table.add_column(header, justify="right")
     notes = []
@@ -32,9 +32,10 @@ def print_results(console: Console, rows: Rows, on_gpu: bool) -> None:
                     figures.append(f"{seconds * 1e3:.1f}" if seconds else "")
                     figures.append(f"{theirs / seconds:.2f}x" if seconds and theirs else "")
                 figures.append(f"{(cell.peak_bytes or 0) / 2**20:.0f}")
-            if cell.detail and cell.status != cells.SKIPPED:
-                notes.append(f"! {workload.model}, {workload.pass_name}, {candidate}: {cell.detail}")
-            table.add_row(*labels, str(candidate), *figures, style="bold" if candidate.kind == cells.OURS else None)
+            is_plain = cell.status == cells.SKIPPED and candidate.kind in (cells.SLICING, cells.OURS)
+            for text in filter(None, ("" if is_plain else cell.detail, cell.remark, *_refusals(cell))):
+                notes.append(f"! {workload.model}, {workload.pass_name}, {candidate}: {text}")
+            table.add_row(*labels, str(candidate), *figures, style="bold" if candidate.is_ours else None)
             labels = ["", ""]
         table.add_section()
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
@@ -42,6 +43,10 @@ def print_results(console: Console, rows: Rows, on_gpu: bool) -> None:
     console.print("Peak memory leaves out the weights, the inputs and the optimiser's state.", style="dim")
     for note in notes:
         console.print(note, style="yellow", soft_wrap=True)
+
+
+def _refusals(cell: Cell) -> list[str]:
+    return [f"no {feature}" for feature in cell.features if feature.count(": ") > 1]
 
 
 def to_json(rows: Rows, machine: Mapping[str, object], method: Mapping[str, object]) -> dict[str, object]:
