@@ -295,6 +295,18 @@ def test_the_number_of_graphs_is_bounded(device, monkeypatch):
     check_twins(device, lambda model: [step(model, tokens=x) for x in lengths], replays=5, refusal="2 other kinds")
 
 
+def test_a_model_that_changes_every_few_calls_is_soon_left_alone(device):
+    def program(model):
+        results = []
+        for index in range(12):
+            model.scale = index / 10
+            with torch.no_grad():
+                results += [model(draw(model)) for _ in range(2)]
+        return results
+
+    check_twins(device, program, Block(), replays=7, refusal="from call to call")
+
+
 def test_pools_are_given_up_when_memory_is_short(device, monkeypatch):
     model = Net().to(device)
     card = devices.device_of(model.first.weight.device)

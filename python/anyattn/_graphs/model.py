@@ -28,6 +28,7 @@ MOST_GRAPHS = 128
 _MOST_PLANS = 4096
 _IDLE_CALLS = 1000  # after which a graph makes way for a new one
 _TIMED_CALLS = 3
+_REPAYING_REPLAYS = 16  # of a trial and a capture
 _HOST_SHARE = 0.7  # of a forward's time, below which a graph is not tried
 _WORTHWHILE = 0.95  # a replay's time over an eager forward's
 _CHANGING = "its attributes or tensors change from call to call"
@@ -84,6 +85,7 @@ class _State:
     def __init__(self, model: nn.Module) -> None:
         self.snapshot = Snapshot(model)
         self.plans: dict[Hashable, _Plan] = {}
+        self.captures = self.replays = 0
 
 
 class Graphs:
@@ -93,6 +95,7 @@ class Graphs:
         self.model, self.compiled, self.requests = model, compiled, list[bool]()
         self.states: list[_State] = []  # the last used first
         self._lock = threading.RLock()  # while parameters are replaced by stand-ins, no other thread may call
+        self._wasted = 0  # trials that were refused, and captures that were dropped before they had paid
         self._calls = self._misses = self._pauses = self._paused_until = 0
         self._pause_reason = ""
 
@@ -137,12 +140,15 @@ class Graphs:
             plan.refusal, plan.recordings = refusal, {}
         if plan.refusal:
             raise Refusal(plan.refusal)
-        if not plan.recordings and plan.eager_calls < (_TIMED_CALLS if all(self.requests) else 1):
+        patience = max(_TIMED_CALLS if all(self.requests) else 1, 2 ** min(self._wasted // 4, 8))
+        if plan.findings is None and plan.eager_calls < patience:
             return lambda: self._observe(state, plan, device, lambda: call(*arguments, **keywords))
         with device.lock:
             pool = device.free_pool()
             if pool not in plan.recordings:
                 self._record(plan, Program(call, state.snapshot, outline, device), given, pool)
+                state.captures += 1
+            state.replays += 1
             result = self._replay(plan.recordings[pool], given, ambient)
         return lambda: result
 
@@ -156,8 +162,11 @@ class Graphs:
                 self._pause(_CHANGING, 2 ** min(self._misses - MOST_STATES, 10))
             state = _State(self.model)
             alive = set(map(id, state.snapshot.tensors))  # no state may keep a tensor that the model has let go of
-            self.states = [old for old in self.states if alive.issuperset(map(id, old.snapshot.tensors))]
-        self.states = [state, *(old for old in self.states if old is not state)][:MOST_STATES]
+            kept = [old for old in self.states if alive.issuperset(map(id, old.snapshot.tensors))][: MOST_STATES - 1]
+            dropped = (old for old in self.states if old not in kept)
+            self._wasted += sum(max(old.captures - old.replays // _REPAYING_REPLAYS, 0) for old in dropped)
+            self.states = kept
+        self.states = [state, *(old for old in self.states if old is not state)]
         if state.snapshot.refusal:
             raise Refusal(state.snapshot.refusal)
         return state
@@ -171,7 +180,7 @@ class Graphs:
 
     def _observe(self, state: _State, plan: _Plan, device: Device, call: Callable[[], Any]) -> Any:
         """The caller's own eager call. Only one that leaves the model as it was may be tried again."""
-        is_timed = all(self.requests)
+        is_timed = all(self.requests) and plan.eager_calls < _TIMED_CALLS
         start = device.clock() if is_timed else 0.0
         result = call()
         if is_timed:
@@ -204,6 +213,7 @@ class Graphs:
         elif is_tried and all(self.requests) and _replay_seconds(recording, given) > _WORTHWHILE * plan.seconds:
             plan.refusal = _DEVICE_BOUND
         if plan.refusal or not is_tried:
+            self._wasted += 1
             raise Refusal(plan.refusal or NO_ROOM)
         plan.recordings[pool] = recording
 

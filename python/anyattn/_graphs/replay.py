@@ -143,7 +143,7 @@ class Replay(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         _ = ctx.saved_tensors
         pending = ctx.pending
-        if not private.is_graph_retained():
+        if not private.graphs().keeps_graph():
             ctx.pending = None
         if all(gradient is None for gradient in incoming):
             return (None,) * (1 + len(pending.recording.places))

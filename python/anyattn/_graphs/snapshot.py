@@ -19,8 +19,9 @@ from anyattn._graphs.trees import VALUES
 from anyattn._native import is_unchanged
 from anyattn._torch import private
 
-# Their globals hold no settings, but for those that `Snapshot` names.
-_LIBRARIES = {"torch", "diffusers", "transformers", "peft", "accelerate", "anyattn", "numpy", *sys.stdlib_module_names}
+_PATCHED = "diffusers", "transformers", "peft"  # programs replace functions beside the classes of these
+# Their globals are not followed.
+_LIBRARIES = {*_PATCHED, "torch", "accelerate", "anyattn", "numpy", *sys.stdlib_module_names}
 _RECORDS = types.SimpleNamespace, argparse.Namespace, threading.local, collections.OrderedDict, collections.UserDict
 _EMPTY: dict[object, object] = {}
 _FACTS = Tensor.data_ptr, Tensor.stride, *map(operator.attrgetter, ("shape", "dtype", "requires_grad"))
@@ -55,15 +56,17 @@ class Snapshot:
         self._attributes: list[object] = []
         self._readers: list[Callable[[], object]] = []  # of what is not in an object's __dict__
         self._readings: list[object] = []
-        self._seen: dict[object, object] = {id(model): model}
+        self._seen: dict[int, object] = {id(model): model}
         self._queue: list[Any] = [model]
         self._names = private.graphs()
-        self._watch(functools.partial(vars, nn.functional), follow=False)
+        self._patched = {nn.functional.__name__}
         if dispatch := sys.modules.get("diffusers.models.attention_dispatch"):
             self._copy(getattr(dispatch, "_AttentionBackendRegistry", None))
         while self._queue:
             self._visit(self._queue.pop())
         self._seen.clear()
+        for module in filter(None, map(sys.modules.get, self._patched)):
+            self._watch(functools.partial(vars, module), follow=False)
         self._types = list(map(type, self._objects))
         self._facts = [] if self.refusal else self._tensor_facts()
         self.trainable = [tensor for tensor in self.tensors if tensor.requires_grad]
@@ -176,6 +179,8 @@ class Snapshot:
             self._copy(kind.__bases__)
             self._watch(lambda: vars(kind).copy(), follow=_package(kind) not in _LIBRARIES)
             self._copy(vars(kind).get("forward"))  # it may have been replaced
+        if _package(kind) in _PATCHED:
+            self._patched.add(kind.__module__)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         cells, scope = function.__closure__ or (), function.__globals__

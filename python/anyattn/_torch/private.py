@@ -256,7 +256,7 @@ def graphs() -> types.SimpleNamespace:
         # These attributes of each module have no effect unless `hooks` do, or only on its state_dict.
         idle=frozenset(name for name in vars(torch.nn.Module()) if "hook" in name and name not in hooks)
         | {"_non_persistent_buffers_set", "_compiled_call_impl"},
-        backward_id=torch._C._current_graph_task_id,
+        backward_id=torch._C._current_graph_task_id, keeps_graph=torch._C._autograd._get_current_graph_task_keep_graph,
         storage_at=torch._C._construct_storage_from_data_pointer, multiply_each=torch._foreach_mul,
         sdpa_order=getattr(torch._C, "_get_sdp_priority_order", list),
         arguments_of=lambda operator: operator._schema.arguments,
