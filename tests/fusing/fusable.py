@@ -105,7 +105,7 @@ def _unet():
         layers_per_block=1, norm_num_groups=8, cross_attention_dim=16, attention_head_dim=1,
     )  # fmt: skip
     return model, {
-        "sample": torch.randn(2, 4, 4, 6), "timestep": torch.tensor([250, 500]),
+        "sample": torch.randn(2, 4, 12, 16), "timestep": torch.tensor([250, 500]),
         "encoder_hidden_states": torch.randn(2, 7, 16),
     }  # fmt: skip
 
@@ -132,6 +132,7 @@ VARIANTS = MODELS | {
     "wan-2.2": functools.partial(_wan, timesteps=(2, 24), cross_attn_norm=False),
     "wan-i2v": functools.partial(_wan, has_picture=True),
     "qwen-image-edit": functools.partial(_qwen_image, ((1, 4, 5), (1, 5, 4))),
+    "hunyuan-video-i2v": functools.partial(_hunyuan_video, image_condition_type="token_replace"),
     "sd3": _sd3,
     "z-image-omni": functools.partial(_z_image, is_omni=True),
 }

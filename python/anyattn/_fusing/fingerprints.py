@@ -66,6 +66,10 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     },
     "diffusers.HunyuanVideoTransformerBlock": {"forward": "c7e578aff4"},
     "diffusers.HunyuanVideoSingleTransformerBlock": {"forward": "0196dc9611"},
+    "diffusers.HunyuanVideoTokenReplaceAdaLayerNormZero": {"forward": "2bca0eded1"},
+    "diffusers.HunyuanVideoTokenReplaceAdaLayerNormZeroSingle": {"forward": "da8f2b785e"},
+    "diffusers.HunyuanVideoTokenReplaceTransformerBlock": {"forward": "46aeb3c018"},
+    "diffusers.HunyuanVideoTokenReplaceSingleTransformerBlock": {"forward": "2ccaaaf5fd"},
     "diffusers.ZSingleStreamAttnProcessor": {"__call__": "7c92ea4c96"},
     "diffusers.ZImageTransformerBlock": {"forward": "e931390c1a", ":select_per_token": "1129606240"},
 }

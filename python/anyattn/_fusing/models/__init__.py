@@ -10,6 +10,8 @@ RECIPES = {
     "Flux2SingleTransformerBlock": flux2.SINGLE,
     "HunyuanVideoTransformerBlock": hunyuan_video.DOUBLE,
     "HunyuanVideoSingleTransformerBlock": hunyuan_video.SINGLE,
+    "HunyuanVideoTokenReplaceTransformerBlock": hunyuan_video.REPLACING_DOUBLE,
+    "HunyuanVideoTokenReplaceSingleTransformerBlock": hunyuan_video.REPLACING_SINGLE,
     "JointTransformerBlock": sd3.BLOCK,
     "QwenImageTransformerBlock": qwen_image.BLOCK,
     "WanTransformerBlock": wan.BLOCK,

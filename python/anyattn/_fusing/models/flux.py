@@ -1,6 +1,6 @@
 """Flux.1."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -51,17 +51,18 @@ def _single(
         table = attention.doubled_table(image_rotary_emb, x, attn.head_dim)
         return attention.dispatched(attn, attention.heads(attn, qkv, attn.head_dim, table))
 
-    x = parallel_block(block, streams.joined(encoder_hidden_states, hidden_states), temb, attend)
+    x = streams.joined(encoder_hidden_states, hidden_states)
+    x = parallel_block(block, x, iter(streams.vectors(block.norm, temb, 3)), attend)
     return streams.parted(streams.clipped(x), encoder_hidden_states.shape[1])
 
 
-def parallel_block(block: Any, x: Tensor, embedding: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+def parallel_block(block: Any, x: Tensor, vectors: Iterator[Tensor], attend: Callable[[Tensor], Tensor]) -> Tensor:
     """Attention beside the MLP, with one projection after both."""
-    shift, scale, gate = streams.vectors(block.norm, embedding, 3)
-    x, normed = streams.modulated(x, block.norm.norm, shift, scale)
+    x, normed = streams.modulated(x, block.norm.norm, next(vectors), next(vectors))
     hidden = block.proj_mlp(normed)
     hidden = streams.activated_behind(attend(normed), hidden, "gelu_tanh")
-    return streams.added(x, gate, block.proj_out(hidden))
+    hidden = block.proj_out(hidden)
+    return streams.added(x, next(vectors), hidden)
 
 
 DOUBLE_NORMS: dict[str, Any] = {
