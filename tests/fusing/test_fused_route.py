@@ -11,7 +11,7 @@ import types
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anyattn
 from anyattn._fusing import fingerprints, fuse_blocks
@@ -277,6 +277,30 @@ def test_diffusers_own_hooks(is_after):
         model.disable_cache()
         torch.testing.assert_close(run(model), run(plain))
         assert outcomes() == {""}
+
+
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+def test_offloading(level, tmp_path):
+    model, inputs = build("flux")
+    with torch.no_grad():
+        wanted = predict(model, inputs)
+        with switch(model, fuse=True):
+            options = {"offload_type": level, "num_blocks_per_group": 1, "offload_to_disk_path": str(tmp_path)}
+            model.enable_group_offload(torch.device("cpu"), **options)
+            for _ in range(2):
+                torch.testing.assert_close(predict(model, inputs), wanted)
+
+
+def test_selective_checkpoints_and_inference_mode():
+    model, inputs = build("flux")
+    wanted = step(model, inputs)
+    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=False, context_fn=saving))
+    with switch(model, fuse=True):
+        assert_same(step(model, inputs), wanted)
+        with torch.inference_mode():
+            torch.testing.assert_close(predict(model, inputs), wanted["output"])
+    assert outcomes() == {""}
 
 
 @pytest.mark.parametrize("is_whole", [False, True])
