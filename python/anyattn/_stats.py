@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-Group = tuple[str, str, str]  # back end, precision, and why the call did not get the kernel that it asked for
+# Back end, precision, and why the call did not get the kernel that it asked for; or the arguments of `note`.
+Group = tuple[str, str, str]
+FEATURES = "fuse", "keep_attention", "graphs"
 
 # `anyattn run` sets it, and is shown each call's group and query. Only then are the planner's reasons sought.
 reporter: Callable[[Group, Any], None] | None = None
@@ -37,7 +39,9 @@ def note(feature: str, subject: str, refusal: str = "") -> None:
     key = feature, subject, refusal
     if tapes and _tape(note, *key):
         return
-    if refusal and reporter is None and key not in notes:
+    if reporter is not None:
+        reporter(key, None)
+    elif refusal and key not in notes:
         say(f"{subject} runs without {feature}: {refusal}")
     notes[key] += 1
 

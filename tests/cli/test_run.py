@@ -1,6 +1,7 @@
 """`anyattn run`, on scripts that do not mention anyattn. Importing torch takes seconds, so few of them do."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -222,3 +223,42 @@ def test_a_shell_script_runs_in_a_shell(run, tmp_path, name, mode):
     result = run(name, "two words")
     assert (result.stdout, result.returncode) == ("two words\n", 5)
     assert result.stderr == "anyattn: attention calls: none arrived\n"
+
+
+TRAINER = """
+import copy, diffusers, torch
+torch.manual_seed(0)
+model = diffusers.FluxTransformer2DModel(
+    in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
+    joint_attention_dim=8, pooled_projection_dim=8, axes_dims_rope=(4, 4, 8),
+)
+model.enable_gradient_checkpointing()
+inputs = [torch.rand(shape) for shape in ((1, 12, 4), (1, 5, 8), (1, 8), (1,), (12, 3), (5, 3))]
+optimiser = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    loss = model(*inputs).sample.square().mean()
+    loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+    print(loss.item())
+with torch.no_grad():
+    print(torch.compile(copy.deepcopy(model), fullgraph=True, backend="eager")(*inputs).sample.square().mean().item())
+"""
+
+
+def test_fast_finds_a_trainer_s_model_and_reports_each_part(run):
+    plain, fast = run("train.py", train=TRAINER), run("--fast", "train.py")
+    assert plain.returncode == fast.returncode == 0, fast.stderr
+    assert list(map(float, fast.stdout.split())) == pytest.approx(list(map(float, plain.stdout.split())), rel=1e-4)
+    assert "attention calls: 14 on cpu" in plain.stderr
+    assert "served" not in plain.stderr
+    assert "attention calls: 8 on cpu" in fast.stderr
+    assert "keep_attention served 6 calls of attention" in fast.stderr
+    assert re.search(r"fuse served .*\d+ calls of FluxSingleTransformerBlock", fast.stderr)
+    assert re.search(r"graphs served nothing\n  not \d+ of FluxTransformer2DModel: ", fast.stderr)
+
+
+def test_the_report_says_when_a_feature_found_nothing(run):
+    result = run("--fuse", "--keep-attention", "train.py", train="")
+    assert result.stderr.count("served nothing\n  no ") == 2
+    assert "graphs" not in result.stderr

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from anyattn import _native
+from anyattn._stats import FEATURES
 from anyattn.cli.errors import UsageError
 from anyattn.cli.run.report import cancel_report, report_after_exit, report_the_rest
 from anyattn.cli.run.startup import OWNER_VARIABLE, VARIABLE, Run
@@ -34,6 +35,10 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
         "--provide", type=_read_packages, action="extend", default=[], metavar="A,B",
         help=f"stand in for these packages, even if they are installed: {', '.join(PACKAGES)}",
     )  # fmt: skip
+    add("--fuse", action="store_true", help="fuse the norms, rotations and modulation in diffusers' blocks")
+    add("--keep-attention", action="store_true", help="do not compute attention again under gradient checkpointing")
+    add("--graphs", action="store_true", help="replay diffusers' denoisers from CUDA graphs")
+    add("--fast", action="store_true", help="all three, with graphs only where the host is the limit")
     add("--quiet", action="store_true", help="print nothing about the calls")
     add("-m", dest="module", action="store_true", help="the program is a module, as with python -m")
     add("program", nargs=argparse.REMAINDER, help="a script, a module or a command such as torchrun, and its arguments")
@@ -45,14 +50,15 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     replaces = hasattr(os, "fork")
     folder = None if arguments.quiet else _make_folder()
     options = {"precision": arguments.precision, "backend": arguments.backend, "centre_keys": arguments.centre_keys}
-    settings = Run(options, arguments.provide, folder, os.getpid() if replaces else None)
+    features = [name for name in FEATURES if arguments.fast or getattr(arguments, name)]
+    settings = Run(options, arguments.provide, folder, os.getpid() if replaces else None, features, arguments.graphs)
     path = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))
     environment = {**os.environ, VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
     environment.pop(OWNER_VARIABLE, None)
     try:
         if replaces:
             if folder is not None:
-                report_after_exit(folder)
+                report_after_exit(folder, features)
             for ignored in signal.SIGPIPE, signal.SIGXFSZ:  # by Python, which a shell script would inherit
                 signal.signal(ignored, signal.SIG_DFL)
             os.execve(command[0], command, environment)
@@ -63,7 +69,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         raise UsageError(f"cannot run {command[0]}: {getattr(error, 'strerror', error)}") from None
     finally:
         if folder is not None and not replaces:
-            report_the_rest(folder)
+            report_the_rest(folder, features)
 
 
 def _check_that_the_switch_arrives() -> None:

@@ -22,6 +22,8 @@ class Run(NamedTuple):
     packages: list[str]
     folder: str | None  # of the report, unless the run is quiet
     program: int | None  # its process ID, where that is known
+    features: list[str]
+    always_graphs: bool  # else only where the host is the limit
 
 
 @functools.cache  # PYTHONPATH and anyattn-run.pth may each bring a sitecustomize
@@ -33,7 +35,7 @@ def start() -> None:
         provide(*run.packages)
     _stats.quiet = run.folder is None
     if run.folder is not None:
-        ledger = Ledger(run.folder, int(os.environ.setdefault(OWNER_VARIABLE, str(os.getpid()))))
+        ledger = Ledger(run.folder, run.features, int(os.environ.setdefault(OWNER_VARIABLE, str(os.getpid()))))
         _stats.reporter = ledger.add
         atexit.register(lambda: ledger.finish(is_program=os.getpid() == run.program))
         if hasattr(os, "fork"):
@@ -46,3 +48,14 @@ def _switch(run: Run) -> None:
         anyattn.enable(**run.options)
     except TorchMissing as error:
         sys.stderr.write(f"anyattn: the program runs without it: {error}\n")
+        return
+    if "keep_attention" in run.features:
+        anyattn.keep_attention()
+    if "fuse" in run.features or "graphs" in run.features:
+        after_import("diffusers.models.modeling_utils", lambda: _watch_models(run))
+
+
+def _watch_models(run: Run) -> None:
+    from anyattn.cli.run.models import watch  # it imports torch
+
+    watch(fuse="fuse" in run.features, graphs="graphs" in run.features, only_if_host_bound=not run.always_graphs)

@@ -1,0 +1,34 @@
+"""Finds a program's diffusers models at their first call, when it has finished setting them up."""
+
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyattn._fusing import fuse_blocks
+from anyattn._graphs import capture
+
+_DENOISERS = tuple(f"diffusers.models.{folder}." for folder in ("unets", "transformers", "controlnets"))
+
+
+def watch(*, fuse: bool, graphs: bool, only_if_host_bound: bool) -> None:
+    """A hook on all modules would slow each of them, and keep every block from being fused."""
+    base, seen = sys.modules["diffusers.models.modeling_utils"].ModelMixin, weakref.WeakSet[nn.Module]()
+
+    def prepare(model: nn.Module) -> None:
+        if any(kind.__module__.startswith(_DENOISERS) for kind in type(model).__mro__):
+            seen.update(model.modules())  # a UNet has transformers inside it
+            if fuse:
+                fuse_blocks(model)
+            if graphs:
+                capture(model, only_if_host_bound=only_if_host_bound)
+        seen.add(model)
+
+    def call(model: nn.Module, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and model not in seen:
+            prepare(model)
+        return super(base, model).__call__(*arguments, **options)
+
+    base.__call__ = call
