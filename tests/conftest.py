@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, register_random, settings
 
 import anyattn
 from anyattn._attention.explain import cpu_targets
+from anyattn._keeping import scopes as keeping
 from anyattn._switching import settings as switching
 from rigs import FUSED_GPUS, QUANTISED_GPUS, USUAL, cpu_has_int8
 
@@ -121,6 +122,7 @@ def _fresh_state(request):
     anyattn.stats(reset=True)
     yield
     switching.change(remove=switching.stack().blocks)
+    keeping.blocks.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -77,6 +77,7 @@ def given_in_precision():
 # What a page's samples take for granted, beyond a query, a key, a value and a mask.
 GIVEN = {
     "docs/switching.md": given_in_switching,
+    "docs/keeping.md": given_in_switching,
     "docs/models.md": given_in_models,
     "docs/precision.md": given_in_precision,
 }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyattn._fusing import fuse_blocks
+from anyattn._fusing import fuse_blocks, install
 from anyattn._graphs import capture
 
 _DENOISERS = tuple(f"diffusers.models.{folder}." for folder in ("unets", "transformers", "controlnets"))
@@ -16,6 +16,9 @@ _DENOISERS = tuple(f"diffusers.models.{folder}." for folder in ("unets", "transf
 def watch(*, fuse: bool, graphs: bool, only_if_host_bound: bool) -> None:
     """A hook on all modules would slow each of them, and keep every block from being fused."""
     base, seen = sys.modules["diffusers.models.modeling_utils"].ModelMixin, weakref.WeakSet[nn.Module]()
+
+    if fuse:
+        install()  # a model's first call may be inside a checkpoint
 
     def prepare(model: nn.Module) -> None:
         if any(kind.__module__.startswith(_DENOISERS) for kind in type(model).__mro__):
