@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 from torch import Tensor
@@ -22,16 +22,16 @@ class Part:
         attributes: Each is a Part, a test, or the value that it must have.
     """
 
-    def __init__(self, *kinds: str, is_optional: bool = False, **attributes: Any) -> None:
-        self._kinds, self._is_optional, self.attributes = kinds, is_optional, attributes
+    def __init__(self, *kinds: str, **attributes: Any) -> None:
+        self._kinds, self.attributes = kinds, attributes
 
     def or_none(self) -> "Part":
-        return Part(*self._kinds, is_optional=True, **self.attributes)
+        return Part(*self._kinds, "None", **self.attributes)
 
     def refusal(self, value: Any, path: str = "") -> str:
-        if value is None and self._is_optional:
+        if value is None and "None" in self._kinds:
             return ""
-        kind = known(type(value))
+        kind = known(cast(Any, type(value)))
         if kind is None or kind.name not in self._kinds:
             return f"{path or 'it'} is a {type(value).__module__}.{type(value).__name__}, not a {self._kinds[0]}"
         if refusal := kind.refusal() or (isinstance(value, Module) and _interference(value, kind, path)):

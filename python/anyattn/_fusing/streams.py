@@ -113,7 +113,7 @@ def parted(x: Tensor, length: int) -> tuple[Tensor, Tensor]:
 
 
 def _are_neighbours(first: Tensor, second: Tensor) -> bool:
-    return (
+    return bool(
         is_eager(first)
         and is_eager(second)
         and dual_level() < 0

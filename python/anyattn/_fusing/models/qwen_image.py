@@ -47,7 +47,7 @@ def _vectors(modulation: Tensor, index: Tensor | None) -> Iterator[Tensor]:
     if index is None:
         return iter(vectors)
     is_target = index.unsqueeze(-1) == 0
-    return (torch.where(is_target, *vector.chunk(2)) for vector in vectors)
+    return (torch.where(is_target, target, other) for target, other in (it.chunk(2) for it in vectors))
 
 
 _JOINT = recipe.attention("Attention", "QwenDoubleStreamAttnProcessor2_0", is_joint=True)
