@@ -79,6 +79,7 @@ GIVEN = {
     "docs/switching.md": given_in_switching,
     "docs/keeping.md": given_in_switching,
     "docs/models.md": given_in_models,
+    "docs/fusing.md": lambda: dict(zip(("transformer", "inputs"), small_model("flux"), strict=True)),
     "docs/precision.md": given_in_precision,
 }
 
