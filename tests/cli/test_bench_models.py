@@ -175,7 +175,7 @@ def test_each_candidate_has_only_its_own_help(tmp_path, monkeypatch, capsys):
     options = "--passes", "training", "--candidates", "fast", "anyattn", "torch-graphs", "torch", "--few-blocks"
     status, (row,) = bench(tmp_path, *ON_CPU, "--models", "flux", *options)
     fast, plain, graphs, _ = row["cells"].values()
-    assert (status, hooked) == (0, [True] * 9 + [False] * 5)
+    assert (status, hooked) == (0, [True] * 6 + [False] * 4)
     assert {feature.partition(":")[0] for feature in fast["features"]} == {"fuse", "keep_attention", "graphs"}
     assert (fast["calls"], plain["calls"], plain["features"]) == ({"cpu exact": 2}, {"cpu exact": 4}, {})
     assert 0 < fast["gap"] < 1e-4

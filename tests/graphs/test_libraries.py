@@ -67,7 +67,7 @@ def test_mixed_precision_with_checkpoints(device):
         return results, train(accelerator.unwrap_model(unet, keep_fp32_wrapper=False))
 
     try:
-        with anyattn.enable():
+        with anyattn.enable(), anyattn.keep_attention():
             check_twins(device, program, make_unet(), tolerance=1e-3)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -39,6 +39,15 @@ def test_work_on_the_host(device, function, refusal):
     check_twins(device, steps, Applying(function), replays=0, refusal=refusal)
 
 
+def test_a_table_on_the_cpu_changes(device):
+    def program(model):
+        before = steps(model, 2)
+        model.table.add_(1)
+        return before, steps(model, 2)
+
+    check_twins(device, program, Applying(lambda model, y: y * model.table.tolist()[0]), replays=2)
+
+
 def test_an_argument_on_the_cpu(device):
     check_twins(device, lambda model: [step(model, torch.tensor(x + 1.0)) for x in range(3)], replays=0, refusal="GPU")
 

@@ -121,6 +121,8 @@ def test_retained_graphs(device):
         x = draw(model)
         output = model(x)
         first = torch.autograd.grad(output.sum(), model.first.weight, retain_graph=True)
+        with torch.no_grad():
+            model.first.bias.add_(1)  # no backward reads it
         other = model(draw(model))
         output.square().mean().backward()
         with pytest.raises(RuntimeError, match="a second time"):

@@ -14,7 +14,7 @@ from anyattn._keeping import scopes
 from anyattn._switching import settings
 from anyattn._torch import private
 
-_SDPA_KERNELS = {
+_SDPA_KERNELS: dict[SDPBackend, Callable[[], bool]] = {
     SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
     SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,

@@ -42,11 +42,12 @@ class Device:
         self._names = private.cuda_graphs()
         self.generator = torch.cuda.default_generators[self.device.index]
         self._stream, self._last_stream = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
-        self._names.before_out_of_memory(lambda index, *_: index == self.device.index and self.run_out())
+        self._names.before_out_of_memory(self._run_out)
 
-    def run_out(self) -> None:
+    def _run_out(self, index: int, *_: int) -> None:
         """Torch raises its error all the same. But cuDNN, and programs that catch it, then find the memory free."""
-        if self.pools and not self.is_capturing:  # destroying a graph would invalidate the capture
+        # Destroying a graph would invalidate a capture.
+        if index == self.device.index and self.pools and not self.is_capturing:
             self.ran_out = True
             self.give_up()
 
@@ -151,7 +152,8 @@ class Device:
         """A view that does not keep its memory from the pool's other graphs."""
         storage = tensor.untyped_storage()
         borrowed = private.graphs().storage_at(storage.data_ptr(), self.device, storage.nbytes())
-        return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+        view = tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return view.conj() if tensor.is_conj() else view
 
     def blank(self, like: Tensor) -> Tensor:
         """`empty_like`, which deterministic mode would fill in each replay."""

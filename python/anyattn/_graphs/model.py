@@ -65,10 +65,11 @@ def _withdraw(reference: "weakref.ref[Graphs]", request: bool) -> None:
     if not graphs.requests:
         graphs.states.clear()
         attributes, name = vars(graphs.model), private.graphs().call_override
+        compiled = graphs.compiled
         if attributes.get(name) is graphs:
             del attributes[name]
-            if graphs.compiled is not None:
-                attributes[name] = graphs.compiled
+            if compiled is not None:
+                attributes[name] = compiled
 
 
 class _Plan:

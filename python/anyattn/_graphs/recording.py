@@ -33,10 +33,9 @@ class Program(NamedTuple):
 
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
         """`autograd.grad` would not pass a reentrant checkpoint."""
-        pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
         torch.clear_autocast_cache()
         with torch.autocast(self.device.device.type, enabled=False):
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward(*with_gradients(outputs, gradients))
 
     @contextmanager
     def with_stand_ins(self) -> Iterator[list[Tensor]]:
@@ -52,6 +51,11 @@ class Program(NamedTuple):
                     yield stand_ins
             finally:
                 torch.clear_autocast_cache()
+
+
+def with_gradients(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
+    used = [output for output, gradient in zip(outputs, gradients, strict=True) if gradient is not None]
+    return used, [gradient for gradient in gradients if gradient is not None]
 
 
 def leaf(tensor: Tensor) -> Tensor:
@@ -73,7 +77,7 @@ def _like(buffer: Tensor, given: Tensor) -> Tensor:
 class Findings(NamedTuple):
     size: int  # of the memory that the trial took
     draws: bool  # whether the forward draws random numbers
-    read_by_backward: list[Tensor]  # of the model's tensors
+    read_by_backward: list[int]  # places among the model's tensors
 
 
 def try_out(program: Program, given: Sequence[Tensor]) -> Findings:
@@ -87,8 +91,8 @@ def try_out(program: Program, given: Sequence[Tensor]) -> Findings:
         with trial.watching():
             outputs, _ = program.forward(inputs)
         middle = device.generator.get_state()
-        if any(output.device != device.device or type(output) is not Tensor for output in outputs):
-            raise Refusal("it returns a tensor of a subclass, or on another device")
+        if any(output.device != device.device or type(output) is not Tensor or output.is_neg() for output in outputs):
+            raise Refusal("it returns a tensor of a subclass, a negated view, or one on another device")
         trial.read.clear()
         if any(output.requires_grad for output in outputs):
             with trial.watching():
@@ -100,7 +104,7 @@ def try_out(program: Program, given: Sequence[Tensor]) -> Findings:
         size = device.reserved() - reserved
     if not snapshot.holds():
         raise Refusal("a call changes its attributes")
-    read = [tensor for tensor in snapshot.tensors if address(tensor) in trial.read and not tensor.is_inference()]
+    read = [place for place, tensor in enumerate(snapshot.tensors) if address(tensor) in trial.read]
     return Findings(size, not torch.equal(start, middle), read)
 
 

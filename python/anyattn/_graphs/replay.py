@@ -9,9 +9,11 @@ from torch import Tensor
 
 from anyattn import _stats
 from anyattn._graphs.ambient import Ambient, is_watched
-from anyattn._graphs.recording import Recording, compact, leaf
+from anyattn._graphs.recording import Recording, compact, leaf, with_gradients
 from anyattn._graphs.trees import unflatten
 from anyattn._torch import private
+
+_PARTIAL = "only some of its outputs get gradients"
 
 
 def launch(recording: Recording, given: Sequence[Tensor]) -> None:
@@ -46,46 +48,46 @@ class _Pending:
     ) -> None:
         self.recording, self.given, self.ambient, self.generator = recording, given, ambient, generator
         self.sources = [*given, *recording.program.snapshot.trainable]
-        self.has_activations = True
-        self.given_versions, self.versions = _versions(given), _versions(recording.findings.read_by_backward)
+        self.tensors, self.has_activations = [*recording.program.snapshot.tensors, *given], True
+        self.versions = _versions(self.tensors)
         # The graphs read these addresses, even if the model is moved meanwhile.
         self.storages = list(map(Tensor.untyped_storage, recording.program.snapshot.tensors))
         recording.pool.holder = weakref.ref(self)
 
-    def backward(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        recording = self.recording
-        if _versions(recording.findings.read_by_backward) != self.versions:
+    def backward(self, incoming: Sequence[Tensor | None], is_retained: bool) -> Sequence[Tensor | None]:
+        recording, versions = self.recording, _versions(self.tensors)
+        read = () if versions == self.versions else recording.findings.read_by_backward
+        if not self.has_activations or any(versions[place] != self.versions[place] for place in read):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
                 "parameter or buffer of a model that runs from CUDA graphs changed between its forward and its backward"
             )
         is_partial = any(x is None and needed for x, needed in zip(incoming, recording.is_differentiable, strict=True))
-        if torch.is_grad_enabled() or is_watched() or not all(x is None or private.has_storage(x) for x in incoming):
-            recording.refusal = "its backward is differentiated, transformed or watched"
-            if self._can_run_again():
-                return self._run_again(incoming)
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    "a model that runs from CUDA graphs, or its argument, changed between its forward and a backward "
-                    "with create_graph=True"
-                )
-        elif is_partial:  # zeros would give gradients to parameters that should get none
-            recording.refusal = "only some of its outputs get gradients"
-            if self._can_run_again():
-                return self._run_again(incoming)
-        return self._replay(incoming)
+        is_batched = not all(x is None or private.has_storage(x) for x in incoming)
+        needs_autograd = torch.is_grad_enabled() or is_batched
+        if needs_autograd or is_watched() or is_partial:  # zeros would give gradients to parameters that get none
+            recording.refusal = _PARTIAL if is_partial else "its backward is differentiated, transformed or watched"
+            if versions == self.versions and recording.program.snapshot.holds():
+                return self._run_again(incoming, needs_autograd)
+        if needs_autograd:
+            raise RuntimeError(
+                "a model that runs from CUDA graphs, or its argument, changed between its forward and a backward with "
+                "create_graph=True or batched gradients"
+            )
+        count = len(self.storages)
+        return self._replay(incoming, restores=is_retained and versions[:count] == self.versions[:count])
 
-    def _replay(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        recording, device = self.recording, self.recording.program.device
-        with device.in_turn(), torch.no_grad():
-            if not self.has_activations:  # the first backward has reused their memory
-                self._launch(recording.forward)
+    def _replay(self, incoming: Sequence[Tensor | None], restores: bool) -> Sequence[Tensor | None]:
+        recording = self.recording
+        with recording.program.device.in_turn():
             for buffer, gradient in zip(recording.incoming, incoming, strict=True):
                 if buffer is not None:
                     buffer.zero_() if gradient is None else buffer.copy_(gradient)
-            self.has_activations = False
+            self.has_activations = restores  # the backward reuses their memory
             self._launch(recording.backward)
             gradients = _copies(recording.gradients)
+            if restores:  # now, as an optimiser may step before the next backward
+                self._launch(recording.forward)
         _stats.play(recording.backward_tape)
         return gradients
 
@@ -96,10 +98,7 @@ class _Pending:
         with self.recording.program.device.drawing_from(self.generator):
             graph.replay()
 
-    def _can_run_again(self) -> bool:
-        return _versions(self.given) == self.given_versions and self.recording.program.snapshot.holds()
-
-    def _run_again(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    def _run_again(self, incoming: Sequence[Tensor | None], needs_autograd: bool) -> Sequence[Tensor | None]:
         """Both passes, eagerly. Hooks on the real tensors run only once, when this node hands its results on."""
         program, count, create_graph = self.recording.program, len(self.given), torch.is_grad_enabled()
         with torch.enable_grad():
@@ -108,10 +107,8 @@ class _Pending:
         with program.snapshot.replacing(stand_ins[count:]):
             with program.device.drawing_from(self.generator), _stats.taping():
                 outputs, _ = self.ambient.run(lambda: program.forward(stand_ins[:count]))
-            if create_graph or is_watched() or not all(x is None or private.has_storage(x) for x in incoming):
-                outputs, gradients = zip(
-                    *(x for x in zip(outputs, incoming, strict=True) if x[1] is not None), strict=True
-                )
+            if needs_autograd:
+                outputs, gradients = with_gradients(outputs, incoming)
                 return torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph, allow_unused=True)
             program.backward(outputs, incoming)
         return [tensor.grad for tensor in wanted]
@@ -142,12 +139,12 @@ class Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         _ = ctx.saved_tensors
-        pending = ctx.pending
-        if not private.graphs().keeps_graph():
+        pending, is_retained = ctx.pending, private.graphs().keeps_graph()
+        if not is_retained:
             ctx.pending = None
         if all(gradient is None for gradient in incoming):
             return (None,) * (1 + len(pending.recording.places))
-        return None, *pending.backward(incoming)
+        return None, *pending.backward(incoming, is_retained)
 
 
 _apply = private.base_apply(Replay)

@@ -24,7 +24,8 @@ _PATCHED = "diffusers", "transformers", "peft"  # programs replace functions bes
 _LIBRARIES = {*_PATCHED, "torch", "accelerate", "anyattn", "numpy", *sys.stdlib_module_names}
 _RECORDS = types.SimpleNamespace, argparse.Namespace, threading.local, collections.OrderedDict, collections.UserDict
 _EMPTY: dict[object, object] = {}
-_FACTS = Tensor.data_ptr, Tensor.stride, *map(operator.attrgetter, ("shape", "dtype", "requires_grad"))
+_FACTS: list[Any] = [Tensor.data_ptr, Tensor.stride, *map(operator.attrgetter, ("shape", "dtype", "requires_grad"))]
+_FEW_VALUES = 4096
 
 
 def _package(value: Any) -> str:
@@ -64,6 +65,10 @@ class Snapshot:
             self._copy(getattr(dispatch, "_AttentionBackendRegistry", None))
         while self._queue:
             self._visit(self._queue.pop())
+        if any(tensor.is_cuda for tensor in self.tensors) and not self.refusal:  # `tolist` passes the trial unseen
+            for tensor in self.tensors:
+                if tensor.is_cpu and tensor.numel() <= _FEW_VALUES:
+                    self._watch(tensor.tolist)
         self._seen.clear()
         for module in filter(None, map(sys.modules.get, self._patched)):
             self._watch(functools.partial(vars, module), follow=False)

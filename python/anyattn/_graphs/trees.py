@@ -21,7 +21,7 @@ def flatten(tree: object) -> tuple[list[Tensor], Hashable]:
     return [tensor for _, tensor in found.values()], outline
 
 
-def _outline(node: Any, found: dict[int, tuple[int, Tensor]], depth: int) -> Hashable:
+def _outline(node: Any, found: dict[int, tuple[int, Tensor]], depth: int) -> Any:
     kind = type(node)
     if kind in VALUES or isinstance(node, enum.Enum):
         return None, node, kind, repr(node) if kind in (float, complex) else ""  # 0.0 equals -0.0

@@ -149,7 +149,7 @@ class Trial:
 
 @functools.cache
 def _mode() -> Any:
-    class Mode(private.graphs().DispatchMode):  # type: ignore[misc, name-defined]
+    class Mode(private.graphs().DispatchMode):  # type: ignore[misc]
         def __init__(self, trial: Trial) -> None:
             super().__init__()
             self.trial = trial

@@ -19,22 +19,19 @@ from anyattn._measure.models.cells import Candidate, Settings, Workload
 from anyattn._measure.peers import PEERS
 from anyattn._switching.enable import without_hook
 
-# Until the steps are steady: `fast` times three before it captures the fourth, or decides not to.
-_FIRST_STEPS = {cells.FAST: 4, cells.OUR_GRAPHS: 2, cells.TORCH_GRAPHS: 2}
-
 
 class Entrant:
     """Candidates that change the model get their own modules, on the same weights."""
 
     def __init__(self, model: Any, workload: Workload, candidate: Candidate, settings: Settings) -> None:
         self.candidate, self.model, self.remark = candidate, model, ""
-        self.first_steps = _FIRST_STEPS.get(candidate.kind, 1)
+        self.has_graphs = candidate.kind in (cells.FAST, cells.OUR_GRAPHS, cells.TORCH_GRAPHS)
         self._backend, self._undo = settings.backend, ExitStack()
-        if candidate.kind in (*_FIRST_STEPS, cells.COMPILED):
+        if self.has_graphs or candidate.kind == cells.COMPILED:
             self.model = _on_the_same_weights(model)
         if candidate.kind == cells.FAST:
             self._undo.enter_context(fuse_blocks(self.model))
-        if candidate.kind in _FIRST_STEPS:
+        if self.has_graphs:
             self._undo.enter_context(_graphs.capture(self.model, only_if_host_bound=candidate.kind == cells.FAST))
         if candidate.kind == cells.COMPILED:
             self._undo.callback(torch.compiler.reset)
@@ -81,7 +78,9 @@ def sliceable(model: Any) -> list[Any]:
 def _on_the_same_weights(module: nn.Module) -> Any:
     """`deepcopy` takes seconds for SDXL."""
     twin = copy.copy(module)
-    vars(twin).update({name: value.copy() for name, value in vars(module).items() if type(value) in (dict, OrderedDict)})
+    vars(twin).update(
+        {name: value.copy() for name, value in vars(module).items() if type(value) in (dict, OrderedDict)}
+    )
     for name, child in module.named_children():
         twin.add_module(name, _on_the_same_weights(child))
     return twin

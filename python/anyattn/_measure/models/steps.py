@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from anyattn._measure.models.cells import Candidate, Cell, Settings, Workload
 from anyattn._measure.timing import median_seconds
 
 _RANK = 16
+_MOST_FIRST_STEPS = 8
 _LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
 _SAMPLED_VALUES = 1 << 15
 _LOSS_SCALE = 2.0**12  # keeps float16 gradients from underflowing
@@ -84,8 +86,8 @@ class Bench:
             is_new = candidate not in self._entrants  # a crash has ended the process that measured it
             entrant, step = self._enter(workload, candidate)
             with entrant.turn():
-                for _ in range(entrant.first_steps * is_new):
-                    step()
+                if is_new:
+                    _warm_up(step, entrant)
                 return self._clock(step)
 
         timers = {str(candidate): _StepTimer(functools.partial(clock, candidate)) for candidate in candidates}
@@ -121,12 +123,9 @@ class Bench:
 
     def _time(self, step: Callable[[], list[Tensor]], entrant: Entrant) -> Cell:
         candidate, start = entrant.candidate, time.perf_counter()
-        for _ in range(entrant.first_steps - 1):
-            step()
-        anyattn.stats(reset=True)
-        notes = _stats.notes.copy()
-        cell = Cell(cells.OK, values=_sample(step()), remark=entrant.remark)
-        cell.first_seconds, calls, notes = time.perf_counter() - start, anyattn.stats(), _stats.notes - notes
+        values, notes = _warm_up(step, entrant)
+        cell = Cell(cells.OK, values=values, remark=entrant.remark)
+        cell.first_seconds, calls = time.perf_counter() - start, anyattn.stats()
         cell.calls = {f"{backend} {precision}": count for (backend, precision), count in calls.items()}
         cell.features = {": ".join(filter(None, note)): count for note, count in notes.items()}
         if not all(map(math.isfinite, cell.values)):
@@ -175,6 +174,17 @@ class Bench:
             if event.device_type().name == "CUDA" and not event.is_user_annotation()
         ]
         return wall, covered(spans) / 1e9 or None
+
+
+def _warm_up(step: Callable[[], list[Tensor]], entrant: Entrant) -> tuple[list[float], Counter[tuple[str, str, str]]]:
+    """Steps until a graph is replayed or refused. Gives a sample of the last step's results, and its notes."""
+    for _ in range(_MOST_FIRST_STEPS):
+        anyattn.stats(reset=True)
+        before = _stats.notes.copy()
+        values, notes = _sample(step()), _stats.notes - before
+        if not entrant.has_graphs or any(feature == "graphs" for feature, _, _ in notes):
+            break
+    return values, notes
 
 
 def covered(spans: Iterable[tuple[int, int]]) -> int:
