@@ -67,6 +67,10 @@ def edited(function, old, new):
     return names[function.__name__]
 
 
+def in_8_bits(module):
+    return module.requires_grad_(False).to(torch.float8_e4m3fn)
+
+
 def patch_with(wrap, owner, name):
     return lambda _, patch: patch.setattr(owner, name, wrap(getattr(owner, name)))
 
@@ -83,6 +87,9 @@ CHANGES = {
     "the forward of it": lambda block, patch: patch.setattr(block, "forward", doubled(block.forward)),
     "the forward of attn": lambda block, patch: patch.setattr(block.attn, "forward", doubled(block.attn.forward)),
     "unusual eps": lambda block, _: setattr(block.attn.norm_q, "eps", None),
+    "unusual weight": lambda block, _: setattr(
+        block, "norm2", in_8_bits(diffusers.models.normalization.FP32LayerNorm(128))
+    ),
     "FluxTransformerBlock.forward is not": patch_with(doubled, flux.FluxTransformerBlock, "forward"),
     "FluxAttnProcessor.__call__ is not": patch_with(doubled, flux.FluxAttnProcessor, "__call__"),
     "LayerNorm.forward is not torch's": patch_with(doubled, nn.LayerNorm, "forward"),

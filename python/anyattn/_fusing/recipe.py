@@ -124,7 +124,7 @@ CosAndSin = Annotated[Any, optional(pair_of(lambda table: is_tensor(table, 2) an
 
 
 def _is_vector(value: Any) -> bool:
-    return value is None or is_tensor(value, 1)
+    return value is None or (is_tensor(value, 1) and value.itemsize > 1)  # not stored in 8 bits
 
 
 def _is_one_axis(shape: Any) -> bool:
