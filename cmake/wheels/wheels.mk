@@ -9,11 +9,12 @@ GCC_PACKAGES = gxx_impl_linux-64=12.4.0 binutils_impl_linux-64=2.46.1 sysroot_li
   binutils_impl_win-64=2.45.1 m2w64-sysroot_win-64=12.0.0.r4.gg4f2fc60ca ccache=4.14 patchelf=0.19.2 actionlint=1.7.12
 ZIG_PACKAGE = ziglang==0.17.1
 python_package = python=$(filter $(1).%,3.10.21 3.11.16 3.12.14 3.13.15)
+macos_package = python=$(filter $(1).%,3.10.20 3.11.15 3.12.13)
 # Python's own libraries. Left to itself, conda would add the Windows SDK's C runtime, for which Wine has its own.
 WINDOWS_PACKAGES = bzip2=1.0.8 libexpat=2.8.1 libffi=3.7.0 liblzma=5.8.3 libmpdec=4.0.0 libsqlite=3.53.4 libzlib=1.3.2 \
   openssl=3.6.4 vc14_runtime=14.51.36247
 
-CONDA_CREATE = micromamba create --quiet --yes --override-channels --channel conda-forge --prefix $(@D)
+CONDA_CREATE = micromamba create --yes --override-channels --channel conda-forge --prefix $(@D)
 UV = $(PYTHON) -m uv
 TOOLS = $(TOOLCHAINS)/linux-3.12/bin
 
@@ -80,5 +81,5 @@ $(TOOLCHAINS)/windows-%/installed: | micromamba
 	touch $@
 
 $(TOOLCHAINS)/macos-%/installed: | micromamba
-	$(CONDA_CREATE) --platform osx-arm64 --no-deps $(call python_package,$*)
+	CONDA_OVERRIDE_OSX=14.0 $(CONDA_CREATE) --platform osx-arm64 --no-deps $(call macos_package,$*)
 	touch $@

@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,7 @@ def run(tmp_path):
     return run
 
 
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals or sh; see test_windows.py")
 FIRST = f"anyattn: version {anyattn.__version__}; the first attention call"
 PLAIN = """
 import sys
@@ -44,6 +47,7 @@ def test_the_program_runs_as_it_would_alone(run, program, tmp_path):
     assert not list(tmp_path.glob("anyattn-run-*"))
 
 
+@POSIX
 def test_without_fork_and_exec_as_on_windows_it_waits_for_the_program(run):
     site = "import os; MINE = 1; del os.fork, os.register_at_fork, os.execve"
     result = run("train.py", "two words", train=PLAIN, sitecustomize=site)
@@ -51,11 +55,26 @@ def test_without_fork_and_exec_as_on_windows_it_waits_for_the_program(run):
     assert (result.returncode, result.stderr) == (7, "anyattn: attention calls: none arrived\n")
 
 
+@POSIX
+@pytest.mark.parametrize("flags", [["-I"], []])
+def test_the_installed_pth_file_switches_a_python_that_ignores_pythonpath_and_no_other_twice(run, tmp_path, flags):
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "anyattn").symlink_to(Path(anyattn.__file__).parent)
+    shutil.copy(Path(__file__).parents[2] / "python/anyattn-run.pth", packages)
+    python = [tmp_path / "venv/bin/python", *flags, "-c"]
+    result = run(*python, "import anyattn._stats as s; s.count('mma', 'int8')")
+    assert result.stderr == f"{FIRST} ran on mma (int8)\nanyattn: attention calls: 1 on mma (int8)\n"
+    subprocess.run([*python, "import sys; assert 'anyattn' not in sys.modules"], check=True)
+
+
+@POSIX
 def test_a_signal_ends_the_program_itself(run):
     result = run("--quiet", "train.py", train="import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
     assert (result.returncode, result.stderr) == (-signal.SIGTERM, "")
 
 
+@POSIX
 def test_under_a_shell_script_the_outermost_python_reports(run, tmp_path):
     script = '"$0" -c pass; "$0" -c "$1"'
     result = run("sh", "-c", script, sys.executable, "import anyattn._stats as s; s.count('mma', 'int8')")
@@ -93,6 +112,7 @@ else:
 """
 
 
+@POSIX
 def test_workers_are_switched_and_counted(run):
     result = run("--backend", "sliced", "train.py", train=WORKERS)
     assert result.returncode == 1
@@ -171,6 +191,7 @@ os.kill(os.getpid(), signal.SIGTERM)
 """
 
 
+@POSIX
 @pytest.mark.parametrize(("handler", "status"), [("default", -15), ("again", -15), ("exit", 3), ("quit", 4)])
 def test_the_report_appears_on_sigterm_and_the_program_ends_its_own_way(run, handler, status, tmp_path):
     result = run("server.py", handler, server=SERVER)
@@ -179,6 +200,7 @@ def test_the_report_appears_on_sigterm_and_the_program_ends_its_own_way(run, han
     assert not list(tmp_path.glob("anyattn-run-*"))
 
 
+@POSIX
 def test_a_process_left_in_the_background_does_not_hold_the_report(run):
     result = run("sh", "-c", "sleep 100 >/dev/null 2>&1 & echo $!")
     os.kill(int(result.stdout), signal.SIGKILL)  # it raises if the run waited for the process
@@ -215,6 +237,7 @@ def test_the_report_gives_reasons(run):
     assert reasons[3:] == ["  1 on sliced (exact): not cpu: it has no float64 kernel"]
 
 
+@POSIX
 @pytest.mark.parametrize("name", ["start.sh", "my $(start); .sh", "start"])
 @pytest.mark.parametrize("mode", [0o644, 0o755])
 def test_a_shell_script_runs_in_a_shell(run, tmp_path, name, mode):

@@ -49,6 +49,8 @@ class Environment:
 
     def check_the_main_job(self):
         self.job("train")
+        short = "--device", "cpu", "--size", "32", "--pretrain-steps", "20", "--steps", "5"
+        self.run("python", CHECKOUT / "examples/train_lora.py", *short)
         assert "Every result is right on cpu" in self.run("anyattn", "doctor")
 
 
@@ -75,12 +77,12 @@ def distributions(scratch):
 @pytest.fixture(scope="module", params=[OLDEST, NEWEST], ids=["oldest torch", "newest torch"])
 def with_wheel(request, scratch, distributions):
     torch, nvrtc = request.param
-    return Environment(scratch(f"nvrtc{nvrtc}"), distributions["wheel"], torch), nvrtc
+    return Environment(scratch(f"nvrtc{nvrtc}"), f"{distributions['wheel']}[examples]", torch), nvrtc
 
 
 def test_the_wheel_holds_just_the_package(distributions):
     names = [name for name in zipfile.ZipFile(distributions["wheel"]).namelist() if ".dist-info/" not in name]
-    assert all(name.startswith("anyattn/") for name in names)
+    assert [name for name in names if not name.startswith("anyattn/")] == ["anyattn-run.pth"]
     assert "anyattn/py.typed" in names
     libraries = sorted(Path(name).name.partition(".")[0] for name in names if ".so" in name)
     assert libraries == ["_native", "libanyattn", "libanyattn_mindspore"]
@@ -118,17 +120,16 @@ def test_the_wheel_passes_the_tests_that_face_torch(with_wheel):
 
 
 def test_the_wheel_serves_mindspore_without_torch(scratch, distributions):
-    environment = Environment(scratch("mindspore"), "mindspore", "numpy<2", "pytest")
-    environment.install("--no-deps", distributions["wheel"])
+    environment = Environment(scratch("mindspore"), distributions["wheel"], "mindspore", "numpy<2", "pytest")
     assert not list(environment.folder.glob("venv/lib/*/site-packages/torch"))
     options = ("--noconftest", "-p", "no:cacheprovider", "-k", "test_masks_and_their_gradients")
     assert " passed" in environment.run("python", "-m", "pytest", *options, TESTS / "mindspore/test_mindspore.py")
 
 
 def test_the_sdist_runs_the_main_job(scratch, distributions):
-    Environment(scratch("sdist"), distributions["sdist"]).check_the_main_job()
+    Environment(scratch("sdist"), f"{distributions['sdist']}[examples]").check_the_main_job()
 
 
 def test_a_git_url_runs_the_main_job(scratch):
     commit = run("git", "rev-parse", "HEAD", folder=CHECKOUT).strip()
-    Environment(scratch("git"), f"git+{CHECKOUT.as_uri()}@{commit}").check_the_main_job()
+    Environment(scratch("git"), f"anyattn[examples] @ git+{CHECKOUT.as_uri()}@{commit}").check_the_main_job()
