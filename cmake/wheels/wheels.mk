@@ -6,7 +6,8 @@ export TOOLCHAINS ?= $(abspath $(BUILD))/toolchains
 export ZIG = $(TOOLCHAINS)/zig/ziglang/zig
 
 GCC_PACKAGES = gxx_impl_linux-64=12.4.0 binutils_impl_linux-64=2.46.1 sysroot_linux-64=2.28 gxx_impl_win-64=13.4.0 \
-  binutils_impl_win-64=2.45.1 m2w64-sysroot_win-64=12.0.0.r4.gg4f2fc60ca ccache=4.14 patchelf=0.19.2 actionlint=1.7.12
+  binutils_impl_win-64=2.45.1 m2w64-sysroot_win-64=12.0.0.r4.gg4f2fc60ca ccache=4.14 lld=22.1.6 patchelf=0.19.2 \
+  actionlint=1.7.12
 ZIG_PACKAGE = ziglang==0.17.1
 python_package = python=$(filter $(1).%,3.10.21 3.11.16 3.12.14 3.13.15)
 macos_package = python=$(filter $(1).%,3.10.20 3.11.15 3.12.13)
@@ -22,7 +23,7 @@ TOOLS = $(TOOLCHAINS)/linux-3.12/bin
 .PRECIOUS: $(foreach system,linux windows macos,$(TOOLCHAINS)/$(system)-%/installed)
 
 wheels: $(foreach system,$(SYSTEMS),$(PYTHONS:%=wheel-$(system)-%))
-	@ls -l $(DIST)/*.whl
+	ANYATTN_TEST_WHEELS=$(DIST) $(TOOLS)/python -m pytest --noconftest -v tests/project/test_wheels.py
 
 # $(call build_wheel,system,platform tag,suffix of a module,the target's headers,options)
 # The build runs in Linux's Python of the same version, and the 3.12 wheel serves every later one.
