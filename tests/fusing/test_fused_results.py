@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from anyattn._measure.memory import peak_bytes
 from anyattn.integrations.diffusers import switch
-from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, outcomes, predict, step
+from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, outcomes, peft, predict, step
 from rigs import HOPPER, HOPPER_FLOAT16, Rig, on
 
 CPU_BFLOAT16 = Rig("cpu", "cpu", torch.bfloat16)
@@ -88,6 +90,27 @@ def test_dropout_draws_the_same_masks(name):
         assert_same(step(model, inputs), wanted)
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["adapter", "forward", "hook"])
+def test_any_randomness_in_the_feed_forwards_keeps_its_order(kind, is_reentrant):
+    model, inputs = build("sd3")
+    model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=is_reentrant))
+    inputs["hidden_states"].requires_grad_()
+    if kind == "adapter":
+        config = peft.LoHaConfig(r=4, target_modules=["net.2"], rank_dropout=0.3, init_weights=False)
+        peft.inject_adapter_in_model(config, model)
+    for layer in (it for name, it in model.named_modules() if name.endswith("net.2")):
+        if kind == "forward":
+            layer.forward = lambda x, run=layer.forward: run(torch.nn.functional.dropout(x))
+        elif kind == "hook":
+            layer.register_forward_pre_hook(lambda _, x: torch.nn.functional.dropout(*x))
+    torch.manual_seed(0)
+    wanted = step(model, inputs)
+    torch.manual_seed(0)
+    with fused(model):
+        assert_same(step(model, inputs), wanted)
+
+
 def test_tables_whose_values_do_not_repeat():
     model, inputs = build("flux")
     model.pos_embed.register_forward_hook(lambda _, __, tables: [it * torch.linspace(0, 2, 64) for it in tables])
@@ -109,7 +132,7 @@ def test_the_streams_may_be_written_to_between_blocks():
 
     def run(block, *arguments):
         text, image = block(*arguments)
-        return text, image.mul_(2)
+        return text, arguments[0].add_(image.mul_(2)) if block in model.single_transformer_blocks else image
 
     model.enable_gradient_checkpointing(run)
     wanted = step(model, inputs)

@@ -87,7 +87,7 @@ CHANGES = {
     "the forward of it": lambda block, patch: patch.setattr(block, "forward", doubled(block.forward)),
     "the forward of attn": lambda block, patch: patch.setattr(block.attn, "forward", doubled(block.attn.forward)),
     "unusual eps": lambda block, _: setattr(block.attn.norm_q, "eps", None),
-    "unusual weight": lambda block, _: setattr(
+    "unusual bias": lambda block, _: setattr(
         block, "norm2", in_8_bits(diffusers.models.normalization.FP32LayerNorm(128))
     ),
     "FluxTransformerBlock.forward is not": patch_with(doubled, flux.FluxTransformerBlock, "forward"),
@@ -215,6 +215,17 @@ def test_a_recomputation_takes_its_forwards_route(event, is_reentrant):
     loss_of(output).backward()
     assert_same({"output": output.detach(), **gradients(model)}, wanted)
     assert not calls
+
+
+def test_a_recomputation_keeps_the_order_of_the_streams():
+    model, inputs = build("flux")
+    wanted = step(model, inputs)
+    model.enable_gradient_checkpointing()
+    with switch(model, fuse=True):
+        with model.transformer_blocks[0].ff_context.register_forward_hook(lambda *_: None):
+            output = predict(model, inputs)
+        loss_of(output).backward()
+    assert_same({"output": output.detach(), **gradients(model)}, wanted)
 
 
 def test_nested_checkpoints_and_kept_attention():

@@ -134,6 +134,7 @@ def _is_one_axis(shape: Any) -> bool:
 _NORM: dict[str, Any] = {"weight": _is_vector, "normalized_shape": _is_one_axis}
 LAYER_NORM = Part("nn.LayerNorm", "FP32LayerNorm", bias=_is_vector, **_NORM)
 RMS_NORM = Part("nn.RMSNorm", "RMSNorm", bias=None, eps=lambda eps: eps is not None, **_NORM)
+SWIGLU = Part("Flux2SwiGLU", gate_fn=Part("nn.SiLU"))
 ADA_NORM = Part("AdaLayerNormZero", emb=None, norm=LAYER_NORM)
 
 

@@ -6,8 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anyattn._fusing.decisions import decided, is_in_checkpoint
+from anyattn._fusing.recipe import SWIGLU, Part
 from anyattn._rowwise.api import activate, add_modulate, gated_add
 from anyattn._torch.private import dual_level, is_eager
+
+_LINEAR = Part("nn.Linear")
+_LAYERS = {"0": Part("GELU", proj=_LINEAR), "1": Part("nn.Dropout", p=0), "2": _LINEAR, "3": None}
+_PLAIN_FEED_FORWARDS = (
+    Part("FeedForward", net=Part("nn.ModuleList", **_LAYERS)),
+    Part("Flux2FeedForward", linear_in=_LINEAR, act_fn=SWIGLU, linear_out=_LINEAR),
+)
 
 
 def modulated(
@@ -89,16 +98,24 @@ def two_streams(
 def finish_both(
     image: Stream, x: tuple[Tensor, Tensor], text: Stream, c: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """A recomputation skips the last matrix product, so the image's comes last, unless that would reorder dropout."""
-    if torch.is_grad_enabled() and not any(isinstance(it, nn.Dropout) and it.p for it in text.feed_forward.modules()):
+    """A recomputation skips the last matrix product, so the image's comes last, if the order cannot matter."""
+    if decided(text.feed_forward, _may_go_first):
         finished = text.finish(*c)
         return image.finish(*x), finished
     return image.finish(*x), text.finish(*c)
 
 
+def _may_go_first(feed_forward: nn.Module) -> bool:
+    """Any code but this may draw random numbers, which would then be the other stream's."""
+    return torch.is_grad_enabled() and any(not plain.refusal(feed_forward, "it") for plain in _PLAIN_FEED_FORWARDS)
+
+
 def joined(first: Tensor, second: Tensor) -> Tensor:
-    """Along the tokens, with no copy if they come from `parted`."""
-    if not _are_neighbours(first, second):
+    """Along the tokens, with no copy if they come from `parted`.
+
+    The backward needs the result. Only a checkpoint forbids the caller to write to a block's inputs until then.
+    """
+    if (torch.is_grad_enabled() and not is_in_checkpoint()) or not _are_neighbours(first, second):
         return torch.cat([first, second], 1)
     result: Tensor = _Join.apply(first, second)
     return result

@@ -70,10 +70,9 @@ def _attention_and_mlp(attn: Any, x: Tensor, rotary: Any) -> Tensor:
     return streams.activated_behind(attended, hidden, "silu", "first")
 
 
-_SWIGLU = Part("Flux2SwiGLU", gate_fn=Part("nn.SiLU"))
-_FEED = Part("Flux2FeedForward", act_fn=_SWIGLU)
+_FEED = Part("Flux2FeedForward", act_fn=recipe.SWIGLU)
 _JOINT = recipe.attention("Flux2Attention", "Flux2AttnProcessor", is_joint=True, added_kv_proj_dim=bool)
-_PARALLEL = recipe.attention("Flux2ParallelSelfAttention", "Flux2ParallelSelfAttnProcessor", mlp_act_fn=_SWIGLU)
+_PARALLEL = recipe.attention("Flux2ParallelSelfAttention", "Flux2ParallelSelfAttnProcessor", mlp_act_fn=recipe.SWIGLU)
 _NORMS: dict[str, Any] = dict.fromkeys(("norm1", "norm1_context", "norm2", "norm2_context"), LAYER_NORM)
 DOUBLE = Recipe(_double, Part("Flux2TransformerBlock", attn=_JOINT, ff=_FEED, ff_context=_FEED, **_NORMS))
 SINGLE = Recipe(_single, Part("Flux2SingleTransformerBlock", attn=_PARALLEL, norm=LAYER_NORM))
