@@ -2,7 +2,7 @@
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTEST_ARGS ?= -n auto --maxprocesses 12 --dist worksteal
-MINDSPORE_TESTS ?= tests/mindspore/test_mindspore.py tests/mindspore/test_mindone.py
+MINDSPORE_TESTS ?= tests/mindspore
 
 ifeq ($(origin PYTHON),undefined)
 PYTHON := $(CURDIR)/.venv/bin/python

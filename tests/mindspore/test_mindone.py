@@ -19,7 +19,8 @@ from anyattn.mindspore import (  # noqa: E402
     disable_mindone,
     enable_mindone,
 )
-from mindspore_exactness import array, check_exact, mode, plain_results, randn, tensor  # noqa: E402, F401
+from ascend_model import calls, on_ascend  # noqa: E402
+from mindspore_exactness import Layer, array, check_exact, mode, plain_results, randn, tensor  # noqa: E402, F401
 
 pytestmark = pytest.mark.usefixtures("mode")
 NAME = "scaled_dot_product_attention"
@@ -130,8 +131,31 @@ def test_disabling_undoes_any_number_of_calls():
     assert getattr(attention_dispatch, NAME).__module__ == layers_compat.__name__
 
 
-def test_ascend_keeps_its_own_kernel(monkeypatch):
-    monkeypatch.setattr(ms, "get_context", lambda name: "Ascend")
-    with pytest.warns(UserWarning, match="as it is on Ascend"):
+@pytest.mark.parametrize("head_size", [40, 72])
+def test_on_ascend_a_layer_reaches_the_operator_with_a_mask_for_each_head(head_size):
+    class Bare(Attention):
+        def construct(self, query, key, value, mask):
+            return self.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+
+    with on_ascend():
+        assert enable_mindone()
+        mask = tensor(np.random.rand(2, 3, 1, 21) > 0.3)
+        check_exact(*inputs(head_size, ms.float16), mask, attend=Bare(8, heads=3, dim_head=head_size))
+        assert calls[-1] == ((2, 3, 35, head_size + 8), None, (2, 3, 35, 21))
+
+
+def test_dynamic_shapes_stay_with_mindone():
+    def attend(query, key, value, mask):
+        return _mindone._is_fused(query, key, value, 0.0)
+
+    query, key, value = inputs()
+    layer = Layer(attend)
+    layer.set_inputs(ms.Tensor(shape=(2, 3, None, 40), dtype=ms.float32), key, value, None)
+    assert layer(query, key, value, None) == (ms.get_context("mode") == ms.PYNATIVE_MODE)
+
+
+def test_a_gpu_keeps_its_own_kernel(monkeypatch):
+    monkeypatch.setattr(ms, "get_context", lambda name: "GPU")
+    with pytest.warns(UserWarning, match="as it is on GPU"):
         assert not enable_mindone()
     assert getattr(Attention, NAME).__module__ == Attention.__module__

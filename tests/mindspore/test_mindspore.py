@@ -269,8 +269,8 @@ def test_dynamic_shapes_work_or_raise(mode):  # noqa: F811
 
 def test_another_device_target_raises(monkeypatch):
     get_context = ms.get_context
-    monkeypatch.setattr(ms, "get_context", lambda name: "Ascend" if name == "device_target" else get_context(name))
-    with pytest.raises(NotImplementedError, match="the device target is Ascend"):
+    monkeypatch.setattr(ms, "get_context", lambda name: "GPU" if name == "device_target" else get_context(name))
+    with pytest.raises(NotImplementedError, match="the device target is GPU"):
         Layer(attention)(*inputs(), None)
 
 

@@ -1,4 +1,4 @@
-"""anyattn for MindSpore, on the CPU. It needs no torch."""
+"""anyattn for MindSpore, on the CPU and on Ascend. It needs no torch."""
 
 from ._attention import attention
 from ._mindone import disable_mindone, enable_mindone

@@ -8,6 +8,7 @@ from mindspore import Tensor, ops
 from .._native import CAUSAL, HAS_SCALE
 from .._scalars import read_flag, read_number
 
+TARGETS = ("CPU", "Ascend")
 FUSED_DTYPES = (ms.float32, ms.float16, ms.bfloat16)
 
 _Description = tuple[tuple[int, ...], Any] | None  # a tensor's shape and dtype
@@ -18,10 +19,8 @@ def read_arguments(
     tensors: tuple[_Description, ...], dropout_p: object, is_causal: object, scale: object, enable_gqa: object
 ) -> Tensor:
     """Takes query, key, value and any mask, and gives the operators' `options`."""
-    if (target := ms.get_context("device_target")) != "CPU":
-        raise NotImplementedError(
-            f"anyattn.mindspore runs only on the CPU, and the device target is {target}; use MindSpore's own attention"
-        )
+    if (target := ms.get_context("device_target")) not in TARGETS:
+        raise NotImplementedError(f"anyattn.mindspore runs on the CPU and Ascend, and the device target is {target}")
     if isinstance(scale, tuple):
         raise TypeError("scale must be a Python number or None; to learn one, multiply the query by it")
     is_causal, enable_gqa = read_flag("is_causal", is_causal), read_flag("enable_gqa", enable_gqa)

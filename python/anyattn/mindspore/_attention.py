@@ -6,6 +6,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from ._arguments import read_arguments
+from ._ascend import plan
 from ._operators import NO_MASK, forward_in_16_bits, forward_in_32_bits
 
 
@@ -20,7 +21,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """softmax(scale * query key^T + attn_mask) value on the CPU, with the conventions of torch's SDPA.
+    """softmax(scale * query key^T + attn_mask) value, with the conventions of torch's SDPA.
 
     The tensors are (batch, heads, tokens, head size), or lack the leading axes. A boolean mask keeps the keys that are
     True, unlike that of MindSpore's FlashAttentionScore.
@@ -33,8 +34,16 @@ def attention(
         attn_mask = NO_MASK
     elif attn_mask.dtype == ms.bool_:
         attn_mask = ops.deepcopy(attn_mask)  # the caller may refill its own before the backward
+    layer = plan(tensors, is_causal, scale)
+    if layer is not None:
+        output = layer(_four_axes(query), _four_axes(key), _four_axes(value), _four_axes(attn_mask))
+        return output if query.ndim == 4 else output.reshape(output.shape[4 - query.ndim :])
     forward = forward_in_32_bits if query.dtype == ms.float32 else forward_in_16_bits
     return forward(query, key, value, attn_mask, options)[0]
+
+
+def _four_axes(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 4 else tensor.reshape(((1, 1, 1, 1) + tensor.shape)[-4:])  # noqa: RUF005
 
 
 def _scalar(value: Any) -> Any:

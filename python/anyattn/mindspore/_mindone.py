@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
-from ._arguments import FUSED_DTYPES
+from ._arguments import FUSED_DTYPES, TARGETS
 from ._attention import attention
 
 _Attend = Callable[..., Tensor]
@@ -20,12 +20,12 @@ _undo = ExitStack()
 
 
 def enable_mindone() -> bool:
-    """Sends the attention of mindone.diffusers to `attention`, and tells whether it did: only on the CPU.
+    """Sends the attention of mindone.diffusers to `attention`, and tells whether it did: on the CPU and Ascend.
 
     A graph keeps the attention that it was compiled with, so call this before a model first runs.
     """
     disable_mindone()
-    if (target := ms.get_context("device_target")) != "CPU":
+    if (target := ms.get_context("device_target")) not in TARGETS:
         warnings.warn(f"anyattn leaves mindone's attention as it is on {target}", stacklevel=2)
         return False
     owners = [(_find(module, kind), wrap) for module, kind, wrap in _PLACES]
@@ -56,6 +56,8 @@ def _find(module: str, kind: str | None) -> Any:
 
 def _is_fused(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> bool:
     """What `attention` would refuse stays with mindone, which then runs it or raises its own error."""
+    if ops.is_sequence_value_unknown(query.shape) or ops.is_sequence_value_unknown(key.shape):
+        return False
     return bool(
         dropout_p == 0
         and query.dtype in FUSED_DTYPES
