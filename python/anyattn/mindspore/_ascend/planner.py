@@ -38,9 +38,8 @@ def plan(tensors: tuple[tuple[tuple[int, ...], Any], ...], is_causal: object, sc
     query, key, value, *mask = ((1, 1, 1, 1, *shape)[-4:] for shape, _ in tensors)
     dtype, key_dtype, value_dtype, *mask_dtype = (dtype for _, dtype in tensors)
     scale = 1 / math.sqrt(max(1, query[3])) if scale is None else read_number("scale", scale)
-    problem = Problem(
-        query, value, *mask or [None], dtype, *mask_dtype or [None], read_flag("is_causal", is_causal), scale
-    )
+    masking = (mask[0], mask_dtype[0]) if mask else (None, None)
+    problem = Problem(query, value, masking[0], dtype, masking[1], read_flag("is_causal", is_causal), scale)
     if not dtype == key_dtype == value_dtype:
         raise ValueError(f"query is {dtype}, key {key_dtype} and value {value_dtype}; they must have one dtype")
     _check(problem, key)
