@@ -264,8 +264,13 @@ for _ in range(3):
     optimiser.step()
     optimiser.zero_grad()
     print(loss.item())
-with torch.no_grad():
-    print(torch.compile(copy.deepcopy(model), fullgraph=True, backend="eager")(*inputs).sample.square().mean().item())
+twin = copy.deepcopy(model).requires_grad_(False)
+twin.disable_gradient_checkpointing()
+compiled = torch.compile(twin, fullgraph=True, backend="eager")
+print(compiled(*inputs).sample.square().mean().item())
+twin(*inputs)
+with torch.compiler.set_stance("fail_on_recompile"):
+    compiled(*inputs)
 """
 
 
@@ -273,9 +278,9 @@ def test_fast_finds_a_trainer_s_model_and_reports_each_part(run):
     plain, fast = run("train.py", train=TRAINER), run("--fast", "train.py")
     assert plain.returncode == fast.returncode == 0, fast.stderr
     assert list(map(float, fast.stdout.split())) == pytest.approx(list(map(float, plain.stdout.split())), rel=1e-4)
-    assert "attention calls: 14 on cpu" in plain.stderr
+    assert "attention calls: 18 on cpu" in plain.stderr
     assert "served" not in plain.stderr
-    assert "attention calls: 8 on cpu" in fast.stderr
+    assert "attention calls: 12 on cpu" in fast.stderr
     assert "keep_attention served 6 calls of attention" in fast.stderr
     assert re.search(r"fuse served .*\d+ calls of FluxSingleTransformerBlock", fast.stderr)
     assert re.search(r"graphs served nothing\n  not \d+ of FluxTransformer2DModel: ", fast.stderr)

@@ -227,6 +227,22 @@ def test_a_recomputation_that_differs_is_run(device, reentrant, cause):
     assert compare(steps, blocks, x) == (24, 24)
 
 
+@pytest.mark.parametrize("change", ["double", "negate", "swap tokens", "swap channels", "mask"])
+def test_no_simple_change_escapes_the_checksums(device, change):
+    query, key, value = torch.randn(3, 1, 8, 4, 64, device=device, dtype=torch.bfloat16)
+    key, value = key.repeat(1, 1, 128, 1), value.repeat(1, 1, 128, 1).requires_grad_()
+    given = [query, torch.ones(4, 512, dtype=torch.bool, device=device)]
+    changed = {"double": query * 2, "negate": -query, "swap tokens": query.flip(2), "swap channels": query.flip(3)}
+    with anyattn.keep_attention():
+        output = checkpoint(lambda x: anyattn.attention(given[0], key, x, given[1]), value, use_reentrant=True)
+    given[:] = (
+        changed.get(change, query),
+        given[1] & (torch.arange(512, device=device) < (256 if change == "mask" else 512)),
+    )
+    output.sum().backward()
+    assert anyattn.stats().total() == 2
+
+
 def test_beside_selective_checkpointing():
     blocks, x = make("cpu")
 
@@ -255,7 +271,20 @@ def test_it_says_when_nothing_arrived(capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spare_gib", [0.2, 1.5, 8])
+def test_running_out_of_memory_drops_everything():
+    blocks, x = make("cuda")
+    with anyattn.keep_attention():
+        loss = loss_of(blocks, x, False)
+        assert held(x.device) > 0
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1 << 42, device="cuda")
+        assert held(x.device) == 0
+        (loss + loss_of(blocks, x, False)).backward()
+    assert anyattn.stats().total() == 16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spare_gib", [0.2, 1.5, 12])
 def test_by_default_it_leaves_room_for_the_step(spare_gib):
     """The limit is just above what the steps need, and their head takes far more than any block."""
     weight = torch.randn(128, 128, device="cuda", dtype=torch.bfloat16).div(12).requires_grad_()
@@ -283,4 +312,4 @@ def test_by_default_it_leaves_room_for_the_step(spare_gib):
                 step(batch)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert anyattn.stats().total() == 12 if spare_gib == 8 else anyattn.stats().total() > 12
+    assert anyattn.stats().total() == 12 if spare_gib == 12 else anyattn.stats().total() > 12

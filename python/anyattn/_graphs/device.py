@@ -42,7 +42,7 @@ class Device:
         self._names = private.cuda_graphs()
         self.generator = torch.cuda.default_generators[self.device.index]
         self._stream, self._last_stream = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
-        self._names.before_out_of_memory(self._run_out)
+        private.before_out_of_memory(self._run_out)
 
     def _run_out(self, index: int, *_: int) -> None:
         """Torch raises its error all the same. But cuDNN, and programs that catch it, then find the memory free."""

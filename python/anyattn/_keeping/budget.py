@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from anyattn._keeping.inputs import Inputs, is_capturing
+from anyattn._torch.private import before_out_of_memory
 
 _ON_CPU = 512 << 20
 _NEVER_TAKEN = 512 << 20  # of a GPU's memory
 # Shares of what the highest use so far leaves free: in a step like an earlier one, and in a larger one.
-_SHARE, _FIRST_SHARE = 1 / 2, 1 / 32
+_SHARE, _FIRST_SHARE = 1 / 4, 1 / 32
 _LARGER = 1.02  # than any earlier step
 
 
@@ -41,6 +42,9 @@ class Store:
         self.steps = 0
         self._device, self._is_in_forward, self._is_larger = device, False, True
         self._capacity = self._peak = self._most_in_use = self._largest_call = 0
+        self._has_run_out = self._is_default = False
+        if device.type == "cuda":
+            before_out_of_memory(lambda index, *_: index == device.index and self._run_out())
 
     def enter_forward(self) -> None:
         if not self._is_in_forward:
@@ -61,10 +65,18 @@ class Store:
         self._drop(needed if fits else excess)
         return fits
 
+    def _run_out(self) -> None:
+        """Torch raises its error all the same, but a program that tries again then has all the memory."""
+        if self.sizes and self._is_default:
+            self._has_run_out = True
+            self._drop(math.inf)
+
     def _excess(self, budget: int | None, size: int) -> float:
-        held = sum(self.sizes.values())
+        held, self._is_default = sum(self.sizes.values()), budget is None
         if budget is not None or self._device.type != "cuda":
             return held - (_ON_CPU * (self._device.type == "cpu") if budget is None else budget)
+        if self._has_run_out:
+            return held
         in_use, peak = _use(self._device)
         self._peak = max(self._peak, peak)  # programs reset torch's record
         if self._is_in_forward and (in_use - held > self._most_in_use * _LARGER or size > self._largest_call * _LARGER):

@@ -61,10 +61,17 @@ def _is_checked(kind: object, step: int, device: torch.device) -> bool:
 
 
 def _checksums(call: Call) -> list[Tensor]:
-    """The sums of each token's bits, which are exact in any order."""
-    tensors = (compact(x.detach()).resolve_neg() for x in call[:TENSORS] if x is not None)
-    bits = (x.view(_INTEGERS[x.itemsize]) for x in tensors)
-    return [x.sum((1, 3 if x.shape[2] > 1 else 2), dtype=x.dtype) if x.ndim == 4 else x.clone() for x in bits]
+    """Sums along the tokens and along the channels. Those of the values miss what lies beside an infinity, and those of
+    the bits, which wrap around, miss a doubling."""
+    sums = []
+    for tensor in (compact(x.detach()).resolve_neg() for x in call[:TENSORS] if x is not None):
+        bits = tensor.view(_INTEGERS[tensor.itemsize])
+        if tensor.ndim < 4:
+            sums.append(bits.clone())
+            continue
+        for axes in (1, 2), (1, 3):
+            sums += bits.sum(axes, dtype=bits.dtype), tensor.sum(axes, dtype=torch.float32).view(torch.int32)
+    return sums
 
 
 def _generator_position(device: torch.device) -> object:

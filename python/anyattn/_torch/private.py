@@ -79,10 +79,12 @@ is_deterministic = probe("._C:_get_deterministic_algorithms", torch.are_determin
 current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 choose_sdpa_kernel: Callable[..., int] = probe(":_fused_sdp_choice", lambda *_, **__: 0)  # an SDPBackend; 0 is MATH
 sdpa_priorities: Callable[[], list[int]] = probe("._C:_get_sdp_priority_order", list)
+before_out_of_memory: Callable[[Any], object] = probe("._C:_cuda_attach_out_of_memory_observer", _no)
 has_kernel: Callable[[str, str], bool] = probe("._C:_dispatch_has_kernel_for_dispatch_key", _no)
 BUILTIN_SDPA = probe("._C._nn:scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where torch.func meets an operator, before autograd does
 DEVICES_WITH_KERNELS = frozenset(["cpu"] if torch.version.hip else ["cpu", "cuda"])  # ROCm's are called "cuda" too
+COMPILED_MODULE = "_orig_mod"  # the name under which the wrapper of torch.compile holds its module
 MODULE_CALL = "_call_impl"  # the method of nn.Module that runs the hooks and `forward`
 
 # The operators behind SDPA. Without one, `vendor` uses matrix products.
@@ -182,6 +184,15 @@ def never_compiled(kernel: _F) -> _F:
     return kernel
 
 
+def passed_over(wrapper: _F) -> _F:
+    """torch.compile then starts at what it calls. Else all that it wraps would share one limit of recompilations."""
+    frames = probe("._C._dynamo:eval_frame")
+    with contextlib.suppress(AttributeError, TypeError):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(wrapper.__code__, strategy)
+    return wrapper
+
+
 def checkpoint_functions() -> list[tuple[type, str]]:
     """The attributes in which the two kinds of checkpoint keep the function to run again."""
     reentrant = probe(".utils.checkpoint:CheckpointFunction._backward_cls")
@@ -270,5 +281,4 @@ def cuda_graphs() -> types.SimpleNamespace:
     return types.SimpleNamespace(
         stop_using_pool=getattr(names, "_cuda_endAllocateToPool", None) or names._cuda_endAllocateCurrentStreamToPool,
         release_pool=names._cuda_releasePool, free_blas_workspaces=names._cuda_clearCublasWorkspaces,
-        before_out_of_memory=names._cuda_attach_out_of_memory_observer,
     )  # fmt: skip

@@ -56,6 +56,6 @@ def _switch(run: Run) -> None:
 
 
 def _watch_models(run: Run) -> None:
-    from anyattn.cli.run.models import watch  # it imports torch
+    from anyattn._finding import watch  # it imports torch
 
     watch(fuse="fuse" in run.features, graphs="graphs" in run.features, only_if_host_bound=not run.always_graphs)

@@ -1,4 +1,4 @@
-"""Finds a program's diffusers models at their first call, when it has finished setting them up."""
+"""For `anyattn run`: finds a program's diffusers models at their first call, when it has finished setting them up."""
 
 import sys
 import weakref
@@ -9,6 +9,7 @@ from torch import nn
 
 from anyattn._fusing import fuse_blocks, install
 from anyattn._graphs import capture
+from anyattn._torch.private import COMPILED_MODULE, passed_over
 
 _DENOISERS = tuple(f"diffusers.models.{folder}." for folder in ("unets", "transformers", "controlnets"))
 
@@ -24,14 +25,21 @@ def watch(*, fuse: bool, graphs: bool, only_if_host_bound: bool) -> None:
         if any(kind.__module__.startswith(_DENOISERS) for kind in type(model).__mro__):
             seen.update(model.modules())  # a UNet has transformers inside it
             if fuse:
-                fuse_blocks(model)
+                weakref.finalize(model, fuse_blocks(model).close).atexit = False
             if graphs:
                 capture(model, only_if_host_bound=only_if_host_bound)
         seen.add(model)
 
+    def leave_compiled(_: nn.Module, name: str, child: nn.Module | None) -> None:
+        """Preparing it at an eager call would make torch compile it again."""
+        if name == COMPILED_MODULE and child is not None:
+            seen.update(child.modules())
+
+    @passed_over
     def call(model: nn.Module, *arguments: Any, **options: Any) -> Any:
         if not torch.compiler.is_compiling() and model not in seen:
             prepare(model)
         return super(base, model).__call__(*arguments, **options)
 
+    nn.modules.module.register_module_module_registration_hook(leave_compiled)
     base.__call__ = call
