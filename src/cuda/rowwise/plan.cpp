@@ -69,9 +69,9 @@ Tuning tuning_for(const Problem& problem) {
     if (role != kCos && role != kSin && !is_shared(problem, role)) streams += int(size_of(read.dtype) / 2);
   }
   Tuning tuning{.chunks = 1,
-                .rows = streams > 4   ? 1
-                        : streams > 1 ? 2
-                                      : 4,
+                .rows = streams > (sums > 0 ? 3 : 4) ? 1
+                        : streams > 1                ? 2
+                                                     : 4,
                 .steps = sums > 0 ? 0 : 1,
                 .occupancy = sums > 0 || streams > 2 ? 768 : 1024,
                 .prefetch = sums > 0};

@@ -5,13 +5,13 @@
 
 // A chunk is eight channels. A thread holds `chunks` of each of `rows` tokens, and `resident` blocks fit an SM. With
 // `aligned`, whole chunks are read and written at once.
-#define ANYATTN_ROW_LAYOUT_FIELDS(X)                                                                  \
-  X(int, channels, 3072)                                                                              \
-  X(int, heads, 1)                                                                                    \
-  X(int, threads, 384)                                                                                \
-  X(int, chunks, 1)                                                                                   \
-  X(int, rows, 2) X(int, tiles, 1) X(int, resident, 2) X(bool, prefetch, true) X(bool, aligned, true) \
-      X(bool, loops, true)
+#define ANYATTN_ROW_LAYOUT_FIELDS(X) \
+  X(int, channels, 3072)             \
+  X(int, heads, 1)                   \
+  X(int, threads, 384)               \
+  X(int, chunks, 1)                  \
+  X(int, rows, 2)                    \
+  X(int, tiles, 1) X(int, resident, 2) X(bool, prefetch, true) X(bool, aligned, true) X(bool, loops, true)
 
 // Each `use` is a union of the bits below.
 #define ANYATTN_OPERAND_FIELDS(X, name) X(DType, name##_dtype, DType::bfloat16) X(int, name##_use, 11)
