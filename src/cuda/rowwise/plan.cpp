@@ -76,8 +76,8 @@ Tuning tuning_for(const Problem& problem) {
                 .occupancy = sums > 0 || streams > 2 ? 768 : 1024,
                 .prefetch = sums > 0};
   if (problem.operation == ANYATTN_NORM_ROPE) tuning.chunks = std::exchange(tuning.rows, 1);
-  apply_overrides("ANYATTN_ROWWISE_TUNING", tuning);
-  if (tuning.chunks == 0 || tuning.rows == 0) fail("ANYATTN_ROWWISE_TUNING needs at least one chunk and one row");
+  apply_overrides("ANYATTN_TUNE_ROWWISE", tuning);
+  if (tuning.chunks == 0 || tuning.rows == 0) fail("ANYATTN_TUNE_ROWWISE needs at least one chunk and one row");
   return tuning;
 }
 
