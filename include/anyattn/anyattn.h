@@ -213,7 +213,10 @@ typedef enum anyattn_operation {
   /* sum = x + gate * y, and output = (norm(sum) * weight + bias) * (1 + scale) + shift. H is 1. Without y, the norm is
    * of x. Either result may be left out. The five other operands are (B or 1, 1, L or 1, D). */
   ANYATTN_MODULATE = 2,
-  ANYATTN_ACTIVATE = 3 /* output = activation(x) * y. H is 1. */
+  ANYATTN_ACTIVATE = 3, /* output = activation(x) * y. H is 1. */
+  /* output = activation(norm(x + y) * weight + bias), with a layer norm over L and D together. So H counts the groups,
+   * L a group's channels, and D the positions. y is (B, H, L, 1), and the weight and the bias are (1, H, L, 1). */
+  ANYATTN_GROUP_NORM = 4
 } anyattn_operation;
 
 typedef enum anyattn_norm {
@@ -236,9 +239,9 @@ typedef struct anyattn_operand {
   anyattn_tensor value, gradient;
 } anyattn_operand;
 
-/* x is (B, H, L, D), and so are y and the results. Inputs other than x are optional, and dtypes may differ. A backward
- * takes the forward's struct, with gradients added. It needs no value of the output or of shift, that of y only for the
- * gate's gradient, and those of x and sum only with the output's. */
+/* x is (B, H, L, D), and so are the results and, but in a group norm, y. Inputs other than x are optional, and dtypes
+ * may differ. A backward takes the forward's struct, with gradients added. It needs no value of the output or of shift,
+ * that of y only for the gate's gradient, and those of x and sum only with the output's. */
 typedef struct anyattn_rowwise {
   size_t size;
   int32_t operation;  /* anyattn_operation */
@@ -251,7 +254,7 @@ typedef struct anyattn_rowwise {
   anyattn_operand sum, output; /* the results */
 } anyattn_rowwise;
 
-/* Only a backward that sums a gradient over tokens needs a workspace. */
+/* A group norm needs a workspace, and so does a backward that sums a gradient over tokens. */
 ANYATTN_API anyattn_status anyattn_rowwise_workspace(const anyattn_rowwise* call, size_t* bytes);
 ANYATTN_API anyattn_status anyattn_rowwise_run(const anyattn_rowwise* call, const anyattn_context* context);
 

@@ -20,6 +20,7 @@ __all__ = [
     "enable",
     "explain",
     "gated_add",
+    "group_norm",
     "keep_attention",
     "merge",
     "modulate",
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from anyattn._attention.varlen import attention_varlen
     from anyattn._audit.watch import Audit, audit
     from anyattn._keeping.api import keep_attention
-    from anyattn._rowwise.api import activate, add_modulate, gated_add, modulate, norm_rope
+    from anyattn._rowwise.api import activate, add_modulate, gated_add, group_norm, modulate, norm_rope
     from anyattn._switching.enable import disable, enable
 else:
     # These need torch, which is imported only when one of them is first used.
@@ -49,6 +50,7 @@ else:
         "activate": "_rowwise.api",
         "add_modulate": "_rowwise.api",
         "gated_add": "_rowwise.api",
+        "group_norm": "_rowwise.api",
         "modulate": "_rowwise.api",
         "norm_rope": "_rowwise.api",
         "keep_attention": "_keeping.api",

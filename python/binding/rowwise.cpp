@@ -14,7 +14,7 @@ namespace anyattn::python {
 namespace {
 
 constexpr size_t kOperation = 0, kNorm = 1, kEps = 2, kDType = 3, kPairs = 4, kWeightOffset = 5, kActivation = 6,
-                 kGate = 7;
+                 kGate = 7, kGroups = 8;
 constexpr std::array kModulationOperands{&anyattn_rowwise::x,      &anyattn_rowwise::y,    &anyattn_rowwise::gate,
                                          &anyattn_rowwise::weight, &anyattn_rowwise::bias, &anyattn_rowwise::scale,
                                          &anyattn_rowwise::shift};
@@ -74,6 +74,8 @@ class Pass {
       norm_rope();
     } else if (equals(options[kOperation], "activate")) {
       activate();
+    } else if (equals(options[kOperation], "group_norm")) {
+      group_norm();
     } else {
       modulate();
     }
@@ -84,7 +86,7 @@ class Pass {
 
  private:
   void norm_rope() {
-    heads_ = true;
+    second_axis_ = 2;
     call_.operation = ANYATTN_NORM_ROPE;
     call_.norm = std::array{ANYATTN_NO_NORM, ANYATTN_RMS_NORM,
                             ANYATTN_TOKEN_RMS_NORM}[index_of(options_[kNorm], {nullptr, "head", "token"})];
@@ -203,10 +205,50 @@ class Pass {
     run(0, x);
   }
 
+  void group_norm() {
+    second_axis_ = 1;
+    call_.operation = ANYATTN_GROUP_NORM;
+    call_.activation = index_of(options_[kActivation], {nullptr, "gelu", "gelu_tanh", "silu"});
+    int64_t groups = 0;
+    require(PyLong_CheckExact(options_[kGroups].ptr()) && nb::try_cast(options_[kGroups], groups) && groups > 0);
+    const anyattn_tensor x = read(0, 3);
+    require(x.dtype != ANYATTN_ABSENT);
+    const size_t rank = rank_of(tensors_[0]);
+    // To (batch, groups, planes, positions), from a tensor that has `tail` axes after its channels.
+    const auto in_groups = [&](anyattn_tensor view, size_t tail) {
+      if (view.dtype == ANYATTN_ABSENT) return view;
+      const anyattn_tensor given = view;
+      const size_t axis = 3 - tail;
+      require(given.shape[axis] % groups == 0 &&
+              (tail < 2 || given.shape[2] == 1 || given.strides[2] == given.shape[3] * given.strides[3]));
+      const int64_t planes = given.shape[axis] / groups;
+      const int64_t positions = tail == 0 ? 1 : given.shape[3] * (tail == 2 ? given.shape[2] : 1);
+      std::ranges::copy(std::array{given.shape[axis - 1], groups, planes, positions}, view.shape);
+      std::ranges::copy(
+          std::array{given.strides[axis - 1], planes * given.strides[axis], given.strides[axis], given.strides[3]},
+          view.strides);
+      return view;
+    };
+    constexpr std::array kOperands{&anyattn_rowwise::x, &anyattn_rowwise::y, &anyattn_rowwise::weight,
+                                   &anyattn_rowwise::bias};
+    for (size_t index = 0; index < kOperands.size(); ++index) {
+      require(index == 0 || tensors_[index].is_none() || rank_of(tensors_[index]) == (index == 1 ? 2 : 1));
+      const size_t tail = index == 0 ? rank - 2 : 0;
+      (call_.*kOperands[index]).value = in_groups(index == 0 ? x : read(index, 1), tail);
+      if (call_.backward != 0) (call_.*kOperands[index]).gradient = in_groups(gradient(index, index), tail);
+    }
+    if (call_.backward != 0) {
+      call_.output.gradient = in_groups(read(4, 3), rank - 2);
+    } else {
+      call_.output.value = in_groups(make(0, std::span(x.shape).last(rank), nb::none()), rank - 2);
+    }
+    run(0, x);
+  }
+
   /// From (batch, tokens, heads, channels), or (batch, tokens, channels), to the C ABI's order.
   anyattn_tensor reordered(anyattn_tensor view) const {
-    std::swap(view.shape[1], view.shape[heads_ ? 2 : 0]);
-    std::swap(view.strides[1], view.strides[heads_ ? 2 : 0]);
+    std::swap(view.shape[1], view.shape[second_axis_]);
+    std::swap(view.strides[1], view.strides[second_axis_]);
     return view;
   }
 
@@ -259,7 +301,7 @@ class Pass {
   nb::handle wanted_;
   int32_t architecture_;
   TensorReader reader_;
-  bool heads_ = false;
+  int second_axis_ = 0;  // of torch's four, the one that is the C ABI's second
   anyattn_rowwise call_{.size = sizeof(anyattn_rowwise)};
 };
 

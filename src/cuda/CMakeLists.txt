@@ -12,6 +12,8 @@ target_sources(anyattn_objects PRIVATE
   attention/prepared_mask.cpp
   attention/quantised_inputs.cpp
   rowwise/call.cpp
+  rowwise/group_norm.cpp
+  rowwise/partial_sums.cpp
   rowwise/plan.cpp
   runtime/shared_library.cpp
   runtime/status.cpp

@@ -14,21 +14,21 @@ struct Field {
   const char *name, *gradient_name;
   /// For each operation, the axes that may be 1 among "bhl", or null if it has no such operand. In capitals they must
   /// be.
-  std::array<const char*, 3> broadcasts;
+  std::array<const char*, 4> broadcasts;
 };
 
 constexpr Field kFields[kRoles] = {
-    {&anyattn_rowwise::x, "x", "x's gradient", {"", "", ""}},
-    {&anyattn_rowwise::y, "y", "y's gradient", {nullptr, "", ""}},
+    {&anyattn_rowwise::x, "x", "x's gradient", {"", "", "", ""}},
+    {&anyattn_rowwise::y, "y", "y's gradient", {nullptr, "", "", "C"}},
     {&anyattn_rowwise::gate, "gate", "gate's gradient", {nullptr, "bl"}},
-    {&anyattn_rowwise::weight, "weight", "weight's gradient", {"BhL", "bl"}},
-    {&anyattn_rowwise::bias, "bias", "bias's gradient", {nullptr, "bl"}},
+    {&anyattn_rowwise::weight, "weight", "weight's gradient", {"BhL", "bl", nullptr, "BC"}},
+    {&anyattn_rowwise::bias, "bias", "bias's gradient", {nullptr, "bl", nullptr, "BC"}},
     {&anyattn_rowwise::scale, "scale", "scale's gradient", {nullptr, "bl"}},
     {&anyattn_rowwise::shift, "shift", "shift's gradient", {nullptr, "bl"}},
     {&anyattn_rowwise::cos, "cos", "cos's gradient", {"bhl"}},
     {&anyattn_rowwise::sin, "sin", "sin's gradient", {"bhl"}},
     {&anyattn_rowwise::sum, "sum", "sum's gradient", {nullptr, ""}},
-    {&anyattn_rowwise::output, "output", "output's gradient", {"", "", ""}},
+    {&anyattn_rowwise::output, "output", "output's gradient", {"", "", "", ""}},
 };
 
 float read_float(const char* name, double value) {
@@ -38,10 +38,10 @@ float read_float(const char* name, double value) {
 }
 
 void read_options(const anyattn_rowwise& raw, Problem& problem) {
-  if (raw.operation < ANYATTN_NORM_ROPE || raw.operation > ANYATTN_ACTIVATE)
+  if (raw.operation < ANYATTN_NORM_ROPE || raw.operation > ANYATTN_GROUP_NORM)
     fail("operation ", raw.operation, " is unknown");
   problem.operation = anyattn_operation(raw.operation);
-  const bool is_rope = raw.operation == ANYATTN_NORM_ROPE, activates = raw.operation == ANYATTN_ACTIVATE;
+  const bool is_rope = raw.operation == ANYATTN_NORM_ROPE, activates = raw.operation >= ANYATTN_ACTIVATE;
   const bool has_norm =
       raw.norm == ANYATTN_RMS_NORM || raw.norm == (is_rope ? ANYATTN_TOKEN_RMS_NORM : ANYATTN_LAYER_NORM);
   if (raw.norm != ANYATTN_NO_NORM && (activates || !has_norm)) fail("this operation has no norm ", raw.norm);
@@ -89,6 +89,16 @@ void require(bool condition, const char* message) {
   if (!condition) fail(message);
 }
 
+/// For every operation but the modulation.
+void check_values(const Problem& problem) {
+  require(problem[kOutput].present(), problem.backward ? "output's gradient is missing" : "output is missing");
+  require(problem[kOutput].either().dtype == problem[kX].value.dtype, "output must have x's dtype");
+  for (const Role role : {kY, kWeight, kBias}) {
+    if (problem[role].present() && !problem[role].value.present())
+      fail(kFields[role].gradient_name, " needs its value");
+  }
+}
+
 void check_rope(const Problem& problem) {
   const Tensor &cos = problem[kCos].value, &sin = problem[kSin].value;
   require(cos.present() == sin.present() && cos.shape[3] == sin.shape[3],
@@ -96,14 +106,11 @@ void check_rope(const Problem& problem) {
   if (2 * cos.shape[3] > problem.channels && (cos.shape[3] != problem.channels || problem.channels % 2 != 0)) {
     fail("cos has ", cos.shape[3], " pairs, but a head has only ", problem.channels, " channels");
   }
-  require(problem[kOutput].either().dtype == problem[kX].value.dtype, "output must have x's dtype");
-  require(problem[kWeight].value.present() || !problem[kWeight].present(), "weight's gradient needs the weight");
   if (problem[kCos].gradient.present() || problem[kSin].gradient.present())
     fail<Unsupported>("the kernels have no gradients for cos and sin");
 }
 
 void check_modulation(const Problem& problem) {
-  if (problem.heads != 1) fail("this operation has one head, not ", problem.heads);
   require(problem[kSum].present() || problem[kOutput].present(),
           problem.backward ? "neither sum nor output has a gradient" : "sum and output are both missing");
   if (!problem.backward) {
@@ -170,13 +177,13 @@ Problem validate(const anyattn_rowwise& raw, bool has_data) {
       fail(kFields[role].gradient_name, " must have the dtype and the shape of ", kFields[role].name);
     }
   }
+  const bool has_heads = problem.operation == ANYATTN_NORM_ROPE || problem.operation == ANYATTN_GROUP_NORM;
+  if (!has_heads && problem.heads != 1) fail("this operation has one head, not ", problem.heads);
   if (problem.operation == ANYATTN_MODULATE) {
     check_modulation(problem);
   } else {
-    require(problem[kOutput].present(), backward ? "output's gradient is missing" : "output is missing");
+    check_values(problem);
     if (problem.operation == ANYATTN_NORM_ROPE) check_rope(problem);
-    require(problem.operation == ANYATTN_NORM_ROPE || problem.heads == 1, "this operation has one head");
-    require(problem[kY].value.present() || !problem[kY].present(), "y's gradient needs y");
   }
   return problem;
 }

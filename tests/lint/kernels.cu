@@ -94,9 +94,11 @@ struct RowConfig {
   ANYATTN_ROW_FIELDS(FIELD)
   ANYATTN_Y_FIELDS(FIELD)
   ANYATTN_WEIGHT_FIELDS(FIELD)
+  ANYATTN_BIAS_FIELDS(FIELD)
   ANYATTN_MODULATION_FIELDS(FIELD)
   ANYATTN_ROPE_FIELDS(FIELD)
   ANYATTN_ACTIVATION_FIELDS(FIELD)
+  static constexpr int phase = kResults;
 };
 
 }  // namespace anyattn::kernels
@@ -129,6 +131,7 @@ struct RowConfig {
 #define Config RowConfig
 #include "rowwise/activate.cuh"
 #include "rowwise/add_partials.cuh"
+#include "rowwise/group_norm.cuh"
 #include "rowwise/modulate_backward.cuh"
 #include "rowwise/modulate_forward.cuh"
 #include "rowwise/norm_rope.cuh"

@@ -62,6 +62,14 @@ def plain_activate(x, activation, *, gate=None, behind=None):
     return x if behind is None else torch.cat((behind, x), -1)
 
 
+def plain_group_norm(x, groups, weight=None, bias=None, *, eps=1e-5, offset=None, activation=None):
+    dtype = x.dtype
+    if offset is not None:
+        x = x + offset.reshape(offset.shape + (1,) * (x.dim() - 2))
+    x = F.group_norm(x if weight is None else x.to(weight.dtype), groups, weight, bias, eps)
+    return (x if activation is None else plain_activate(x, activation)).to(dtype)
+
+
 def plain_parts(x, weight=None, cos=None, sin=None, **options):
     if isinstance(x, torch.Tensor):
         return plain_norm_rope(x, weight, cos, sin, **options)
@@ -74,7 +82,7 @@ def plain_parts(x, weight=None, cos=None, sin=None, **options):
 
 PLAIN = {
     "norm_rope": plain_parts, "modulate": plain_modulate, "gated_add": plain_gated_add,
-    "add_modulate": plain_add_modulate, "activate": plain_activate,
+    "add_modulate": plain_add_modulate, "activate": plain_activate, "group_norm": plain_group_norm,
 }  # fmt: skip
 
 
@@ -197,6 +205,11 @@ def modulation(operation, shape, operand, dtype=BF16, **changes):
     return Case(operation, arguments | ({} if operation == "modulate" else {"y": T(shape)}) | changes, dtype)
 
 
+def resnet(shape, groups, dtype=BF16, **changes):
+    arguments = {"x": T(shape), "groups": groups, "weight": T(shape[1:2]), "bias": T(shape[1:2]), "activation": "silu"}
+    return Case("group_norm", arguments | {"offset": T(shape[:2])} | changes, dtype)
+
+
 def complex_table(*shape):
     return frozen(*shape, dtype=torch.complex64)
 
@@ -238,5 +251,9 @@ CASES = {
     "gelu-behind": Case("activate", {"x": T((2, 5, 2304)), "activation": "gelu_tanh", "behind": T((2, 5, 576))}),
     "geglu": Case("activate", {"x": T((2, 7, 2560)), "activation": "gelu", "gate": "second"}, F16),
     "swiglu": Case("activate", {"x": T((5, 38)), "activation": "silu", "gate": "first", "behind": T((5, 3))}, F32),
+    "resnet": resnet((2, 20, 48, 56), 2),
+    "resnet-lora": resnet((3, 64, 8, 8), 32, F16, weight=frozen(64), bias=frozen(64), offset=None, activation=None),
+    "odd-picture": resnet((2, 6, 3, 19, 21), 3, F32, x=T((2, 6, 3, 19, 21), mean=30), offset=chunk(2, 6)),
+    "long-planes": resnet((1, 2, 70008), 2, x=T((1, 5, 70008), view=lambda t: t[:, 3:]), activation="gelu"),
 }
 # fmt: on

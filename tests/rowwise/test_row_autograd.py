@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
-from row_cases import BF16, CASES, PLAIN, as_tuple, check, leaves
+from row_cases import CASES, F16, PLAIN, as_tuple, check, leaves
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 TABLE = torch.linspace(-1, 1, 30, dtype=torch.float64).reshape(5, 1, 6)
@@ -30,6 +30,10 @@ SMALL = {
     "one-tensor-twice": (lambda x: anyattn.add_modulate(x, None, x, None, None), [(3, 4)]),
     "frozen-gate": (lambda x, y: anyattn.gated_add(x, TABLE[0], y), [(2, 2, 3, 6)] * 2),
     "geglu": (lambda x, b: anyattn.activate(x, "gelu", gate="second", behind=b), [(2, 6), (2, 2)]),
+    "groups": (
+        lambda x, o, w, b: anyattn.group_norm(x, 2, w, b, offset=o, activation="silu"),
+        [(2, 4, 3), (2, 4), (4,), (4,)],
+    ),
     "tanh": (lambda x: anyattn.activate(x, "gelu_tanh"), [(2, 6)]),
 }
 
@@ -123,7 +127,7 @@ def test_a_sum_of_frozen_tensors_needs_no_gradient(name):
 
 
 @devices
-@pytest.mark.parametrize("name", ["krea", "autocast", "swiglu"])
+@pytest.mark.parametrize("name", ["qwen", "autocast", "gelu-behind", "resnet-lora"])
 def test_autocast_changes_nothing(name, device):
     case = CASES[name]
     arguments = case.make(device)
@@ -132,14 +136,14 @@ def test_autocast_changes_nothing(name, device):
         results = as_tuple(case.function(**arguments))
         return *results, *torch.autograd.grad(results, leaves(arguments), [result.detach() for result in results])
 
-    with torch.autocast(device, BF16):
+    with torch.autocast(device, F16):
         found = run()
     torch.testing.assert_close(found, run(), rtol=0, atol=0)
 
 
 @devices
 @pytest.mark.parametrize(
-    "name", ["flux", "qwen", "flux-block-lora", "first-norm", "last-add", "five-axes", "gelu-behind"]
+    "name", ["flux", "qwen", "flux-block-lora", "first-norm", "last-add", "five-axes", "gelu-behind", "resnet"]
 )
 def test_they_compile_as_one_graph(name, device):
     torch.compiler.reset()
@@ -155,7 +159,8 @@ def test_a_compiled_block_takes_other_lengths_without_compiling_again():
     ours = {"add_modulate": anyattn.add_modulate, "norm_rope": anyattn.norm_rope}
     compiled = torch.compile(lambda *tensors: block(ours, *tensors), backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens, stance in (5, "default"), (7, "fail_on_recompile"):
-        tensors = [torch.randn(shape, requires_grad=True) for shape in ((3, tokens, 16), (3, 1, 16), (8,))]
+        tensors = [torch.randn(3, length, 16, requires_grad=True) for length in (tokens, 1)]
+        tensors.append(torch.nn.Parameter(torch.randn(8)))
         table = torch.randn(tokens, 1, 4)
         with torch.compiler.set_stance(stance):
             outputs = compiled(*tensors, table), block(PLAIN, *tensors, table)
@@ -211,6 +216,8 @@ MISTAKES = {
     "the parts of x may differ only in their tokens": lambda x, h: anyattn.norm_rope([h, h[:1]]),
     "x has 2 parts, but weight has 1": lambda x, h: anyattn.norm_rope([h, h], [None]),
     "cos has 3 tokens, but the parts of x have 6": lambda x, h: anyattn.norm_rope([h, h], None, h, h),
+    "groups is 2; it must divide x's 3 channels": lambda x, h: anyattn.group_norm(x, 2),
+    "offset is (1, 3); it must be (2, 3)": lambda x, h: anyattn.group_norm(x, 3, offset=x[:1, :, 0]),
     "activation is 'relu'": lambda x, h: anyattn.activate(x, "relu"),
     "a gate needs two halves": lambda x, h: anyattn.activate(x[..., 1:], "silu", gate="first"),
     "they may differ only in their channels": lambda x, h: anyattn.activate(x, "silu", behind=x[:1]),

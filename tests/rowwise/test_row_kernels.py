@@ -32,7 +32,9 @@ def cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "rows"))
 
 
-@pytest.mark.parametrize("name", ["flux", "wan", "flux-block-lora", "wan-block", "first-norm", "last-add", "geglu"])
+@pytest.mark.parametrize(
+    "name", ["flux", "wan", "flux-block-lora", "wan-block", "first-norm", "last-add", "geglu", "resnet-lora"]
+)
 def test_the_models_kernels_do_not_spill(name, monkeypatch):
     for report in compile_case(name, 90, monkeypatch):
         assert set(re.findall(r"(\d+) bytes (?:spill stores|stack frame)", report)) == {"0"}, report

@@ -5,7 +5,7 @@ import torch
 
 import anyattn
 from anyattn._rowwise import passes
-from row_cases import BF16, CASES, F16, F32, T, check, frozen, modulation, rope, tables, with_gradients
+from row_cases import BF16, CASES, F16, F32, T, check, frozen, modulation, resnet, rope, tables, with_gradients
 
 on_gpu = pytest.mark.gpu
 
@@ -50,6 +50,7 @@ LONG = {
     "flux": rope(x=T((2, 2311, 24, 128)), weight=T((128,)), **tables(2311, 1, 128)),
     "wan": rope(x=T((1, 5003, 12, 128)), weight=T((1536,)), norm="token", **tables(5003, 1, 64)),
     "block": modulation("add_modulate", (3, 1531, 3072), T((3, 1, 3072))),
+    "vae": resnet((2, 128, 384, 392), 32),
     "many-samples": modulation("add_modulate", (2999, 3, 320), None, weight=T((320,), F32), bias=T((320,), F32)),
 }
 
@@ -60,7 +61,7 @@ def test_sums_over_many_blocks_are_right_and_repeat(name, kernels_alone):
     case = LONG[name]
     case.check("cuda")
     arguments = case.make("cuda")
-    incoming = [torch.randn_like(arguments["x"])] * (1 if case.operation == "norm_rope" else 2)
+    incoming = [torch.randn_like(arguments["x"])] * (2 if case.operation == "add_modulate" else 1)
     first, second = (with_gradients(case.function, arguments, incoming) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
@@ -110,6 +111,7 @@ UNUSUAL = {
     "too-wide": modulation("modulate", (2, 16392), frozen(16392)),
     "trained-tables": rope(x=T((2, 5, 3, 16)), cos=T((5, 1, 8), F32), sin=T((5, 1, 8), F32)),
     "float64": modulation("add_modulate", (2, 3, 8), T((8,)), torch.float64),
+    "cropped": resnet((2, 4, 5, 5), 2, x=T((2, 4, 5, 7), view=lambda t: t[..., 2:])),
     "no-heads": rope(x=T((2, 5, 0, 16)), weight=T((16,))),
 }
 

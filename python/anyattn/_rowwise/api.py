@@ -1,5 +1,6 @@
 """The public functions, and the choice between their paths."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -105,6 +106,28 @@ def activate(x: Tensor, activation: str, *, gate: str | None = None, behind: Ten
     return output
 
 
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    offset: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """activation(torch.nn.functional.group_norm(x + offset, groups, weight, bias, eps)), as a UNet's blocks have it.
+
+    Args:
+        x: (batch, channels, ...).
+        offset: (batch, channels).
+        activation: "gelu", "gelu_tanh", "silu" or None.
+    """
+    options = Options("group_norm", eps=eps, activation=activation, groups=groups)
+    output: Tensor = _run(options, (x, offset, weight, bias))[0]
+    return output
+
+
 def _run(options: Options, tensors: Tensors) -> Tensors:
     if not is_compiling() and (results := rowwise_forward(options, tensors)):
         return recorded(options, results, tensors)
@@ -114,6 +137,9 @@ def _run(options: Options, tensors: Tensors) -> Tensors:
     if not is_compiling() and is_jit_tracing():
         return passes.define_forward(options, tensors)
     run = passes.forward_operator if is_compiling() else differentiable
+    if options.operation == "group_norm":
+        x = tensors[0]
+        return [run(options, (x.reshape(*x.shape[:2], math.prod(x.shape[2:])), *tensors[1:]))[0].reshape(x.shape)]
     if options.operation == "norm_rope" or tensors[0].dim() <= 3:
         return run(options, tensors)
     return [

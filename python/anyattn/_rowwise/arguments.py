@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._rowwise.call import ACTIVATION_TENSORS, MODULATION_TENSORS, ROPE_TENSORS, Options, Tensors
+from anyattn._rowwise.call import ACTIVATION_TENSORS, GROUP_TENSORS, MODULATION_TENSORS, ROPE_TENSORS, Options, Tensors
 from anyattn._scalars import read_number
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_NAMES = {"norm_rope": ROPE_TENSORS, "activate": ACTIVATION_TENSORS, "group_norm": GROUP_TENSORS}
+_ACTIVATIONS = "gelu", "gelu_tanh", "silu"
 
 
 def rope_tensors(x: Any, weight: Any, cos: Any, sin: Any) -> tuple[Any, ...]:
@@ -50,8 +52,7 @@ def _for_each_part(name: str, given: Any, lengths: list[int]) -> Tensors:
 
 def checked(options: Options, tensors: Tensors) -> tuple[Options, Tensors]:
     """Also rounds float64 operands, unless the arithmetic is in float64."""
-    is_rope, activates = options.operation == "norm_rope", options.operation == "activate"
-    names = ROPE_TENSORS if is_rope else ACTIVATION_TENSORS if activates else MODULATION_TENSORS
+    is_rope, names = options.operation == "norm_rope", _NAMES.get(options.operation, MODULATION_TENSORS)
     _check_choice("norm", options.norm, ("head", "token", None) if is_rope else ("layer", "rms", None))
     _check_choice("pairs", options.pairs, ("adjacent", "halves"))
     _check_choice("dtype", options.dtype, (*_DTYPES, None))
@@ -69,14 +70,16 @@ def checked(options: Options, tensors: Tensors) -> tuple[Options, Tensors]:
         for first in range(0, len(tensors), 4):
             _check_part(tensors[first], x)
             _check_rope(*tensors[first : first + 4])
-    elif activates:
+    elif options.operation == "group_norm":
+        _check_groups(options, *tensors)
+    elif options.operation == "activate":
         _check_activation(options, *tensors)
     else:
         _check_modulation(options, tensors)
     if x.dtype != torch.float64:
         tensors = [tensor if tensor is None or tensor.dtype != torch.float64 else tensor.float() for tensor in tensors]
-    operation, norm, _, dtype, pairs, _, activation, gate = options  # torch 2.6 cannot compile `_replace`
-    return Options(operation, norm, eps, dtype, pairs, offset, activation, gate), tuple(tensors)
+    operation, norm, _, dtype, pairs, _, activation, gate, groups = options  # torch 2.6 cannot compile `_replace`
+    return Options(operation, norm, eps, dtype, pairs, offset, activation, gate, groups), tuple(tensors)
 
 
 def with_three_axes(tensors: Tensors) -> Tensors:
@@ -130,8 +133,9 @@ def _check_part(x: Any, first: Any) -> None:
 
 
 def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], axes: str) -> None:
-    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in sizes):
+    if tensor.dim() > len(shape) or any(
+        tensor.shape[axis] != 1 and tensor.shape[axis] != shape[axis] for axis in range(-tensor.dim(), 0)
+    ):
         raise ValueError(f"{name} is {tuple(tensor.shape)}, which does not broadcast to {axes}, {shape}")
 
 
@@ -167,7 +171,7 @@ def _check_modulation(options: Options, tensors: Tensors) -> None:
 
 
 def _check_activation(options: Options, x: Tensor, behind: Tensor | None) -> None:
-    _check_choice("activation", options.activation, ("gelu", "gelu_tanh", "silu"))
+    _check_choice("activation", options.activation, _ACTIVATIONS)
     _check_choice("gate", options.gate, ("first", "second", None))
     if options.gate is not None and x.shape[-1] % 2:
         raise ValueError(f"x has {x.shape[-1]} channels, but a gate needs two halves")
@@ -176,3 +180,17 @@ def _check_activation(options: Options, x: Tensor, behind: Tensor | None) -> Non
             f"behind is {behind.dtype} {tuple(behind.shape)} and x is {x.dtype} {tuple(x.shape)}; they may differ only "
             "in their channels"
         )
+
+
+def _check_groups(options: Options, x: Tensor, *operands: Tensor | None) -> None:
+    _check_choice("activation", options.activation, (*_ACTIVATIONS, None))
+    if x.dim() < 2:
+        raise ValueError(f"x is {tuple(x.shape)}; it must be (batch, channels, ...)")
+    if isinstance(options.groups, bool) or not isinstance(options.groups, int):
+        raise TypeError(f"groups is {options.groups!r}; it must be an int")
+    if options.groups < 1 or x.shape[1] % options.groups:
+        raise ValueError(f"groups is {options.groups}; it must divide x's {x.shape[1]} channels")
+    for name, tensor in zip(GROUP_TENSORS[1:], operands, strict=True):
+        shape = tuple(x.shape[0 if name == "offset" else 1 : 2])
+        if tensor is not None and tuple(tensor.shape) != shape:
+            raise ValueError(f"{name} is {tuple(tensor.shape)}; it must be {shape}")

@@ -10,6 +10,7 @@ from torch import Tensor
 Tensors = Sequence[Any]
 ROPE_TENSORS = "x", "weight", "cos", "sin"
 ACTIVATION_TENSORS = "x", "behind"
+GROUP_TENSORS = "x", "offset", "weight", "bias"
 MODULATION_TENSORS = "x", "y", "gate", "weight", "bias", "scale", "shift"
 
 
@@ -22,6 +23,7 @@ class Options(NamedTuple):
     weight_offset: float = 0.0
     activation: str | None = None
     gate: str | None = None
+    groups: int = 1
 
 
 def widened(tensors: Tensors, like: Tensor) -> list[Any]:

@@ -10,6 +10,8 @@ from anyattn._rowwise import passes
 from anyattn._rowwise.call import Options, Tensors
 from anyattn._torch.private import base_apply, version_of
 
+_SAVE_THEIR_INPUTS = "norm_rope", "group_norm"
+
 
 def differentiable(options: Options, tensors: Tensors) -> Tensors:
     """The forward of a checked call, recorded for every kind of derivative."""
@@ -38,7 +40,7 @@ class Rowwise(torch.autograd.Function):
         options, results, ctx.is_traced = inputs[-1]
         ctx.set_materialize_grads(False)
         ctx.options = options
-        if options.operation == "norm_rope":
+        if options.operation in _SAVE_THEIR_INPUTS:
             ctx.save_for_backward(*inputs[:-1])
             return results
         if options.operation == "activate":
@@ -68,7 +70,7 @@ class Rowwise(torch.autograd.Function):
         options, wanted = ctx.options, ctx.needs_input_grad[:-1]
         if grads[0] is None and grads[-1] is None:
             return (None,) * (len(wanted) + 1)
-        if options.operation == "norm_rope":
+        if options.operation in _SAVE_THEIR_INPUTS:
             return *passes.backward(options, (*ctx.saved_tensors, grads[0]), wanted, is_traced=ctx.is_traced), None
         if options.operation == "activate":
             return *_activation_backward(ctx, grads[0], wanted), None

@@ -16,7 +16,7 @@ def forward(options: Options, tensors: Tensors) -> Tensors:
         x = total.to(x.dtype)
     if options.norm is not None:
         x = norms.normalise(x, (-1,), options.eps, centred=options.norm == "layer")[0]
-    output = _affine(_affine(x, weight, bias), None if scale is None else 1 + scale, shift)
+    output = norms.affine(norms.affine(x, weight, bias), None if scale is None else 1 + scale, shift)
     output = rounded(output, options.dtype or total.dtype)
     return (output,) if options.operation == "modulate" else (total, output)
 
@@ -28,7 +28,7 @@ def backward(options: Options, tensors: Tensors, wanted: Tensors) -> Tensors:
 
     def give(index: int, grad: Tensor, factor: Tensor | None = None) -> None:
         if wanted[index]:
-            product, like = _affine(grad, factor), tensors[index]
+            product, like = norms.affine(grad, factor), tensors[index]
             gradients[index] = rounded(product.sum_to_size(like.shape), like.dtype)
 
     if grad is not None:
@@ -36,22 +36,17 @@ def backward(options: Options, tensors: Tensors, wanted: Tensors) -> Tensors:
         if options.norm is not None:
             x, factor = norms.normalise(x, (-1,), options.eps, centred=centred)
         give(6, grad)
-        give(5, grad, _affine(x, weight, bias) if wanted[5] else None)
+        give(5, grad, norms.affine(x, weight, bias) if wanted[5] else None)
         grad = grad if scale is None else grad * (1 + scale)
         give(4, grad)
         give(3, grad, x)
-        grad = _affine(grad, weight)
+        grad = norms.affine(grad, weight)
         if options.norm is not None:
             grad = norms.backward(grad, x, factor, (-1,), centred=centred)
-        grad_sum = _affine(grad, None, grad_sum)
+        grad_sum = norms.affine(grad, None, grad_sum)
     give(0, grad_sum)
     give(2, grad_sum, y)
     if wanted[1]:
         assert options.dtype is not None
-        gradients[1] = rounded(_affine(grad_sum, gate), options.dtype)
+        gradients[1] = rounded(norms.affine(grad_sum, gate), options.dtype)
     return gradients
-
-
-def _affine(x: Tensor, factor: Tensor | None = None, term: Tensor | None = None) -> Tensor:
-    x = x if factor is None else x * factor
-    return x if term is None else x + term

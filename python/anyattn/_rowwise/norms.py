@@ -14,3 +14,8 @@ def normalise(x: Tensor, axes: tuple[int, ...], eps: float, *, centred: bool = F
 def backward(grad: Tensor, normed: Tensor, factor: Tensor, axes: tuple[int, ...], *, centred: bool = False) -> Tensor:
     result = grad - normed * (grad * normed).mean(axes, keepdim=True)
     return factor * (result - grad.mean(axes, keepdim=True) if centred else result)
+
+
+def affine(x: Tensor, factor: Tensor | None = None, term: Tensor | None = None) -> Tensor:
+    x = x if factor is None else x * factor
+    return x if term is None else x + term

@@ -12,7 +12,8 @@ from anyattn._rowwise.function import differentiable
 from anyattn._torch.private import TRANSFORMS_KEY, never_compiled
 
 _OPTIONS = (
-    "str operation, str? norm, float eps, ScalarType? dtype, str pairs, float weight_offset, str? activation, str? gate"
+    "str operation, str? norm, float eps, ScalarType? dtype, str pairs, float weight_offset, "
+    "str? activation, str? gate, SymInt groups"
 )
 
 

@@ -4,12 +4,12 @@ import torch
 from torch.compiler import is_compiling
 
 from anyattn._native import are_plain, check_storage, rowwise_backward, rowwise_forward
-from anyattn._rowwise import activation, modulation, rope
+from anyattn._rowwise import activation, groups, modulation, rope
 from anyattn._rowwise.call import Options, Tensors
 from anyattn._torch import libraries  # noqa: F401  # it binds torch
 from anyattn._torch.private import are_transforms_active, below_autograd, dual_level
 
-_DEFINITIONS = {"norm_rope": rope, "activate": activation}
+_DEFINITIONS = {"norm_rope": rope, "activate": activation, "group_norm": groups}
 
 
 def is_transformed() -> bool:

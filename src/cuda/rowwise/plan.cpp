@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "cuda/kernels/rowwise/params.hpp"
+#include "cuda/rowwise/operands.hpp"
 #include "cuda/runtime/tuning.hpp"
 
 namespace anyattn::cuda {
@@ -18,45 +18,24 @@ using namespace rowwise;
 
 ANYATTN_CONFIG(Tuning, ANYATTN_ROW_TUNING_FIELDS);
 ANYATTN_CONFIG(Layout, ANYATTN_ROW_LAYOUT_FIELDS);
-ANYATTN_CONFIG(RowConfig, ANYATTN_ROW_FIELDS);
-ANYATTN_CONFIG(YConfig, ANYATTN_Y_FIELDS);
-ANYATTN_CONFIG(WeightConfig, ANYATTN_WEIGHT_FIELDS);
 ANYATTN_CONFIG(ModulationConfig, ANYATTN_MODULATION_FIELDS);
 ANYATTN_CONFIG(RopeConfig, ANYATTN_ROPE_FIELDS);
-ANYATTN_CONFIG(ActivationConfig, ANYATTN_ACTIVATION_FIELDS);
 
 constexpr KernelFile kNormRope{"rowwise/norm_rope.cuh", "anyattn_norm_rope"};
 constexpr KernelFile kModulateForward{"rowwise/modulate_forward.cuh", "anyattn_modulate_forward"};
 constexpr KernelFile kModulateBackward{"rowwise/modulate_backward.cuh", "anyattn_modulate_backward"};
 constexpr KernelFile kActivate{"rowwise/activate.cuh", "anyattn_activate"};
 
-constexpr int64_t kWarp = 32, kMostThreads = 1024, kMostChannels = 16384, kMostCount = int64_t{1} << 30;
-
-static_assert(kernels::kLayerNorm == ANYATTN_LAYER_NORM && kernels::kRmsNorm == ANYATTN_RMS_NORM &&
-              kernels::kTokenNorm == ANYATTN_TOKEN_RMS_NORM);
-static_assert(kernels::kGelu == ANYATTN_GELU && kernels::kGeluTanh == ANYATTN_GELU_TANH &&
-              kernels::kSilu == ANYATTN_SILU);
-
-bool is_shared(const Problem& problem, size_t role) {
-  return role >= kGate && role <= kShift && problem[role].either().shape[2] == 1;
-}
-
-DType dtype_of(const Operand& operand) { return operand.present() ? operand.either().dtype : DType::float32; }
-
-int use_of(const Problem& problem, size_t role) {
-  const Operand& operand = problem[role];
-  if (!operand.present()) return 0;
-  return (operand.value.present() ? kernels::kHasValue : 0) | (operand.gradient.present() ? kernels::kHasGradient : 0) |
-         (is_shared(problem, role) ? 0 : kernels::kPerToken) | (operand.either().shape[1] != 1 ? kernels::kPerHead : 0);
-}
+constexpr int64_t kWarp = 32, kMostThreads = 1024, kMostChannels = 16384;
 
 int64_t turning_pairs(const Problem& problem) { return std::min(problem[kCos].value.shape[3], problem.channels / 2); }
 
 bool is_aligned(const Problem& problem) {
-  const auto fits = [](const Tensor& tensor) { return !tensor.present() || has_aligned_rows(tensor, 16); };
   for (size_t role = 0; role < kRoles; ++role) {
     if (role == kCos || role == kSin) continue;
-    if (!fits(problem[role].value) || !(is_summed(problem, role) || fits(problem[role].gradient))) return false;
+    if (!has_whole_chunks(problem[role].value) ||
+        !(is_summed(problem, role) || has_whole_chunks(problem[role].gradient)))
+      return false;
   }
   return !problem.halves || turning_pairs(problem) % 4 == 0;
 }
@@ -112,7 +91,6 @@ void lay_out_channels(const Problem& problem, Layout& layout) {
 }
 
 Kernel kernel_for(const Problem& problem, const Layout& layout, int64_t lanes) {
-#define ANYATTN_OPERAND(role) dtype_of(problem[role]), use_of(problem, role)
   const RowConfig row{ANYATTN_OPERAND(kX), ANYATTN_OPERAND(kOutput), problem.norm};
   const YConfig y{ANYATTN_OPERAND(kY)};
   const WeightConfig weight{ANYATTN_OPERAND(kWeight)};
@@ -125,16 +103,12 @@ Kernel kernel_for(const Problem& problem, const Layout& layout, int64_t lanes) {
                    problem.halves && turning_pairs(problem) > 0, problem[kCos].value.shape[3] == problem.channels});
   }
   return Kernel(problem.backward ? kModulateBackward : kModulateForward, layout, row, y, weight,
-                ModulationConfig{ANYATTN_OPERAND(kGate), ANYATTN_OPERAND(kBias), ANYATTN_OPERAND(kScale),
-                                 ANYATTN_OPERAND(kShift), ANYATTN_OPERAND(kSum)});
-#undef ANYATTN_OPERAND
+                BiasConfig{ANYATTN_OPERAND(kBias)},
+                ModulationConfig{ANYATTN_OPERAND(kGate), ANYATTN_OPERAND(kScale), ANYATTN_OPERAND(kShift),
+                                 ANYATTN_OPERAND(kSum)});
 }
 
 }  // namespace
-
-bool is_summed(const Problem& problem, size_t role) {
-  return problem[role].gradient.present() && is_shared(problem, role);
-}
 
 RowPlan plan_rows(const Problem& problem, const Card& card) {
   const Tuning tuning = tuning_for(problem);
@@ -161,7 +135,7 @@ RowPlan plan_rows(const Problem& problem, const Card& card) {
     steps = std::max<int64_t>(ceil_div(ceil_div(problem.tokens, layout.rows), std::max<int64_t>(blocks, 1)), 1);
   }
   const int64_t blocks_per_sample = ceil_div(problem.tokens, steps * layout.rows);
-  if (std::max(problem.tokens, problem.channels) > kMostCount / 2 ||
+  if (std::max(problem.tokens, problem.channels) > kMostCount ||
       problem.batch * blocks_per_sample > kMostCount / layout.tiles) {
     fail<Unsupported>("the call has too many tokens or channels to count in 32 bits");
   }

@@ -12,9 +12,6 @@ struct RowPlan {
   int64_t tokens_per_block, blocks_per_sample;
 };
 
-/// Whether tokens share the operand, and its gradient is wanted.
-bool is_summed(const rowwise::Problem& problem, size_t role);
-
 /// Throws Unsupported for rows that are too wide for a block.
 RowPlan plan_rows(const rowwise::Problem& problem, const Card& card);
 

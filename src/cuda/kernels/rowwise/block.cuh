@@ -6,6 +6,22 @@
 
 namespace anyattn::kernels {
 
+/// The channels of a row's chunk. They are neighbours, unless channel i of the first `Half` turns with i + Half. Then
+/// elements j and j + 4 are such a pair.
+template <int Half = 0>
+struct Channels {
+  static constexpr bool kContiguous = Half == 0;
+  int chunk;
+  bool exists;  // false for a thread without work
+
+  DEVICE int operator[](int i) const {
+    const int pair = 4 * chunk + i % 4;
+    if (!kContiguous && (Config::aligned ? 4 * chunk : pair) < Half) return pair + i / 4 * Half;
+    return kContiguous || Config::aligned ? kChunk * chunk + i : 2 * pair + i / 4;
+  }
+  DEVICE bool has(int i) const { return exists && (Config::aligned || (*this)[i] < Config::channels); }
+};
+
 /// A block takes a run of one sample's tokens, and one tile of the channels. A thread keeps its channels throughout,
 /// so that it can sum a shared operand's gradient in registers.
 struct Share {

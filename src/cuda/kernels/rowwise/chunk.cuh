@@ -39,22 +39,6 @@ struct Floats {
   }
 };
 
-/// The channels of a row's chunk. They are neighbours, unless channel i of the first `Half` turns with i + Half. Then
-/// elements j and j + 4 are such a pair.
-template <int Half = 0>
-struct Channels {
-  static constexpr bool kContiguous = Half == 0;
-  int chunk;
-  bool exists;  // false for a thread without work
-
-  DEVICE int operator[](int i) const {
-    const int pair = 4 * chunk + i % 4;
-    if (!kContiguous && (Config::aligned ? 4 * chunk : pair) < Half) return pair + i / 4 * Half;
-    return kContiguous || Config::aligned ? kChunk * chunk + i : 2 * pair + i / 4;
-  }
-  DEVICE bool has(int i) const { return exists && (Config::aligned || (*this)[i] < Config::channels); }
-};
-
 /// As it lies in memory, which takes half the registers. Channels that do not exist are zero.
 template <DType Element>
 struct Chunk {
@@ -85,8 +69,8 @@ struct Chunk {
     });
   }
 
-  template <int Half>
-  static DEVICE Chunk load(const View& view, int batch, int head, int token, const Channels<Half>& channels) {
+  template <class Channels>
+  static DEVICE Chunk load(const View& view, int batch, int head, int token, const Channels& channels) {
     const auto* row = row_of<const Either<kWide, u32, u16>>(view, batch, head, token);
     Chunk chunk{};
     if constexpr (!Config::aligned) {
@@ -95,7 +79,7 @@ struct Chunk {
         chunk.words[kWide ? i : i / 2] |= bits << (kWide ? 0 : i % 2 * 16);
       }
     } else if (channels.exists) {
-      using Piece = Either<Half == 0, uint4, Run>;
+      using Piece = Either<Channels::kContiguous, uint4, Run>;
       constexpr int kPieces = sizeof(Chunk) / sizeof(Piece);
       ANYATTN_EACH(i, kPieces)
       reinterpret_cast<Piece*>(chunk.words)[i] = __ldg(reinterpret_cast<const Piece*>(row + channels[4 * i]));
@@ -103,8 +87,8 @@ struct Chunk {
     return chunk;
   }
 
-  template <int Half>
-  DEVICE void store(const View& view, int batch, int head, int token, const Channels<Half>& channels) const {
+  template <class Channels>
+  DEVICE void store(const View& view, int batch, int head, int token, const Channels& channels) const {
     using Stored = Either<kWide, u32, u16>;
     auto* row = row_of<Stored>(view, batch, head, token);
     if constexpr (!Config::aligned) {
@@ -113,7 +97,7 @@ struct Chunk {
           row[channels[i] * view.channel_stride] = Stored(kWide ? words[i % kWords] : words[i / 2] >> i % 2 * 16);
       }
     } else if (channels.exists) {
-      using Piece = Either<Half == 0, uint4, Run>;
+      using Piece = Either<Channels::kContiguous, uint4, Run>;
       constexpr int kPieces = sizeof(Chunk) / sizeof(Piece);
       ANYATTN_EACH(i, kPieces) * reinterpret_cast<Piece*>(row + channels[4 * i]) =
           reinterpret_cast<const Piece*>(words)[i];

@@ -18,15 +18,16 @@
 #define ANYATTN_ROW_FIELDS(X) ANYATTN_OPERAND_FIELDS(X, x) ANYATTN_OPERAND_FIELDS(X, output) X(int, norm, 1)
 #define ANYATTN_Y_FIELDS(X) ANYATTN_OPERAND_FIELDS(X, y)
 #define ANYATTN_WEIGHT_FIELDS(X) ANYATTN_OPERAND_FIELDS(X, weight)
+#define ANYATTN_BIAS_FIELDS(X) ANYATTN_OPERAND_FIELDS(X, bias)
 #define ANYATTN_MODULATION_FIELDS(X) \
   ANYATTN_OPERAND_FIELDS(X, gate)    \
-  ANYATTN_OPERAND_FIELDS(X, bias)    \
   ANYATTN_OPERAND_FIELDS(X, scale) ANYATTN_OPERAND_FIELDS(X, shift) ANYATTN_OPERAND_FIELDS(X, sum)
 // `lanes` threads share a head, of which `turning` pairs rotate. Full tables have a value for each channel.
 #define ANYATTN_ROPE_FIELDS(X)   \
   ANYATTN_OPERAND_FIELDS(X, cos) \
   ANYATTN_OPERAND_FIELDS(X, sin) X(int, lanes, 16) X(int, turning, 48) X(bool, halves, true) X(bool, full_tables, false)
 #define ANYATTN_ACTIVATION_FIELDS(X) X(int, activation, 1)
+#define ANYATTN_GROUP_FIELDS(X) X(int, phase, 2) X(bool, aligned, true)
 
 namespace anyattn::kernels {
 
@@ -46,6 +47,20 @@ struct RowParams {
   RowOperand x, y, gate, weight, bias, scale, shift, cos, sin, sum, output;
   int tokens, tokens_per_block, blocks_per_sample;
   float eps, weight_offset;
+};
+
+constexpr int kMoments = 0, kGradientSums = 1, kResults = 2;  // the phases of a group norm
+
+/// Its views are (batch, groups, planes, length). The sums are (batch, segments, groups * planes).
+struct GroupParams {
+  static constexpr int kThreads = 128, kStep = 1024;
+
+  RowOperand x, y, weight, bias, output;
+  float *means, *squares, *weighted_sums, *weighted_dots, *grad_y, *grad_weight, *grad_bias;
+  i64 sums_stride;
+  unsigned groups, planes, segments, warps;
+  int length, segment;
+  float eps;
 };
 
 /// Each of the `results` rows of a gradient is the sum of `terms` rows of partial sums.
