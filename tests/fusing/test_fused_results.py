@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from anyattn._measure.memory import peak_bytes
 from anyattn.integrations.diffusers import switch
-from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, outcomes, peft, predict, step
+from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, diffusers, outcomes, peft, predict, step
 from rigs import HOPPER, HOPPER_FLOAT16, Rig, on
 
 CPU_BFLOAT16 = Rig("cpu", "cpu", torch.bfloat16)
@@ -107,6 +107,14 @@ def test_any_randomness_in_the_feed_forwards_keeps_its_order(kind, is_reentrant)
     torch.manual_seed(0)
     wanted = step(model, inputs)
     torch.manual_seed(0)
+    with fused(model):
+        assert_same(step(model, inputs), wanted)
+
+
+def test_an_autoencoder():
+    model, inputs = diffusers.AutoencoderKL(block_out_channels=(32,)), {"sample": torch.randn(2, 3, 6, 7)}
+    model.decoder.mid_block.resnets[0].output_scale_factor = 2
+    wanted = step(model, inputs)
     with fused(model):
         assert_same(step(model, inputs), wanted)
 

@@ -62,10 +62,13 @@ def _interference(module: Module, kind: Known, path: str) -> str:
 
 
 class Recipe:
-    """`run` has the parameters of the block's `forward`. Their annotations carry the rules for the arguments."""
+    """`run` has the parameters of the block's `forward`. Their annotations carry the rules for the arguments.
 
-    def __init__(self, run: Callable[..., Any], block: Part) -> None:
-        self.run, self._block = run, block
+    The first argument is a tensor with `axes` axes.
+    """
+
+    def __init__(self, run: Callable[..., Any], block: Part, *, axes: int = 3) -> None:
+        self.run, self._block, self._axes = run, block, axes
         parameters = list(inspect.signature(run).parameters.values())[1:]
         self._rules: dict[str, tuple[Rule, ...]] = {
             it.name: getattr(it.annotation, "__metadata__", ()) for it in parameters
@@ -87,7 +90,7 @@ class Recipe:
         if len(given) != len(arguments) + len(keywords) or not self._required <= given.keys() <= self._rules.keys():
             return "it was called with unusual arguments"
         x = given[self._first]
-        if not is_tensor(x, 3):
+        if not is_tensor(x, self._axes):
             return f"it was called with an unusual {self._first}"
         for name, value in given.items():
             for rule in self._rules[name]:
@@ -123,7 +126,7 @@ NoOptions = Annotated[Any, lambda value, _: value is None or value == {}]
 CosAndSin = Annotated[Any, optional(pair_of(lambda table: is_tensor(table, 2) and torch.is_floating_point(table)))]
 
 
-def _is_vector(value: Any) -> bool:
+def is_vector(value: Any) -> bool:
     return value is None or (is_tensor(value, 1) and value.itemsize > 1)  # not stored in 8 bits
 
 
@@ -131,8 +134,8 @@ def _is_one_axis(shape: Any) -> bool:
     return shape is None or len(shape) == 1
 
 
-_NORM: dict[str, Any] = {"weight": _is_vector, "normalized_shape": _is_one_axis}
-LAYER_NORM = Part("nn.LayerNorm", "FP32LayerNorm", bias=_is_vector, **_NORM)
+_NORM: dict[str, Any] = {"weight": is_vector, "normalized_shape": _is_one_axis}
+LAYER_NORM = Part("nn.LayerNorm", "FP32LayerNorm", bias=is_vector, **_NORM)
 RMS_NORM = Part("nn.RMSNorm", "RMSNorm", bias=None, eps=lambda eps: eps is not None, **_NORM)
 SWIGLU = Part("Flux2SwiGLU", gate_fn=Part("nn.SiLU"))
 ADA_NORM = Part("AdaLayerNormZero", emb=None, norm=LAYER_NORM)

@@ -51,7 +51,7 @@ def switch(
         precision: For all layers, or by module: {"transformer": "int8", "*.transformer_blocks.0": "exact"}. A name or
             pattern covers the modules inside it too, the last match wins, and layers with no match are exact.
         backend: As for `anyattn.attention`.
-        fuse: Runs the norms, rotations and modulation of the transformer blocks with anyattn's row-wise operators. A
+        fuse: Runs the norms, rotations and modulation of the blocks with anyattn's row-wise operators. A
             block that has been changed in any way that they could miss runs as before, and says why.
         graphs: Replays the model, or a pipeline's denoisers, from CUDA graphs.
     """

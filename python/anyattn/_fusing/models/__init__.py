@@ -1,6 +1,6 @@
 """The fused form of each block, by the name of its class in diffusers."""
 
-from anyattn._fusing.models import basic, flux, flux2, hunyuan_video, qwen_image, sd3, wan, z_image
+from anyattn._fusing.models import basic, flux, flux2, hunyuan_video, qwen_image, resnet, sd3, wan, z_image
 
 RECIPES = {
     "BasicTransformerBlock": basic.BLOCK,
@@ -14,6 +14,7 @@ RECIPES = {
     "HunyuanVideoTokenReplaceSingleTransformerBlock": hunyuan_video.REPLACING_SINGLE,
     "JointTransformerBlock": sd3.BLOCK,
     "QwenImageTransformerBlock": qwen_image.BLOCK,
+    "ResnetBlock2D": resnet.BLOCK,
     "WanTransformerBlock": wan.BLOCK,
     "ZImageTransformerBlock": z_image.BLOCK,
 }
