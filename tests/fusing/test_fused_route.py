@@ -333,6 +333,16 @@ def test_compiled_blocks_are_left_to_the_compiler(is_whole):
     assert outcomes() == (set() if is_whole else {"it is compiled"})
 
 
+def test_each_class_has_its_own_limit_of_recompilations():
+    model, _ = build("flux")
+    inputs = torch.randn(1, 4, 128), torch.randn(1, 2, 128), torch.randn(1, 128)
+    torch.compiler.reset()
+    with fuse_blocks(model), torch._dynamo.config.patch(cache_size_limit=1), torch.no_grad():
+        for block in model.transformer_blocks[0], model.single_transformer_blocks[0]:
+            compiled = torch.compile(block, fullgraph=True, backend="eager")
+            torch.testing.assert_close(compiled(*inputs), block(*inputs))
+
+
 @pytest.mark.parametrize("name", list(MODELS))
 def test_attention_is_still_seen(name, seen_options):
     model, inputs = build(name)

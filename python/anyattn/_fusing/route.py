@@ -67,6 +67,8 @@ def _intercept(kind: Any) -> None:
             return recipe.run(self, *arguments, **keywords)
         return super(kind, self).__call__(*arguments, **keywords)
 
+    # torch.compile(block) starts here, and limits the recompilations of each code object.
+    __call__.__code__ = __call__.__code__.replace()
     kind.__call__ = __call__
 
 
