@@ -44,7 +44,7 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "diffusers.Attention": {"forward": "3d24a01779", "prepare_attention_mask": "754068ab8c"},
     "diffusers.AttnProcessor2_0": {"__call__": "a90b87a9ab"},
     "diffusers.BasicTransformerBlock": {"forward": "d6bddd35a7"},
-    "diffusers.ResnetBlock2D": {"forward": "?"},
+    "diffusers.ResnetBlock2D": {"forward": "fd042ebe65"},
     "diffusers.JointAttnProcessor2_0": {"__call__": "ca7cdeb4c0"},
     "diffusers.JointTransformerBlock": {"forward": "72ee6d2afa"},
     "diffusers.FluxAttention": {"forward": "4faeb64554"},
