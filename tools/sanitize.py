@@ -184,7 +184,7 @@ def run_rowwise(device: str) -> None:
     for length in 2056, 77:
         outputs.append(anyattn.group_norm(draw(3, 15, length), 5, draw(15), offset=draw(3, 15), activation="silu"))
     torch.autograd.backward(outputs, [draw(*output.shape).detach() for output in outputs])
-    if not all(tensor.cpu().isfinite().all() for tensor in (*outputs, weight.grad, gate.grad)):
+    if not all(tensor is not None and tensor.cpu().isfinite().all() for tensor in (*outputs, weight.grad, gate.grad)):
         raise RuntimeError("a row-wise result is not finite")
 
 

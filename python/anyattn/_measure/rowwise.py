@@ -61,12 +61,13 @@ def inputs(operator: str, size: Size, device: torch.device) -> tuple[Callable[..
         if size.norm == "token":
             cos, sin = cos[..., ::2], sin[..., 1::2]
         return lambda x, weight: anyattn.norm_rope(x, weight, cos, sin, norm=size.norm), x, weight
-    function, large, small = {
+    operators: dict[str, tuple[Callable[..., Any], int, int]] = {
         "modulate": (anyattn.modulate, 1, 2),
         "gated_add": (lambda x, y, gate: anyattn.gated_add(x, gate, y), 2, 1),
         "add_modulate": (lambda x, y, gate, scale, shift: anyattn.add_modulate(x, gate, y, scale, shift), 2, 3),
         "activate": (lambda x: anyattn.activate(x, "gelu_tanh"), 1, 0),
-    }[operator]
+    }
+    function, large, small = operators[operator]
     return function, draw(large, 1, size.tokens, width), draw(small, 1, 1, width, dtype=size.operand_dtype)
 
 
@@ -78,7 +79,8 @@ def measure(operator: str, size: Size, device: torch.device, rounds: int) -> Ite
     grads = [torch.randn_like(sets[0][1][0]) for _ in range(len(sets) * results)]
 
     def run(step: int, count: int = len(sets), cast: Callable[[Tensor], Tensor] = Tensor.detach) -> tuple[Tensor, ...]:
-        outputs, leaves = [], []
+        outputs: list[Tensor] = []
+        leaves = []
         for function, large, small in sets[:count]:
             tensors = [cast(t).requires_grad_(step > 0) for t in large] + [
                 cast(t).requires_grad_(step > 1) for t in small

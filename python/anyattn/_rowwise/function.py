@@ -38,31 +38,15 @@ class Rowwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         options, results, ctx.is_traced = inputs[-1]
-        ctx.set_materialize_grads(False)
         ctx.options = options
+        ctx.set_materialize_grads(False)
         if options.operation in _SAVE_THEIR_INPUTS:
             ctx.save_for_backward(*inputs[:-1])
-            return results
-        if options.operation == "activate":
+        elif options.operation == "activate":
             ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[0] else None)
             ctx.offset = 0 if inputs[1] is None else inputs[1].shape[-1]
-            return results
-        x, y, gate, weight, bias, scale, shift, _ = inputs
-        needs = ctx.needs_input_grad
-        ctx.y_dtype, ctx.gate = None if y is None else y.dtype, None
-        if len(results) == 2 and True not in needs[:3]:
-            ctx.mark_non_differentiable(results[0])
-        if options.operation != "gated_add":
-            total = x if y is None else results[0]
-            ctx.save_for_backward(
-                total, y if needs[2] else None, gate, weight, bias, scale, shift if needs[6] else None
-            )
-        elif gate is None or needs[2] or (gate.dim() > 1 and gate.shape[-2] != 1) or gate.is_inference():
-            ctx.save_for_backward(None, y if needs[2] else None, gate, None, None, None, None)
         else:
-            # A checkpoint's recomputation ends at the last saved tensor. With this small one kept aside, that comes
-            # before the matrix product that makes y.
-            ctx.gate = gate, version_of(gate)
+            _save_modulation(ctx, inputs[:-1], results)
         return results
 
     @staticmethod
@@ -74,21 +58,42 @@ class Rowwise(torch.autograd.Function):
             return *passes.backward(options, (*ctx.saved_tensors, grads[0]), wanted, is_traced=ctx.is_traced), None
         if options.operation == "activate":
             return *_activation_backward(ctx, grads[0], wanted), None
-        saved = ctx.saved_tensors if ctx.gate is None else (None, None, _unchanged(*ctx.gate), None, None, None, None)
-        grad_sum = None if options.operation == "modulate" else grads[0]
-        grad_output = None if options.operation == "gated_add" else grads[-1]
-        # A plain sum hands one gradient to both of its terms.
-        shares = wanted[1] and saved[2] is None and ctx.y_dtype == (grad_sum if saved[0] is None else saved[0]).dtype
-        if grad_output is None:
-            computed = False, wanted[1] and not shares, wanted[2], False, False, False, False
-        else:
-            computed = (True, False, *wanted[2:]) if shares else wanted
-        found: Tensors = (None,) * 7
-        if True in computed:
-            options = Options(options.operation, options.norm, options.eps, ctx.y_dtype)
-            found = passes.backward(options, (*saved, grad_sum, grad_output), computed, is_traced=ctx.is_traced)
-        grad_x = grad_sum if grad_output is None else found[0]
-        return grad_x if wanted[0] else None, grad_x if shares else found[1], *found[2:], None
+        return *_modulation_backward(ctx, grads, wanted), None
+
+
+def _save_modulation(ctx: Any, tensors: Tensors, results: Tensors) -> None:
+    x, y, gate, weight, bias, scale, shift = tensors
+    needs = ctx.needs_input_grad
+    ctx.y_dtype, ctx.gate = None if y is None else y.dtype, None
+    if len(results) == 2 and True not in needs[:3]:
+        ctx.mark_non_differentiable(results[0])
+    if ctx.options.operation != "gated_add":
+        total = x if y is None else results[0]
+        ctx.save_for_backward(total, y if needs[2] else None, gate, weight, bias, scale, shift if needs[6] else None)
+    elif gate is None or needs[2] or (gate.dim() > 1 and gate.shape[-2] != 1) or gate.is_inference():
+        ctx.save_for_backward(None, y if needs[2] else None, gate, None, None, None, None)
+    else:
+        # A checkpoint's recomputation ends at the last saved tensor. With this small one kept aside, that comes before
+        # the matrix product that makes y.
+        ctx.gate = gate, version_of(gate)
+
+
+def _modulation_backward(ctx: Any, grads: Tensors, wanted: Tensors) -> Tensors:
+    operation, norm, eps = ctx.options[:3]
+    saved: Tensors = ctx.saved_tensors if ctx.gate is None else (None, None, _unchanged(*ctx.gate), *(None,) * 4)
+    grad_sum = None if operation == "modulate" else grads[0]
+    grad_output = None if operation == "gated_add" else grads[-1]
+    # A plain sum hands one gradient to both of its terms.
+    shares = wanted[1] and saved[2] is None and ctx.y_dtype == (grads[0] if saved[0] is None else saved[0]).dtype
+    computed = (True, False, *wanted[2:]) if shares else wanted
+    if grad_output is None:
+        computed = False, *computed[1:3], False, False, False, False
+    found: Tensors = (None,) * 7
+    if True in computed:
+        options = Options(operation, norm, eps, ctx.y_dtype)
+        found = passes.backward(options, (*saved, grad_sum, grad_output), computed, is_traced=ctx.is_traced)
+    grad_x = grad_sum if grad_output is None else found[0]
+    return grad_x if wanted[0] else None, grad_x if shares else found[1], *found[2:]
 
 
 def _activation_backward(ctx: Any, grad: Any, wanted: Tensors) -> Tensors:

@@ -47,14 +47,15 @@ Tuning tuning_for(const Problem& problem) {
     const Tensor& read = role >= kSum ? problem[role].gradient : problem[role].value;
     if (role != kCos && role != kSin && !is_shared(problem, role)) streams += int(size_of(read.dtype) / 2);
   }
-  Tuning tuning{.chunks = 1,
-                .rows = streams > (sums > 0 ? 3 : 4) ? 1
-                        : streams > 1                ? 2
-                                                     : 4,
-                .steps = sums > 0 ? 0 : 1,
-                .occupancy = sums > 0 || streams > 2 ? 768 : 1024,
-                .prefetch = sums > 0};
-  if (problem.operation == ANYATTN_NORM_ROPE) tuning.chunks = std::exchange(tuning.rows, 1);
+  const bool is_rope = problem.operation == ANYATTN_NORM_ROPE;
+  Tuning tuning{.chunks = 1, .rows = streams > 2 ? 1 : streams > 1 ? 2 : 4, .steps = 1, .occupancy = 1024};
+  if (streams == 1 && problem.norm != ANYATTN_NO_NORM) tuning.occupancy = 768;
+  if (sums > 0) {
+    tuning.steps = 0;
+    tuning.occupancy = is_rope ? 512 : sums > 2 && problem[kScale].value.dtype == DType::float32 ? 576 : 768;
+    tuning.prefetch = true;
+  }
+  if (is_rope) tuning.chunks = std::exchange(tuning.rows, 1);
   apply_overrides("ANYATTN_TUNE_ROWWISE", tuning);
   if (tuning.chunks == 0 || tuning.rows == 0) fail("ANYATTN_TUNE_ROWWISE needs at least one chunk and one row");
   return tuning;
