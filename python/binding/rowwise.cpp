@@ -279,7 +279,7 @@ class Pass {
     }
     const auto sizes = nb::borrow<nb::tuple>(field<"shape">(tensors_[like]));
     int64_t shape[4];
-    require(sizes.size() > 0 && sizes.size() <= 4);
+    require(sizes.size() <= 4);
     for (size_t axis = 0; axis < sizes.size(); ++axis) shape[axis] = nb::cast<int64_t>(sizes[axis]);
     return make(like, std::span(shape, sizes.size()), dtype);
   }

@@ -4,6 +4,7 @@
 #include "common/view.cuh"
 #include "rowwise/params.hpp"
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the first argument is a name
 #define ANYATTN_EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 
 namespace anyattn::kernels {
