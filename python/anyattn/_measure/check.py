@@ -37,7 +37,7 @@ class Verdict:
 
 
 class Checker:
-    """Holds the float64 results of some whole heads, so that many candidates are checked for the price of one.
+    """Holds the float64 results of some whole key heads, so that many candidates are checked for the price of one.
 
     The criterion is applied to the largest error, which finds one bad element, and to the root mean square, which finds
     a small bias. The heads that are not sampled must be finite.
@@ -64,7 +64,7 @@ class Checker:
         if result.shape != like.shape or result.dtype != like.dtype or not result.isfinite().all():
             return math.inf
         exact = self._exact[index]
-        errors = torch.stack([result[head] for head in self._heads]).double() - exact
+        errors = torch.stack([_rows(result, head, self.inputs) for head in self._heads]).double() - exact
         if percent is None:
             eps = torch.finfo(like.dtype).eps
             sizes = zip(_sizes(errors), _sizes(self._rounded[index] - exact), _sizes(exact), self._sums, strict=True)
@@ -82,14 +82,19 @@ class Checker:
         return [torch.stack(tensors).double() for tensors in zip(*by_head, strict=True)]
 
 
+def _rows(tensor: Tensor, head: tuple[int, int], inputs: Inputs) -> Tensor:
+    """Those under one key head, one query head after another."""
+    return tensor[head[0]].chunk(inputs.key.shape[1])[head[1]].flatten(0, 1)
+
+
 def _sizes(tensor: Tensor) -> tuple[float, float]:
     return tensor.abs().max().item(), tensor.square().mean().sqrt().item()
 
 
 def _sample_heads(inputs: Inputs, seed: int, most: int) -> list[tuple[int, int]]:
     """The first and the last, where addressing goes wrong first, and as many others as are cheap."""
-    batch, heads, queries, _ = inputs.query.shape
-    affordable = _SAMPLED_SCORES[inputs.query.device.type] // (queries * inputs.key.shape[2])
+    batch, heads, keys, _ = inputs.key.shape
+    affordable = _SAMPLED_SCORES[inputs.query.device.type] // (len(_rows(inputs.query, (0, 0), inputs)) * keys)
     inner = range(1, batch * heads - 1)
     others = random.Random(seed).sample(inner, max(0, min(affordable - 2, len(inner), most - 2)))
     return [divmod(index, heads) for index in sorted({0, batch * heads - 1, *others})]
@@ -100,11 +105,12 @@ def _plain_head(inputs: Inputs, head: tuple[int, int], dtype: torch.dtype) -> tu
     """softmax(q k^T) v and its gradients in `dtype`, a block of rows at a time."""
     # Products are summed in float32 and rounded, as torch's own 16-bit ones are. Those are very slow on many CPUs.
     wide = torch.promote_types(dtype, torch.float32)
-    query, key, value = (x[head].detach().to(wide) for x in (inputs.query, inputs.key, inputs.value))
+    query, key, value = (_rows(x, head, inputs).detach().to(wide) for x in (inputs.query, inputs.key, inputs.value))
     key.requires_grad_()
     value.requires_grad_()
     queries, keys = len(query), len(key)
-    mask = None if inputs.mask is None else inputs.mask.expand(*inputs.query.shape[:3], keys)[head]
+    mask = None if inputs.mask is None else _rows(inputs.mask.expand(*inputs.query.shape[:3], keys), head, inputs)
+    grad_output = _rows(inputs.grad_output, head, inputs)
     positions = torch.arange(max(queries, keys), device=query.device)
     outputs, grad_queries = [], []
     grad_key, grad_value = torch.zeros_like(key), torch.zeros_like(value)
@@ -116,9 +122,9 @@ def _plain_head(inputs: Inputs, head: tuple[int, int], dtype: torch.dtype) -> tu
         if mask is not None:
             scores = scores.masked_fill(~mask[rows], -math.inf) if mask.dtype == torch.bool else scores + mask[rows]
         if inputs.causal:
-            scores = scores.masked_fill(positions[:keys] > positions[rows, None], -math.inf)
+            scores = scores.masked_fill(positions[:keys] > positions[rows, None] % inputs.query.shape[2], -math.inf)
         output = (scores.softmax(-1).to(dtype).to(wide) @ value).to(dtype)
-        gradients = torch.autograd.grad(output, (block, key, value), inputs.grad_output[head][rows].to(dtype))
+        gradients = torch.autograd.grad(output, (block, key, value), grad_output[rows].to(dtype))
         outputs.append(output.detach())
         grad_queries.append(gradients[0])
         grad_key += gradients[1]

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 import anyattn
-from anyattn._measure.cases import Attention, Case, make_bare_call, make_call, make_inputs
+from anyattn._measure.cases import Attention, Case, Inputs, make_bare_call, make_call, make_inputs
 from anyattn._measure.check import Checker
 from anyattn._measure.machine import is_out_of_memory
 from anyattn._measure.memory import peak_bytes
@@ -164,6 +165,13 @@ def _claim(ours: Measurement) -> Measurement:
     return ours if ours.status == "ok" else replace(ours, seconds=None)
 
 
+def _checkable(results: tuple[Tensor, ...], attention: Attention, inputs: Inputs) -> tuple[Tensor, ...]:
+    """Each candidate drops other weights. So finite results with dropout are judged by the same call without it."""
+    if "dropout_p" not in inputs.options or not all(result.isfinite().all() for result in results):
+        return results
+    return make_call(attention, replace(inputs, options=inputs.options | {"dropout_p": 0.0}), len(results) > 1)()
+
+
 def _take_turns(
     candidates: Mapping[str, Attention], checker: Checker, backward: bool, settings: Settings
 ) -> dict[str, Measurement]:
@@ -175,7 +183,8 @@ def _take_turns(
         try:
             timer = HostTimer(call, settings.device) if settings.host else make_timer(call, settings.device)
             served = next(iter(anyattn.stats() - before), ("-", "exact"))
-            verdict, peak = checker(timer.results, served[1]), peak_bytes(call, settings.device)
+            verdict = checker(_checkable(timer.results, attention, checker.inputs), served[1])
+            peak = peak_bytes(call, settings.device)
         except RefusedError:
             found[name] = Measurement("refuses")
         except Exception as error:  # other packages have exceptions of their own

@@ -54,6 +54,9 @@ def _package_attention(name: str) -> Attention:
     load = functools.cache(PACKAGES[name])
 
     def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        mask = options.get("attn_mask")
+        if options.keys() - {"attn_mask", "is_causal"} or (mask is not None and mask.shape[1:3] != (1, 1)):
+            raise RefusedError("it is not timed with a dense mask, grouped heads or dropout")
         try:
             return load()(query, key, value, **options)
         except ImportError as error:

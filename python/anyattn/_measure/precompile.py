@@ -11,6 +11,7 @@ import torch
 from anyattn import _native
 from anyattn._attention.explain import Plan, compile_for, explain_for
 from anyattn._measure.cases import Case
+from anyattn._measure.masks import DENSE_MASKS
 
 BACKENDS, PRECISIONS = _native.BACKENDS, _native.PRECISIONS
 # Each compiler takes a few hundred megabytes.
@@ -37,7 +38,9 @@ class Job:
         return {name: value for name, value in options.items() if value is not None}
 
     def plan(self, device: torch.device, architecture: int = 0) -> Plan:
-        return explain_for(architecture, *self._stand_ins(device), **self.options)
+        return explain_for(
+            architecture, *self._stand_ins(device), is_causal=self.case.causal, **self.case.options, **self.options
+        )
 
     def compile(self, device: torch.device, architecture: int = 0) -> None:
         """Does nothing for a call that no fused back end takes."""
@@ -46,16 +49,21 @@ class Job:
         except NotImplementedError:
             return
         if fused:
-            compile_for(architecture, *self._stand_ins(device), **self.options)
+            compile_for(
+                architecture, *self._stand_ins(device), is_causal=self.case.causal, **self.case.options, **self.options
+            )
 
     def _stand_ins(self, device: torch.device) -> tuple[Any, ...]:
-        """Positional arguments of `attention` with the case's shapes, and next to no memory."""
+        """Positional arguments of `attention` with the case's shapes. Only a dense mask takes memory."""
         case, dtype = self.case, getattr(torch, self.dtype)
         row = torch.empty(case.head_size, dtype=dtype, device=device, requires_grad=self.backward)
-        tensors = (row.expand(case.batch, case.heads, tokens, -1) for tokens in (case.queries, case.keys, case.keys))
+        query = row.expand(case.batch, case.heads, case.queries, -1)
+        key = row.expand(case.batch, case.heads // case.group, case.keys, -1)
         mask_dtype = dtype if self.additive_mask else torch.bool
         mask = case.hidden and torch.empty(case.batch, 1, 1, case.keys, dtype=mask_dtype, device=device)
-        return (*tensors, mask, 0.0, case.causal)
+        if case.dense_mask is not None:
+            mask = DENSE_MASKS[case.dense_mask](case.shape[:4], dtype, torch.Generator(device))
+        return query, key, key, mask
 
 
 def precompile(*arguments: Any, architecture: int = 0, **options: Any) -> str:
@@ -71,7 +79,8 @@ def compile_all(jobs: Iterable[Job], device: torch.device, architecture: int = 0
     # Calls that may share a kernel stay on one thread, where the later ones find it in the cache.
     groups: dict[Job, list[Job]] = {}
     for job in jobs:
-        kind = Case("", 0, 0, 0, 0, job.case.head_size, job.case.hidden and (0, 0), job.case.causal)
+        case = job.case
+        kind = Case("", 0, 0, 0, 0, case.head_size, case.hidden and (0, 0), case.causal, dense_mask=case.dense_mask)
         groups.setdefault(replace(job, case=kind, backward=True, additive_mask=False), []).append(job)
 
     def compile_group(group: list[Job]) -> None:

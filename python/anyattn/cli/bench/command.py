@@ -17,8 +17,8 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from anyattn._measure import machine
-from anyattn._measure.cases import CPU_CASES, GPU_CASES, HOST_CASES, Case
+from anyattn._measure import machine, sweep
+from anyattn._measure.cases import CPU_CASES, GPU_CASES, HOST_CASES, OTHER_CASES, SMALL_OTHER_CASES, Case
 from anyattn._measure.measure import Row, Settings, measure, measure_enabled
 from anyattn._measure.packages import PACKAGES
 from anyattn._measure.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
@@ -47,6 +47,11 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("--cases", nargs="+", metavar="NAME", help="names or patterns such as 'sd15-*' (default: all)")
+    add("--other", action="store_true", help="the other kinds of call instead: dense masks, decoding, dropout and more")
+    add(
+        "--sweep", nargs="?", type=functools.partial(read_positive, most=10_000), const=sweep.CALLS, metavar="CALLS",
+        help="random calls instead, with their spread and the worst (default: %(const)s)",
+    )  # fmt: skip
     add("--shape", type=_shape, action="append", default=[], metavar="B,H,L,S,D", help="your own case; may be repeated")
     add("--causal", action="store_true", help="make the --shape cases causal")
     add("--list", action="store_true", help="show the cases and stop")
@@ -54,8 +59,9 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     add("--dtypes", nargs="+", type=read_dtype, choices=DTYPES, help="default: bfloat16 on a GPU, all on a CPU")
     add("--passes", choices=_PASSES, default="both", help="training is forward + backward (default: both)")
     add(
-        "--peers", nargs="*", choices=[*PEERS, *PACKAGES], help="default: cudnn, flash, efficient; on a CPU flash, math"
-    )
+        "--peers", nargs="*", choices=[TORCH_DEFAULT, *PEERS, *PACKAGES],
+        help="default: cudnn, flash, efficient; on a CPU flash, math; with --other or --sweep, torch's own choice",
+    )  # fmt: skip
     add("--backend", choices=BACKENDS, help="force one of anyattn's back ends")
     add("--precision", nargs="+", choices=PRECISIONS, default=["exact"], help="the lowest allowed; --backend forces it")
     add("--centre-keys", action=argparse.BooleanOptionalAction, help="default: in 16 bits, as the library does")
@@ -65,7 +71,11 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     read_threads = functools.partial(read_positive, most=1024)
     add("--threads", type=read_threads, help="CPU threads, for all candidates alike (default: torch's)")
     add("--rounds", type=read_positive, default=ROUNDS, help="samples of each candidate (default: %(default)s)")
-    add("--seed", type=read_seed, help="of the inputs and the heads that are checked (default: a fresh one)")
+    add(
+        "--seed",
+        type=read_seed,
+        help="of the inputs and the heads that are checked (default: a fresh one; 0 for the calls of --sweep)",
+    )
     add("--json", type=Path, metavar="FILE", help="write the results, the machine and the versions")
     add("--plot", type=Path, metavar="FILE", help=f"draw the results ({', '.join(_PLOT_SUFFIXES)})")
     rowwise.add_option(parser)
@@ -87,14 +97,17 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    default_peers = (TORCH_DEFAULT,) if arguments.host else DEFAULT_PEERS[device.type]
+    any_call = arguments.other or arguments.sweep
+    default_peers = (TORCH_DEFAULT,) if arguments.host or any_call else DEFAULT_PEERS[device.type]
     peers = default_peers if arguments.peers is None else tuple(dict.fromkeys(arguments.peers))
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
     settings = Settings(
         device, peers, arguments.backend, arguments.rounds, seed, arguments.host, arguments.deterministic,
         tuple(dict.fromkeys(arguments.precision)), arguments.centre_keys,
     )  # fmt: skip
-    dtypes = list(dict.fromkeys(arguments.dtypes or ([training_dtype(device)] if on_gpu else DTYPES)))
+    usual_dtypes = [training_dtype(device)] if on_gpu else ["bfloat16"] if any_call else DTYPES
+    dtypes = list(dict.fromkeys(arguments.dtypes or usual_dtypes))
+    runs = [(case, dtype if arguments.dtypes else case.dtype or dtype) for dtype in dtypes for case in cases]
     for case in arguments.shape:
         _check_size(case, dtypes, settings)
     plot, json = (
@@ -107,7 +120,7 @@ def run(arguments: argparse.Namespace) -> int:
     rows: list[Row] = []
     try:
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
-            _measure_all(rows, cases, dtypes, _PASSES[arguments.passes], settings)
+            _measure_all(rows, runs, _PASSES[arguments.passes], settings)
             if arguments.host and not settings.deterministic:  # `enable` has no such option
                 rows += [measure_enabled(row, settings) for row in rows]
     finally:  # an interrupt or a crash keeps the rows that were finished
@@ -121,6 +134,8 @@ def run(arguments: argparse.Namespace) -> int:
             plot.write(draw(rows, machine.caption(facts), on_gpu, arguments.plot.suffix))
         if rows:
             report.print_results(console, rows, microseconds=on_gpu or arguments.host)
+        if rows and arguments.sweep:
+            report.print_spread(console, rows)
         if rows and arguments.host:
             console.print(_HOST_NOTES[device.type], _ENABLE_NOTE, style="dim")
         if json:
@@ -130,21 +145,28 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any(row.failed for row in rows))
 
 
-def _measure_all(
-    rows: list[Row], cases: Sequence[Case], dtypes: Sequence[str], passes: Sequence[bool], settings: Settings
-) -> None:
+def _measure_all(rows: list[Row], runs: Sequence[tuple[Case, str]], passes: Sequence[bool], settings: Settings) -> None:
+    """`runs` are cases with their dtypes. Asked for by itself, training is timed even where a case does not train."""
+
+    def passes_of(case: Case) -> Sequence[bool]:
+        return passes if case.trains else passes[:1]
+
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     console = Console(stderr=True)
     # Refreshing on a timer takes a thread, which would compete with the calls being timed.
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        jobs = list(itertools.starmap(settings.job, itertools.product(cases, dtypes, passes, settings.precisions)))
+        jobs = [
+            settings.job(case, dtype, *rest)
+            for case, dtype in runs
+            for rest in itertools.product(passes_of(case), settings.precisions)
+        ]
         task = progress.add_task("compiling", total=len(jobs))
         if settings.device.type == "cuda":
             with contextlib.suppress(RuntimeError, ValueError):  # the call will fail too, and its row says why
                 compile_all(jobs, settings.device)
-        for dtype, case in itertools.product(dtypes, cases):
+        for case, dtype in runs:
             progress.update(task, description=f"{case.name}, {dtype}", refresh=True)
-            for row in measure(case, dtype, passes, settings):
+            for row in measure(case, dtype, passes_of(case), settings):
                 rows.append(row)
                 progress.update(task, advance=1, refresh=True)
 
@@ -160,7 +182,7 @@ def _shape(text: str) -> Case:
 
 
 def _host_cases(arguments: argparse.Namespace, device: torch.device) -> list[Case]:
-    for option in ("cases", "shape", "causal", "size", "plot"):
+    for option in ("cases", "other", "sweep", "shape", "causal", "size", "plot"):
         if getattr(arguments, option):
             raise UsageError(f"--host times one tiny shape, and cannot be used with --{option}")
     if arguments.peers is not None:
@@ -170,7 +192,13 @@ def _host_cases(arguments: argparse.Namespace, device: torch.device) -> list[Cas
 
 def _cases(arguments: argparse.Namespace, on_gpu: bool) -> list[Case]:
     size = arguments.size or ("full" if on_gpu else "small")
-    known = GPU_CASES if size == "full" else CPU_CASES
+    if arguments.sweep:
+        for option in ("cases", "other", "shape", "causal"):
+            if getattr(arguments, option):
+                raise UsageError(f"--sweep draws its own calls, and cannot be used with --{option}")
+        return sweep.random_cases(arguments.sweep, arguments.seed or 0, size == "full")
+    full, small = (OTHER_CASES, SMALL_OTHER_CASES) if arguments.other else (GPU_CASES, CPU_CASES)
+    known = full if size == "full" else small
     if arguments.causal and not arguments.shape:
         raise UsageError("--causal applies to the cases given with --shape, and there are none")
     chosen: list[Case] = []

@@ -13,7 +13,7 @@ from anyattn.cli.bench.report import group, rival
 
 _COLOURS = {
     OURS: "#d55e00", "cudnn": "#0072b2", "flash": "#56b4e9", "efficient": "#009e73", "math": "#b0b0b0",
-    "flash4": "#cc79a7", "sage": "#e69f00", "flex": "#505050",
+    "flash4": "#cc79a7", "sage": "#e69f00", "flex": "#505050", "torch": "#0072b2",
 }  # fmt: skip
 
 

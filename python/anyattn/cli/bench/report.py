@@ -15,6 +15,7 @@ from anyattn._measure.measure import OURS, Measurement, Row
 
 _SHAPE_HEADER = "B,H,L,S,D"
 _UNBOUNDED = 1000
+_WORST_SHOWN = 5
 
 
 def group(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
@@ -32,9 +33,9 @@ def rival(rows: Sequence[Row]) -> str:
 
 
 def print_cases(console: Console, cases: Sequence[Case]) -> None:
-    table = Table("case", _SHAPE_HEADER, "hidden keys", box=box.SIMPLE_HEAD)
+    table = Table("case", _SHAPE_HEADER, "features", box=box.SIMPLE_HEAD)
     for case in cases:
-        table.add_row(case.name, _shape(case), f"{case.hidden[0]}-{case.hidden[1] - 1}" if case.hidden else "")
+        table.add_row(case.name, _shape(case), case.features)
     console.print(table)
 
 
@@ -61,6 +62,23 @@ def print_results(console: Console, rows: Sequence[Row], microseconds: bool) -> 
             if measurement.status in ("wrong", "fails"):
                 line = f"! {name}, {row.case.name}, {row.format_name}, {row.pass_name}: {measurement.detail}"
                 console.print(Text(line, style="bold red" if name == OURS else "yellow"), soft_wrap=True)
+
+
+def print_spread(console: Console, rows: Sequence[Row]) -> None:
+    """For each pass, the speed-ups of all dtypes together."""
+    for name in dict.fromkeys(row.pass_name for row in rows):
+        timed = [(row.speedup, row) for row in rows if row.pass_name == name and row.speedup]
+        if not timed:
+            continue
+        timed.sort(key=lambda pair: pair[0])
+        speedups = [speedup for speedup, _ in timed]
+        shares = {"worst": 0, "first tenth": 0.1, "median": 0.5, "last tenth": 0.9, "best": 1}
+        spread = ", ".join(f"{label} {speedups[round(at * (len(timed) - 1))]:.2f}x" for label, at in shares.items())
+        losses = sum(speedup < 1 for speedup in speedups)
+        console.print(f"\n{name}, {len(timed)} calls, {losses} slower: {spread}", style="bold", soft_wrap=True)
+        for speedup, row in timed[:_WORST_SHOWN]:
+            features = dataclasses.replace(row.case, dtype=row.format_name).features
+            console.print(f"  {speedup:.2f}x  {row.case.name}  {_shape(row.case)}  {features}", soft_wrap=True)
 
 
 def to_json(rows: Sequence[Row], machine: dict[str, object], method: dict[str, object]) -> dict[str, object]:

@@ -29,7 +29,19 @@ _STEPS = 3
 _MOST_PIXELS = 4096
 _PASSES = {"forward": (cells.SAMPLING,), "training": (cells.TRAINING,), "both": (cells.SAMPLING, cells.TRAINING)}
 _OWN_OPTIONS = ("candidates", "steps", "pixels", "skip", "time_limit", "few_blocks", "wall_only")
-_OTHER_OPTIONS = ("cases", "shape", "causal", "list", "peers", "centre_keys", "deterministic", "host", "plot")
+_OTHER_OPTIONS = (
+    "cases",
+    "other",
+    "sweep",
+    "shape",
+    "causal",
+    "list",
+    "peers",
+    "centre_keys",
+    "deterministic",
+    "host",
+    "plot",
+)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
