@@ -1,8 +1,10 @@
 """A replay is never stale, whatever changes; and what a graph cannot repeat runs eagerly."""
 
 import contextlib
+import itertools
 import random
 import sys
+import threading
 import types
 import weakref
 
@@ -107,6 +109,60 @@ def test_a_change_outside_the_modules(device, place, monkeypatch):
         return results
 
     check_twins(device, program, Holder(reads[place]), replays=2)
+
+
+def by_import(_):
+    import graph_settings
+
+    return graph_settings.inner.gain
+
+
+@pytest.mark.parametrize("place", ["ref", "proxy", "module", "import", "tensor", "event", "view", "get", "set", "key"])
+def test_a_change_behind_a_reference(device, place, monkeypatch):
+    module, inner, network = types.ModuleType("graph_settings"), types.ModuleType("graph_inner"), nn.Identity()
+    module.inner, table, event = inner, {}, threading.Event()
+    monkeypatch.setitem(sys.modules, "graph_settings", module)
+    held, read = {
+        "ref": (weakref.ref(network), lambda model: model.held().gain),
+        "proxy": (weakref.proxy(network), lambda model: model.held.gain),
+        "module": (module, lambda model: model.held.inner.gain),
+        "import": (None, by_import),
+        "tensor": (None, lambda model: model.bias.gain),
+        "event": (event, lambda model: 1 + model.held.is_set()),
+        "view": (types.MappingProxyType(table), lambda model: model.held["gain"]),
+        "get": (table.get, lambda model: model.held("gain")),
+        "set": ({network}, lambda model: next(iter(model.held)).gain),
+        "key": ({network: 1}, lambda model: next(iter(model.held)).gain),
+    }[place]
+
+    def program(model):
+        model.held, results = held, []
+        for value in 2.0, 3.0:
+            network.gain = inner.gain = table["gain"] = value
+            event.set() if value > 2 else event.clear()
+            if place == "tensor":
+                model.bias.gain = value
+            results += steps(model, 2)
+        return results
+
+    check_twins(device, program, Holder(read), replays=2)
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda: random.Random(0), lambda model: model.held.random()),
+        (lambda: numpy.random.default_rng(0), lambda model: model.held.random()),
+        (itertools.count, lambda model: next(model.held)),
+        (lambda: (x for x in range(9)), lambda model: next(model.held)),
+    ],
+)
+def test_an_object_that_cannot_be_looked_into(device, make, read):
+    def program(model):
+        model.held = make()
+        return steps(model)
+
+    check_twins(device, program, Holder(read), replays=0, refusal="cannot be seen")
 
 
 def test_states_that_take_turns_keep_their_graphs(device):

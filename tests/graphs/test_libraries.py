@@ -1,9 +1,13 @@
 """A UNet of diffusers, with PEFT's adapters, as accelerate prepares it."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import anyattn
+from anyattn._fusing import fuse_blocks
+from anyattn._measure.models.architectures import ARCHITECTURES
 from twins import check_twins
 
 diffusers, peft, accelerate = map(pytest.importorskip, ["diffusers", "peft", "accelerate"])
@@ -57,6 +61,24 @@ def test_adapters_are_toggled_scaled_added_and_merged(device):
 
     with anyattn.enable():
         check_twins(device, program, make_unet(), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sdxl", "pixart", "sd3", "flux", "wan"])
+def test_fused_denoisers_are_replayed(device, name):
+    architecture = dataclasses.replace(ARCHITECTURES[name].shrunk(), pixels=32, text_tokens=8, batch=1)
+
+    def program(model):
+        inputs, results = architecture.inputs(device, torch.float32), []
+        with anyattn.enable(), fuse_blocks(model):
+            for _ in range(2):
+                model.zero_grad()
+                model(**inputs).sample.square().mean().backward()
+                results.append([parameter.grad for parameter in model.parameters()])
+        return results
+
+    model = architecture.build("cpu", torch.float32).requires_grad_(False)
+    model = peft.inject_adapter_in_model(adapter(), model)
+    check_twins(device, program, model, replays=1, tolerance=1e-4)
 
 
 def test_mixed_precision_with_checkpoints(device):

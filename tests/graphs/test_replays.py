@@ -320,6 +320,10 @@ def test_closing_and_deleting_let_go(device):
     with _graphs.capture(model):
         steps(model)
         reference = weakref.ref(model.first.weight)
-        del model
         gc.collect()
-        assert reference() is None
+        gc.disable()
+        try:
+            del model
+            assert reference() is None
+        finally:
+            gc.enable()

@@ -1,5 +1,6 @@
 """`capture`, and the choice for each call: to replay it, to capture it, or to run it eagerly."""
 
+import functools
 import math
 import sys
 import threading
@@ -62,9 +63,9 @@ def _withdraw(reference: "weakref.ref[Graphs]", request: bool) -> None:
     if (graphs := reference()) is None:
         return
     graphs.requests.remove(request)
-    if not graphs.requests:
+    if not graphs.requests and (model := graphs.model()) is not None:
         graphs.states.clear()
-        attributes, name = vars(graphs.model), private.graphs().call_override
+        attributes, name = vars(model), private.graphs().call_override
         compiled = graphs.compiled
         if attributes.get(name) is graphs:
             del attributes[name]
@@ -83,7 +84,7 @@ class _Plan:
 
 
 class _State:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self.snapshot = Snapshot(model)
         self.plans: dict[Hashable, _Plan] = {}
         self.captures = self.replays = 0
@@ -93,20 +94,21 @@ class Graphs:
     """It stands in front of the module's hooks and `forward`, and so of whatever has wrapped that."""
 
     def __init__(self, model: nn.Module, compiled: Callable[..., Any] | None) -> None:
-        self.model, self.compiled, self.requests = model, compiled, list[bool]()
+        self.model, self.compiled, self.requests = weakref.ref(model), compiled, list[bool]()
+        self._call = compiled or functools.partial(_call_weakly, self.model)  # a cycle would keep a deleted model
         self.states: list[_State] = []  # the last used first
         self._lock = threading.RLock()  # while parameters are replaced by stand-ins, no other thread may call
         self._wasted = 0  # trials that were refused, and captures that were dropped before they had paid
         self._calls = self._misses = self._pauses = self._paused_until = 0
         self._pause_reason = ""
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        model, call = self.model(), self._call
         if torch.compiler.is_compiling():
-            return getattr(self.model, private.MODULE_CALL)(*arguments, **keywords)
+            return getattr(model, private.MODULE_CALL)(*arguments, **keywords)
         caller = sys._getframe(1).f_locals.get("self")
-        if caller is not self.model and type(caller) is type(self.model):  # DataParallel's replicas share attributes
+        if caller is not model and type(caller) is type(model):  # DataParallel's replicas share attributes
             return getattr(caller, private.MODULE_CALL)(*arguments, **keywords)
-        call = self.compiled or getattr(self.model, private.MODULE_CALL)
         if _stats.is_taping():  # it is part of another model's graph
             return call(*arguments, **keywords)
         with self._lock:
@@ -125,7 +127,7 @@ class Graphs:
                 plan.recordings.clear()
 
     def _note(self, refusal: str = "") -> None:
-        _stats.note("graphs", type(self.model).__name__, refusal)
+        _stats.note("graphs", type(self.model()).__name__, refusal)
 
     def _choose(self, call: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], Any]:
         ambient = Ambient()
@@ -161,7 +163,7 @@ class Graphs:
             self._misses += 1
             if self._misses > MOST_STATES:
                 self._pause(_CHANGING, 2 ** min(self._misses - MOST_STATES, 10))
-            state = _State(self.model)
+            state = _State(self.model())
             alive = set(map(id, state.snapshot.tensors))  # no state may keep a tensor that the model has let go of
             kept = [old for old in self.states if alive.issuperset(map(id, old.snapshot.tensors))][: MOST_STATES - 1]
             dropped = (old for old in self.states if old not in kept)
@@ -235,6 +237,10 @@ class Graphs:
             self._pauses += 1
             self._pause(NO_ROOM, 16 * 4**self._pauses)
         return result
+
+
+def _call_weakly(model: "weakref.ref[nn.Module]", /, *arguments: Any, **keywords: Any) -> Any:
+    return getattr(model(), private.MODULE_CALL)(*arguments, **keywords)
 
 
 def _device_of(given: list[Tensor]) -> Device:

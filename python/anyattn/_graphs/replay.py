@@ -47,6 +47,7 @@ class _Pending:
         self, recording: Recording, given: Sequence[Tensor], ambient: Ambient, generator: Tensor | None
     ) -> None:
         self.recording, self.given, self.ambient, self.generator = recording, given, ambient, generator
+        self.model = recording.program.snapshot.model()  # it may have to run again
         self.sources = [*given, *recording.program.snapshot.trainable]
         self.tensors, self.has_activations = [*recording.program.snapshot.tensors, *given], True
         self.versions = _versions(self.tensors)
