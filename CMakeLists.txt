@@ -49,6 +49,7 @@ add_library(anyattn_objects OBJECT
   src/api/rowwise.cpp
   src/rowwise/problem.cpp
   src/attention/backward.cpp
+  src/attention/blocks.cpp
   src/attention/planner.cpp
   src/core/executor.cpp
   src/core/process.cpp

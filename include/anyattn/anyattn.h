@@ -91,6 +91,17 @@ typedef struct anyattn_tensor {
   int64_t strides[4];
 } anyattn_tensor;
 
+/* A list of blocks for each row of blocks, as FlexAttention's kv_num_blocks and kv_indices. Row r of head h of sample b
+ * has list n = (b * heads + h) * rows + r, and that has the columns indices[n * index_stride + e] for each e below
+ * counts[n * count_stride], in any order. Both arrays are in the memory of the tensors' device. All zero: no blocks. */
+typedef struct anyattn_block_lists {
+  const int32_t* counts;
+  const int32_t* indices;
+  int64_t batch, heads;               /* B and H, or 1 where the samples or the heads share their lists */
+  int64_t width;                      /* the entries that a list has room for */
+  int64_t count_stride, index_stride; /* by default 1 and `width` */
+} anyattn_block_lists;
+
 /* softmax(softcap(scale * query key^T) + mask) value. Query head h uses key and value head h / (H / Hkv). */
 typedef struct anyattn_problem {
   size_t size;
@@ -114,6 +125,18 @@ typedef struct anyattn_problem {
   int64_t sequences;
   const int32_t* query_starts;
   const int32_t* key_starts;
+  /* Block-sparse attention, if these two are not 0; there is then no mask and no packing. The scores are cut into
+   * blocks of this size, of which the last row and column may be short, and blocks that are in neither list are hidden.
+   * A block counts once however often it is listed. Counts, columns and tiles that lie out of range are refused on the
+   * CPU. */
+  int64_t block_queries, block_keys;
+  anyattn_block_lists full_blocks, partial_blocks;
+  /* Optional; without them, partial blocks hide nothing. Entry e of list n of partial_blocks has the bit tile
+   * first_tiles[n * count_stride] + e. `tiles` is contiguous (tile_count, block_queries, ceil(block_keys / 32)), and a
+   * block's query i sees its key j if bit j % 32 of word j / 32 in row i is set. */
+  const int32_t* first_tiles;
+  const uint32_t* tiles;
+  int64_t tile_count;
 } anyattn_problem;
 
 /* Runs CPU work on the caller's threads. `run` must call `task(argument)` exactly `count` times, concurrently as far

@@ -41,6 +41,31 @@ nb::tuple names(std::span<const Choice> choices) {
 
 uint32_t flag_if(const nb::object& value, anyattn_flag flag) { return value.is(Py_True) ? uint32_t{flag} : 0; }
 
+/// Each row has `header` numbers, of which the count is the first, and then the indices.
+anyattn_block_lists read_lists(TensorReader& read, const char* name, nb::handle tensor, int64_t header,
+                               const anyattn_problem& problem) {
+  if (tensor.is_none()) return {};
+  const anyattn_tensor view = read.read(name, tensor, 4);
+  const int64_t rows = (problem.query.shape[2] + problem.block_queries - 1) / problem.block_queries;
+  const int64_t pitch = std::max(view.shape[3], header), size = view.shape[0] * view.shape[1] * rows * pitch;
+  const auto* data = static_cast<int32_t*>(read.buffer(name, tensor, kInt32, size, problem.query));
+  return {data, data == nullptr ? data : data + header, view.shape[0], view.shape[1], pitch - header, pitch, pitch};
+}
+
+void read_blocks(TensorReader& read, nb::handle call, nb::handle options, anyattn_problem& problem) {
+  problem.block_queries = nb::cast<int32_t>(field<"block_queries">(options));
+  problem.block_keys = nb::cast<int32_t>(field<"block_keys">(options));
+  if (problem.block_queries < 1 || problem.block_keys < 1) throw nb::value_error("block lists need a block size");
+  problem.full_blocks = read_lists(read, "full_blocks", field<"full_blocks">(call), 1, problem);
+  problem.partial_blocks = read_lists(read, "partial_blocks", field<"partial_blocks">(call), 2, problem);
+  const nb::object tiles = field<"tiles">(call);
+  if (tiles.is_none()) return;
+  problem.tile_count = int64_t(nb::len(tiles));
+  const int64_t words = problem.tile_count * problem.block_queries * ((problem.block_keys + 31) / 32);
+  problem.tiles = static_cast<uint32_t*>(read.buffer("tiles", tiles, kInt32, words, problem.query));
+  if (problem.partial_blocks.counts != nullptr) problem.first_tiles = problem.partial_blocks.counts + 1;
+}
+
 anyattn_problem read_problem(TensorReader& read, nb::handle call) {
   const nb::object options = field<"options">(call);
   const nb::object scale = field<"scale">(options), centre_keys = field<"centre_keys">(options);
@@ -80,6 +105,7 @@ anyattn_problem read_problem(TensorReader& read, nb::handle call) {
     problem.query_starts = starts("cu_seqlens_q", query_starts);
     problem.key_starts = starts("cu_seqlens_k", field<"key_starts">(call));
   }
+  if (!field<"partial_blocks">(call).is_none()) read_blocks(read, call, options, problem);
   return problem;
 }
 

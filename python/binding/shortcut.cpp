@@ -101,7 +101,8 @@ struct Shortcut {
     const nb::object options = decision(kind, arguments);
     if (options.is_none()) return nb::none();
 
-    const nb::object call = make_record(call_type, nb::make_tuple(query, key, value, none, none, none, none, options));
+    const nb::object call =
+        make_record(call_type, nb::make_tuple(query, key, value, none, none, none, none, none, none, none, options));
     const nb::tuple results = forward(call, empty_in_order);
     if (std::string_view(nb::cast<const char*>(results[2])) == "sliced") {
       (*decisions)[kind.bytes] = none;
@@ -124,7 +125,7 @@ nb::object record_results(nb::handle node, nb::handle query, nb::handle key, nb:
   static const nb::handle name = PyUnicode_InternFromString("options");
   const auto results = nb::borrow<nb::tuple>(given[1]);
   const nb::object none = nb::none();
-  field<"save_for_backward">(node)(results[1], results[0], query, key, value, none, none, none, none);
+  field<"save_for_backward">(node)(results[1], results[0], query, key, value, none, none, none, none, none, none, none);
   nb::setattr(node, name, field<"options">(given[0]));
   return results[0];
 }

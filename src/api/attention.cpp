@@ -10,6 +10,8 @@
 namespace anyattn {
 
 template <>
+constexpr size_t kFirstSize<anyattn_problem> = offsetof(anyattn_problem, block_queries);
+template <>
 constexpr size_t kFirstSize<anyattn_forward_tensors> = offsetof(anyattn_forward_tensors, output_residual);
 template <>
 constexpr size_t kFirstSize<anyattn_backward_tensors> = offsetof(anyattn_backward_tensors, output_residual);

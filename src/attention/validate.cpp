@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "attention/blocks.hpp"
 #include "core/error.hpp"
 
 namespace anyattn {
@@ -111,6 +112,7 @@ void read_options(const anyattn_problem& raw, Problem& problem) {
   problem.dropout = raw.dropout;
   problem.dropout_seed = raw.dropout_seed;
   if ((raw.flags & ANYATTN_PACKED) != 0) problem.visibility.packing = read_packing(raw, problem);
+  problem.visibility.blocks = read_blocks(raw, problem);
   problem.visibility.band = read_band(raw, problem);
   problem.precision = Precision(raw.precision);
   problem.mask_gradient = (raw.flags & ANYATTN_MASK_GRADIENT) != 0;
@@ -210,8 +212,10 @@ Problem validate(const anyattn_problem& raw) {
 }
 
 void check_offsets(const Problem& problem) {
+  if (problem.device().type != DeviceType::cpu) return;
+  if (problem.visibility.blocks) check_entries(*problem.visibility.blocks);
   const auto& packing = problem.visibility.packing;
-  if (!packing || problem.device().type != DeviceType::cpu) return;
+  if (!packing) return;
   const auto check = [&](const char* name, const int32_t* starts, int64_t tokens) {
     for (int64_t i = 0; starts != nullptr && i <= packing->count; ++i) {
       if (starts[i] < 0 || starts[i] > tokens) {

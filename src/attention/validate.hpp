@@ -9,7 +9,7 @@ namespace anyattn {
 /// Checks all but the data pointers, which planning does not need.
 Problem validate(const anyattn_problem& raw);
 
-/// Reads the offsets of packed sequences, if they are on the CPU. On a GPU that would wait for the device.
+/// Reads the offsets of packed sequences and any block lists, if they are on the CPU. On a GPU that would wait.
 void check_offsets(const Problem& problem);
 
 /// These also check the data pointers, the problem's included.

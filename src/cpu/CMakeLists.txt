@@ -4,6 +4,7 @@ include(CheckCXXSourceCompiles)
 target_sources(anyattn_objects PRIVATE
   attention/backend.cpp
   attention/backward.cpp
+  attention/block_map.cpp
   attention/centres.cpp
   attention/forward.cpp
   attention/mask_gradient.cpp

@@ -142,14 +142,23 @@ def test_opcheck(rig, feature):
     if feature == "packed_dropout":
         seed, mask, dropout_p = torch.tensor([5], device=rig.device), None, 0.2
         starts = rig.starts(0, 4, 9), rig.starts(0, 100, 131)
-    arguments = (*inputs, mask, *starts, seed, *Options(dropout_p, deterministic=True, backend=rig.backend))
+    arguments = (
+        *inputs,
+        mask,
+        *starts,
+        seed,
+        None,
+        None,
+        None,
+        *Options(dropout_p, deterministic=True, backend=rig.backend),
+    )
     assert set(torch.library.opcheck(torch.ops.anyattn.forward, arguments).values()) == {"SUCCESS"}
 
 
 def test_opcheck_with_unlike_odd_head_sizes():
     assert anyattn.attention
     inputs = [tensor.requires_grad_() for tensor in CPU.inputs(2, 2, 9, 11, 7, value_size=5)]
-    arguments = (*inputs, None, None, None, None, *Options(return_lse=True))
+    arguments = (*inputs, *[None] * 7, *Options(return_lse=True))
     assert set(torch.library.opcheck(torch.ops.anyattn.forward, arguments).values()) == {"SUCCESS"}
 
 

@@ -18,6 +18,7 @@ from anyattn._attention.passes import thread
 from anyattn._torch.private import is_jit_tracing
 
 if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
     from typing_extensions import Unpack
 
 # Set during an audit, and shown each call that is not being compiled.
@@ -37,12 +38,12 @@ class Keywords(TypedDict, total=False):
 
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = ..., dropout_p: float = ...,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: "Tensor | BlockMask | None" = ..., dropout_p: float = ...,
     is_causal: bool = ..., *, return_lse: Literal[False] = ..., **options: "Unpack[Keywords]",
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = ..., dropout_p: float = ...,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: "Tensor | BlockMask | None" = ..., dropout_p: float = ...,
     is_causal: bool = ..., *, return_lse: Literal[True], **options: "Unpack[Keywords]",
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
@@ -51,7 +52,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: "Tensor | BlockMask | None" = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -70,6 +71,7 @@ def attention(
     The arguments up to `enable_gqa` are those of torch.nn.functional.scaled_dot_product_attention.
 
     Args:
+        attn_mask: May also be FlexAttention's BlockMask.
         precision: The lowest precision allowed: "exact" (the default), "int8" or "int8_fp8".
         centre_keys: Keep an offset that the keys share from magnifying rounding errors in the query's gradient.
             It is on by default in float16 and bfloat16. The 8-bit precisions always do it.
@@ -108,8 +110,8 @@ def run(call: Call, in_graph: bool = False) -> tuple[Tensor, Tensor | None]:
     if not compiling and observer is not None:
         observer(call)
     if call.options.dropout > 0:
-        query, key, value, mask, query_starts, key_starts, _, options = call
-        call = Call(query, key, value, mask, query_starts, key_starts, draw_seed(call), options)
+        query, key, value, mask, query_starts, key_starts, _, *rest = call
+        call = Call(query, key, value, mask, query_starts, key_starts, draw_seed(call), *rest)  # type: ignore[arg-type]
     if not compiling and is_jit_tracing():  # it records autocast's casts, and not its state
         return operator.run(autocast(call))
     if in_graph or compiling or has_torch_function(call[:4]):

@@ -2,22 +2,26 @@
 
 import operator
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from anyattn._attention.blocks import is_block_mask, with_blocks
 from anyattn._attention.call import Call, Options
 from anyattn._attention.layout import autocast, split_into_calls
 from anyattn._native import BACKENDS, PRECISIONS
 from anyattn._scalars import read_flag, read_number
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 
 def read_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: "Tensor | BlockMask | None" = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -38,8 +42,13 @@ def read_call(
     if type(value) is not Tensor or value.is_nested:
         check_tensor("value", value)
     left, right = (-1, -1) if window is None else read_window(window)
-    if attn_mask is not None and (type(attn_mask) is not Tensor or attn_mask.is_nested):
-        attn_mask, right = _read_unusual_mask(attn_mask, query, key, right)
+    mask: Any = attn_mask
+    blocks = None
+    if mask is not None and (type(mask) is not Tensor or mask.is_nested):
+        if is_block_mask(mask):
+            mask, blocks = None, mask
+        else:
+            mask, right = _read_unusual_mask(mask, query, key, right)
     if deterministic is None and torch.are_deterministic_algorithms_enabled():
         deterministic = True  # it then holds for the backward too
     options = Options(
@@ -55,9 +64,12 @@ def read_call(
         0.0 if softcap is None else read_number("softcap", softcap),
         return_lse if type(return_lse) is bool else read_flag("return_lse", return_lse),
         None if backend is None else read_backend(backend),
-        *gradients_needed(query, key, value, attn_mask),
+        0,
+        0,
+        *gradients_needed(query, key, value, mask),
     )
-    return Call(query, key, value, attn_mask, None, None, None, options)
+    call = Call(query, key, value, mask, None, None, None, None, None, None, options)
+    return call if blocks is None else with_blocks(call, blocks)
 
 
 def first_call(*arguments: Any, **options: Any) -> Call:

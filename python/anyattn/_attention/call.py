@@ -19,6 +19,8 @@ class Options(NamedTuple):
     softcap: float = 0.0
     return_lse: bool = False
     backend: str | None = None
+    block_queries: int = 0  # the size of a block mask's blocks
+    block_keys: int = 0
     needs_backward: bool = False
     mask_gradient: bool = False
 
@@ -33,6 +35,10 @@ class Call(NamedTuple):
     query_starts: Tensor | None = None  # both int32, if the sequences are packed
     key_starts: Tensor | None = None
     seed: Tensor | None = None  # with dropout
+    # A block mask, in int32. A row of the lists is a count, for partial blocks their first bit tile, and the indices.
+    full_blocks: Tensor | None = None
+    partial_blocks: Tensor | None = None  # every block mask has these
+    tiles: Tensor | None = None
     options: Options = Options()
 
     def with_options(self, **changes: object) -> "Call":

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn._attention.blocks import outside_blocks
 from anyattn._attention.call import Call, Gradients, Options
 from anyattn._attention.dropout import kept_weights
 from anyattn._attention.layout import empty_in_order
@@ -101,7 +102,7 @@ def backward(call: Call, grad_output: Tensor, grad_lse: Tensor | None) -> Gradie
         dV = (P F)^T dO        dP = F (dO V^T)        dS = P (dP - rowsum(P dP) + dlse)
     dS is the mask's gradient. Through the softcap and the scale it gives dQ = dS K and dK = dS^T Q.
     """
-    query, key, value, mask, _, _, seed, options = call
+    query, key, value, mask, _, _, seed, *_, options = call
     wide, scale = _wide_dtype(query), scale_of(query, options)
     zero = _zero_from(grad_output, grad_lse)
     grad_query = _filled_in_order(zero, query, query.shape[3])
@@ -204,6 +205,9 @@ def _weights(call: Call, part: Slice) -> _Weights:
         scores = scores.masked_fill(are_bad, math.nan)
     else:
         hidden = outside_band(call, part, part.diagonal)
+    if call.partial_blocks is not None:
+        unlisted = outside_blocks(call, part.queries, part.keys[2])
+        hidden = unlisted if hidden is None else hidden | unlisted
     if call.mask is not None:
         mask = mask_part(call.mask, part)
         if mask.dtype == torch.bool:

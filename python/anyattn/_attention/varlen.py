@@ -70,7 +70,7 @@ def attention_varlen(
             f"cu_seqlens_q has {len(query_starts)} entries and cu_seqlens_k {len(key_starts)}; "
             "each needs one more than there are sequences"
         )
-    output, lse = run(Call(call.query, call.key, call.value, None, query_starts, key_starts, None, call.options))
+    output, lse = run(Call(call.query, call.key, call.value, None, query_starts, key_starts, options=call.options))
     output = output.squeeze(0).transpose(0, 1)
     return output if lse is None else (output, public_lse(lse[0]))
 

@@ -101,7 +101,7 @@ class Trial:
         placed = (
             options.is_causal or max(options.window_left, options.window_right) >= 0 or call.query_starts is not None
         )
-        step = 1 if placed else -(-queries // _MOST_QUERIES)
+        step = 1 if placed or call.partial_blocks is not None else -(-queries // _MOST_QUERIES)
 
         def take(tensor: Tensor, step: int) -> Tensor:
             rows = tensor[sample % tensor.shape[0], :, ::step]
@@ -113,6 +113,8 @@ class Trial:
             key=take(call.key, 1),
             value=take(call.value, 1),
             mask=None if mask is None else take(mask, step),
+            full_blocks=None if call.full_blocks is None else take(call.full_blocks, 1),
+            partial_blocks=None if call.partial_blocks is None else take(call.partial_blocks, 1),
         )
 
 

@@ -1,6 +1,7 @@
 #include "cpu/attention/backend.hpp"
 
 #include "core/error.hpp"
+#include "cpu/attention/block_map.hpp"
 #include "cpu/attention/passes.hpp"
 #include "cpu/attention/targets.hpp"
 #include "cpu/attention/underflow.hpp"
@@ -31,6 +32,7 @@ size_t measure_or_run(const Problem& problem, const Tensors& tensors, const Cont
                       bool measure_only) {
   CpuTiling tiling{problem, kernels_of(instruction_set()), context.executor.threads()};
   if (problem.visibility.packing) return run_packed(tiling, tensors, context.executor, workspace, measure_only);
+  tiling.block_map = map_blocks(problem, context.executor, workspace, measure_only);
   tiling.hiding_entries = find_hiding_entries(tiling, context.executor, workspace, measure_only);
   return run_pass(tiling, tensors, context.executor, workspace, measure_only);
 }
@@ -55,6 +57,7 @@ class CpuBackend final : public Backend {
   }
 
   std::optional<std::string> drawback(const Problem& problem, int /*architecture*/) const override {
+    if (problem.visibility.blocks) return "under a block mask, too few queries may share each quantised key";
     const InstructionSet& set = instruction_set();
     if (problem.dtype() == DType::bfloat16 && set.isa == Isa::amx)
       return "its 8-bit products do not use the tiles that its bf16 ones do";
@@ -77,8 +80,11 @@ class CpuBackend final : public Backend {
     const std::string scores = problem.precision == Precision::exact
                                    ? ""
                                    : concat("8-bit products by ", kernels_of(set).bytes->name, ", and otherwise ");
+    const CpuTiling tiling{problem, kernels_of(set), 1};
     return concat("cpu: instruction set ", set.name, ", ", scores, kernels.arithmetic, "\ntiles of up to ",
-                  kernels.query_tile, " queries by ", kernels.key_tile, " keys");
+                  tiling.within_blocks(kernels.query_tile, &Blocks::queries), " queries by ",
+                  tiling.within_blocks(kernels.key_tile, &Blocks::keys), " keys",
+                  problem.visibility.blocks ? ", in the listed blocks only" : "");
   }
 
   size_t run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const override {

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "attention/thresholds.hpp"
+#include "cpu/attention/block_map.hpp"
 #include "cpu/attention/underflow.hpp"
 
 namespace anyattn::cpu {
@@ -19,6 +20,7 @@ bool is_seen(const CpuTiling& tiling, const Tile& key) {
   const int64_t first = std::max(region.first_query, key.first - tiling.band.right);
   const int64_t last = std::min(region.first_query + region.queries - 1, key.first + tiling.band.left);
   if (first > last) return false;
+  if (tiling.problem.visibility.blocks) return is_listed(tiling, key, first, last);
   const Tensor& mask = tiling.problem.visibility.mask;
   if (!mask.present()) return true;
   const uint32_t padding = mask.dtype == DType::boolean ? 0 : entry_at_most(mask.dtype, kPaddingBias);

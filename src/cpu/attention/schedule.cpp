@@ -27,9 +27,11 @@ int slots_for(const CpuTiling& tiling, int queries, int channels) {
   constexpr int kCacheWords = 1 << 18;
   constexpr int kFewestQueries = 128;
   if (tiling.key_tiles <= 1) return 1;
+  // Under block lists, only a few of the slots meet each key tile.
+  if (tiling.problem.visibility.blocks) return int(std::clamp<int64_t>(tiling.query_tiles, 1, CpuTiling::kMaxSlots));
   queries = std::clamp(kCacheWords / std::max(channels, 1), kFewestQueries, queries);
   const int64_t tiles = ceil_div(queries * tiling.kernels.values_per_word, tiling.tile_queries);
-  return int(std::clamp<int64_t>(std::min(tiles, tiling.query_tiles), 1, CpuTiling::kMaxSlots));
+  return int(std::clamp<int64_t>(std::min(tiles, tiling.query_tiles), 1, CpuTiling::kDenseSlots));
 }
 
 }  // namespace
@@ -39,7 +41,7 @@ ForwardSchedule schedule_forward(const CpuTiling& tiling) {
   // Several items for each thread even out masks, and threads that the system interrupts.
   constexpr int kItemsPerThread = 4;
   const int slots = slots_for(tiling, 768, tiling.head_size + tiling.value_size);
-  int64_t chunk = tiling.key_tiles > 1 ? slots : 4 * CpuTiling::kMaxSlots;
+  int64_t chunk = tiling.key_tiles > 1 ? slots : 4 * CpuTiling::kDenseSlots;
   if (threads > 1) {
     chunk = std::clamp<int64_t>(tiling.kv_groups * tiling.query_tiles / kItemsPerThread / threads, 1, chunk);
   }

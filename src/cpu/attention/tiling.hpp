@@ -58,7 +58,10 @@ struct Region {
 /// A KV group is one key head of one batch entry, with the query heads that share it (GQA). Their query tiles are
 /// numbered as one sequence.
 struct CpuTiling {
-  static constexpr int kMaxSlots = 8;
+  static constexpr int kMaxSlots = 32;
+  static constexpr int kDenseSlots = 8;       // the most without block lists
+  static constexpr int kStep = 2 * kPadding;  // of tile sizes
+  static constexpr int kMaxListedTile = 128;  // with block lists
 
   const Problem& problem;
   TargetKernels target;
@@ -66,6 +69,7 @@ struct CpuTiling {
   Region region{0, problem.batch* problem.kv_heads, 0, problem.queries, 0, problem.keys};
   /// If not null, for each KV group and query tile: the highest mask entry that hides its key. See underflow.hpp.
   const uint32_t* hiding_entries = nullptr;
+  const int32_t* block_map = nullptr;  // with block lists; see block_map.hpp
   /// If not null, a row for each KV group, which zeros pad. See centres.hpp.
   Matrix key_centres{}, value_centres{};  // for quantising
   Matrix key_means{};                     // for dQ
@@ -80,16 +84,25 @@ struct CpuTiling {
   Band band{problem.visibility.band.left - (region.first_key - region.first_query),
             problem.visibility.band.right + (region.first_key - region.first_query)};
   // Tiles shrink to fit a short sequence, and so that there is one for each thread.
-  int tile_keys = fitted(kernels.key_tile, region.keys);
-  int tile_queries = fitted(kernels.query_tile, std::min(region.queries, ceil_div(query_rows(), threads)));
+  int tile_keys = within_blocks(fitted(kernels.key_tile, region.keys), &Blocks::keys);
+  int tile_queries = within_blocks(
+      fitted(kernels.query_tile, std::min(region.queries, ceil_div(query_rows(), threads))), &Blocks::queries);
   int64_t tiles_per_head = ceil_div(region.queries, tile_queries);
   int64_t query_tiles = tiles_per_head * problem.group();
   int64_t key_tiles = ceil_div(region.keys, tile_keys);
 
   int64_t query_rows() const { return region.kv_groups * problem.group() * region.queries; }
   static int fitted(int largest, int64_t tokens) {
-    constexpr int kStep = 2 * kPadding;
     return int(std::clamp<int64_t>(round_up(tokens, kStep), kStep, largest));
+  }
+  /// The largest tile that lies within one block, or else a small one, which overlaps few.
+  int within_blocks(int largest, int64_t Blocks::*side) const {
+    if (!problem.visibility.blocks) return largest;
+    const int64_t block = *problem.visibility.blocks.*side;
+    for (int tile = std::min(largest, kMaxListedTile); tile >= kStep; tile -= kStep) {
+      if (block % tile == 0) return tile;
+    }
+    return std::min(largest, block < kMaxListedTile ? kStep : 2 * kStep);
   }
 
   Tile query_tile(int64_t kv_group, int64_t index) const {

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "attention/dropout.hpp"
+#include "cpu/attention/block_map.hpp"
 #include "cpu/attention/underflow.hpp"
 
 namespace anyattn::cpu {
@@ -88,6 +89,7 @@ TileVisibility find_visibility(const CpuTiling& tiling, const Tile& queries, con
   const int64_t end = std::min(keys.first + keys.count, queries.first + queries.count + tiling.band.right);
   if (end <= std::max(keys.first, queries.first - tiling.band.left)) return {};
   const int count = int(end - keys.first);
+  if (problem.visibility.blocks) return find_listed(tiling, queries, keys.first, count);
   if (!problem.visibility.mask.present()) return {count, false};
   const Block mask = mask_block(problem.visibility.mask, queries, keys.first, count);
   if (mask.dtype == DType::boolean) return scan<uint8_t>(mask, [](uint8_t entry) { return entry; });
@@ -117,8 +119,11 @@ Scores make_scores(const CpuTiling& tiling, Matrix products, const Tile& queries
   const Kernels& kernels = tiling.kernels;
   Scores scores{products, visibility.keys, tiling.lanes(queries), problem.scale, {}, false};
   if (problem.softcap != 0) kernels.apply_softcap(scores, problem.softcap, slopes);
-  if (visibility.masked)
+  if (visibility.masked && problem.visibility.blocks) {
+    apply_blocks(tiling, scores, queries, keys.first);
+  } else if (visibility.masked) {
     kernels.apply_mask(scores, mask_block(problem.visibility.mask, queries, keys.first, visibility.keys));
+  }
   if (scores.scale < std::numeric_limits<float>::min()) kernels.apply_scale(scores);
   apply_band(tiling.band, scores, queries, keys);
   if (problem.dropout > 0) scores.dropout = draw_dropout(tiling, scores, queries, keys, dropout);

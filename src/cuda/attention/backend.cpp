@@ -63,6 +63,7 @@ size_t measure_and_enqueue(const Problem& problem, const Tensors& tensors, const
 }  // namespace
 
 std::optional<std::string> CudaBackend::refusal(const Problem& problem, int architecture) const {
+  if (problem.visibility.blocks) return "it has no kernel for a block mask";
   if (problem.dtype() == DType::float64 || (problem.dtype() == DType::float32 && !limits_.takes_float32)) {
     return concat("it takes bfloat16 and float16", limits_.takes_float32 ? " and float32" : "", ", not ",
                   problem.dtype());

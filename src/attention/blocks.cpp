@@ -1,0 +1,93 @@
+#include "attention/blocks.hpp"
+
+#include <limits>
+
+#include "core/error.hpp"
+
+namespace anyattn {
+namespace {
+
+void check_range(const char* name, int64_t value, int64_t least) {
+  if (value >= least && value <= std::numeric_limits<int32_t>::max()) return;
+  fail(name, " is ", value, "; it must be at least ", least, " and below 2^31");
+}
+
+BlockLists read_lists(const char* name, const anyattn_block_lists& raw, const Problem& problem, int64_t rows) {
+  check_range("the width of block lists", raw.width, 0);
+  check_range("count_stride", raw.count_stride, 0);
+  check_range("index_stride", raw.index_stride, 0);
+  if (raw.batch == 0 && raw.heads == 0 && raw.counts == nullptr) return {};
+  if ((raw.batch != 1 && raw.batch != problem.batch) || (raw.heads != 1 && raw.heads != problem.heads)) {
+    fail("the lists of ", name, " blocks are for ", raw.batch, " samples and ", raw.heads, " heads, but the call has ",
+         problem.batch, " and ", problem.heads, "; each must be 1 or the full size");
+  }
+  return {.counts = raw.counts,
+          .indices = raw.indices,
+          .batch = raw.batch,
+          .heads = raw.heads,
+          .rows = rows,
+          .width = raw.width,
+          .count_stride = raw.count_stride == 0 ? 1 : raw.count_stride,
+          .index_stride = raw.index_stride == 0 ? raw.width : raw.index_stride};
+}
+
+void check_lists(const char* name, const BlockLists& lists, int64_t columns) {
+  if (lists.size() > 0 && (lists.counts == nullptr || (lists.indices == nullptr && lists.width > 0))) {
+    fail("the lists of ", name, " blocks need both counts and indices, and one is null");
+  }
+  for (int64_t list = 0; list < lists.size(); ++list) {
+    const int32_t count = lists.count(list);
+    if (count < 0 || count > lists.width) {
+      fail("row ", list % lists.rows, " of the block mask counts ", count, " ", name,
+           " blocks, but its list has room for ", lists.width);
+    }
+    for (int32_t entry = 0; entry < count; ++entry) {
+      if (const int32_t column = lists.column(list, entry); column < 0 || column >= columns) {
+        fail("row ", list % lists.rows, " of the block mask lists the ", name, " block ", column, ", but there are ",
+             columns, " blocks of keys");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Blocks> read_blocks(const anyattn_problem& raw, const Problem& problem) {
+  if (raw.block_queries == 0 && raw.block_keys == 0) {
+    if (raw.full_blocks.counts == nullptr && raw.partial_blocks.counts == nullptr) return std::nullopt;
+  }
+  check_range("block_queries", raw.block_queries, 1);
+  check_range("block_keys", raw.block_keys, 1);
+  check_range("tile_count", raw.tile_count, 0);
+  if (problem.visibility.mask.present() || problem.visibility.packing) {
+    fail("block lists take no other attn_mask, and no packed sequences");
+  }
+  const int64_t rows = ceil_div(problem.queries, raw.block_queries);
+  return Blocks{.queries = raw.block_queries,
+                .keys = raw.block_keys,
+                .rows = rows,
+                .columns = ceil_div(problem.keys, raw.block_keys),
+                .full = read_lists("full", raw.full_blocks, problem, rows),
+                .partial = read_lists("partial", raw.partial_blocks, problem, rows),
+                .first_tiles = raw.first_tiles,
+                .tiles = raw.tiles,
+                .tile_count = raw.tile_count};
+}
+
+void check_entries(const Blocks& blocks) {
+  check_lists("full", blocks.full, blocks.columns);
+  check_lists("partial", blocks.partial, blocks.columns);
+  if (blocks.tile_count == 0 && blocks.first_tiles == nullptr && blocks.tiles == nullptr) return;
+  if (blocks.first_tiles == nullptr || (blocks.tiles == nullptr && blocks.tile_count > 0)) {
+    fail("bit tiles need both first_tiles and tiles, and one is null");
+  }
+  for (int64_t list = 0; list < blocks.partial.size(); ++list) {
+    const int64_t first = blocks.first_tile(list), count = blocks.partial.count(list);
+    if (count > 0 && (first < 0 || first + count > blocks.tile_count)) {
+      fail("row ", list % blocks.rows, " of the block mask has ", count, " bit tiles from tile ", first,
+           " on, but there are ", blocks.tile_count);
+    }
+  }
+}
+
+}  // namespace anyattn

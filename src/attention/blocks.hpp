@@ -1,0 +1,17 @@
+// Reads and checks a problem's block lists.
+#pragma once
+
+#include <optional>
+
+#include "anyattn/anyattn.h"
+#include "attention/problem.hpp"
+
+namespace anyattn {
+
+/// Reads no list's data.
+std::optional<Blocks> read_blocks(const anyattn_problem& raw, const Problem& problem);
+
+/// Refuses null arrays, and counts, columns and tiles that lie out of range. The lists must be in the CPU's memory.
+void check_entries(const Blocks& blocks);
+
+}  // namespace anyattn
