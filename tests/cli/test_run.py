@@ -221,7 +221,7 @@ for attend in sdpa, torch.compile(sdpa, backend="aot_eager"):
         attend(*tensors.double())
 for attend in flex_attention, torch.compile(flex_attention, backend="aot_eager"):
     for _ in range(3):
-        attend(*tensors)
+        attend(*tensors, lambda score, *_: score)
 """
 
 
@@ -230,7 +230,7 @@ def test_the_report_gives_reasons(run):
     assert first == f"{FIRST} (device cpu) ran on cpu (exact)"
     assert summary == "anyattn: attention calls: 10 on torch (exact), 1 on cpu (exact), 1 on sliced (exact)"
     assert reasons[:2] == [
-        "  6 on torch (exact): they are calls of FlexAttention",
+        "  6 on torch (exact): FlexAttention: it has a score_mod",
         "  4 on torch (exact): not cpu: it has no float64 kernel",
     ]
     assert reasons[2].startswith("  1 on cpu (exact): not cpu in int8: ")

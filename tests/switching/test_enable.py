@@ -331,7 +331,7 @@ def test_a_call_without_a_fused_kernel_stays_with_torch_unless_a_back_end_is_nam
 @pytest.mark.parametrize("capability", [(10, 0), (10, 3)])
 def test_cards_with_a_faster_cudnn_stay_with_torch(capability, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert "cuDNN" in enable.hook._why_torch_is_faster.__wrapped__(torch.device("cuda"), torch.bfloat16, 64, 64, False)
+    assert "cuDNN" in enable.hook.why_torch_is_faster.__wrapped__(torch.device("cuda"), torch.bfloat16, 64, 64, False)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions may not trace their own attention so")

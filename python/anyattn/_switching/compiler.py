@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from anyattn import _native, _stats
-from anyattn._switching import hook
+from anyattn._switching import flex, hook
 from anyattn._switching.settings import Settings, current, stack
-from anyattn._torch.dynamo import Record, Site, intercept, watch_flex_attention
+from anyattn._torch.dynamo import Record, Site, fold, intercept
 from anyattn._torch.private import BUILTIN_SDPA
 
 _SDPA, _MULTI_HEAD = hook.SDPA.overloadpacket, torch.nn.functional.multi_head_attention_forward
@@ -22,8 +22,7 @@ _by_label: dict[str, Settings] = {}
 
 def install() -> None:
     intercept((BUILTIN_SDPA, hook.SDPA, _SDPA, _MULTI_HEAD), _record)
-    if _stats.reporter is not None:
-        watch_flex_attention(functools.partial(_stats.count, "torch", "exact", "they are calls of FlexAttention"))
+    fold(flex.choose, lambda site, *call: flex.decide(_guarded_settings(site), site.before_each_run, *call))
 
 
 def _attention(query: torch.Tensor, *arguments: Any, label: str, **options: Any) -> Any:

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 import torch
 
 from anyattn._attention.arguments import read_backend, read_precision
+from anyattn._attention.blocks import FLEX
 from anyattn._imports import after_import
 from anyattn._scalars import read_flag
-from anyattn._switching import checkpoints, compiler, hook, settings
+from anyattn._switching import checkpoints, compiler, flex, hook, settings
 from anyattn._switching.settings import Block, Settings
 
 _lock = threading.RLock()
@@ -19,6 +20,8 @@ _lock = threading.RLock()
 
 def enable(precision: str | None = None, *, backend: str | None = None, centre_keys: bool | None = None) -> ExitStack:
     """Sends every call of torch's scaled_dot_product_attention to `attention` with these options, in all threads.
+
+    Calls of flex_attention go there too, if they have no score_mod and there is a kernel for them.
 
     It takes effect at once. Options that it does not name are inherited from the calls of `enable` still in force.
     Closing the result, or the end of its `with` block, undoes this call alone.
@@ -64,6 +67,7 @@ def _install() -> None:
     hook.install()
     _try(checkpoints.install, "checkpointing", "Keep the same settings from a forward until its backward")
     after_import("torch._dynamo", lambda: _try(compiler.install, "torch.compile", "There, call anyattn.attention"))
+    after_import(FLEX, lambda: _try(flex.install, "FlexAttention", "Pass its BlockMask to anyattn.attention"))
 
 
 def _try(install: Callable[[], None], part: str, advice: str) -> None:

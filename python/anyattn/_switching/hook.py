@@ -181,7 +181,7 @@ def _check_call(call: Call) -> None:
     if options.backend is None:
         sizes = (private.example_size(tensor.size(-1)) or 64 for tensor in (query, value))
         ordered_mask_gradient = options.mask_gradient and bool(options.deterministic)
-        if reason := _why_torch_is_faster(query.device, query.dtype, *sizes, ordered_mask_gradient):
+        if reason := why_torch_is_faster(query.device, query.dtype, *sizes, ordered_mask_gradient):
             _check_vendor(call, reason)
         if private.are_transforms_active() and private.is_functionalizing():
             raise _LeftToTorch("torch.func.functionalize would need slices")
@@ -193,7 +193,7 @@ def _check_vendor(call: Call, reason: str) -> None:
 
 
 @functools.cache
-def _why_torch_is_faster(device: torch.device, dtype: torch.dtype, size: int, value_size: int, ordered: bool) -> str:
+def why_torch_is_faster(device: torch.device, dtype: torch.dtype, size: int, value_size: int, ordered: bool) -> str:
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 10:
         return "on sm_100 and sm_103, cuDNN has faster kernels"
     with private.without_dispatch_modes():

@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from torch.compiler import allow_in_graph
 from torch.nn import Module
 
 from anyattn._torch import private
@@ -77,14 +78,16 @@ def intercept(functions: Iterable[Any], handle: Callable[[Site, Any, Record], An
     names.reset()  # what was compiled until now lacks the guards
 
 
-def watch_flex_attention(action: Callable[[], None]) -> None:
-    """Calls it for each call of FlexAttention, which goes through the compiler even in eager code."""
-    flex = private.dynamo().Flex
-    original = flex.call_function
+def fold(function: Callable[..., Any], handle: Callable[..., Any]) -> None:
+    """The compiler replaces each call of it, whose arguments must be constants, with handle(site, *arguments)."""
+    names = private.dynamo()
+    original = names.Function.call_function
 
-    def call_function(self: Any, tracer: Any, *arguments: Any) -> Any:
-        if not tracer.export:
-            Site(tracer).before_each_run(action)
-        return original(self, tracer, *arguments)
+    def call_function(self: Any, tracer: Any, arguments: Any, keywords: Any) -> Any:
+        if self.value is not function:
+            return original(self, tracer, arguments, keywords)
+        constants = [argument.as_python_constant() for argument in arguments]
+        return names.Constant.create(None if tracer.export else handle(Site(tracer), *constants))
 
-    flex.call_function = call_function
+    allow_in_graph(function)
+    names.Function.call_function = call_function

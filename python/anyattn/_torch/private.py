@@ -246,7 +246,6 @@ def dynamo() -> types.SimpleNamespace:
         reset=reset_code_caches, guard=install_guard, Code=PyCodegen, Constant=ConstantVariable,
         Function=TorchInGraphFunctionVariable,
         guard_kinds=probe("._dynamo.guards:GUARD_VALUE_DISPATCH", {}),
-        Flex=probe("._dynamo.variables.higher_order_ops:FlexAttentionHigherOrderVariable"),
     )  # fmt: skip
 
 
