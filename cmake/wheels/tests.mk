@@ -14,11 +14,12 @@ test-wheels: $(TESTED_PYTHONS:%=test-wheel-linux-%) $(TESTED_PYTHONS:%=test-whee
 
 # Users' folders have such names.
 PLACE = $(abspath $(BUILD))/test-wheels/$(1) $* Prüfung 测试
+BYTECODE = PYTHONPYCACHEPREFIX=$(abspath $(BUILD))/test-wheels/bytecode # outlives the environments
 DEMO = examples/train_lora.py --device cpu --size 32 --pretrain-steps 20 --steps 5 --output "$(PLACE)/outputs"
 FOR_WINDOWS = --quiet --python $(TOOLS)/python --python-platform x86_64-pc-windows-msvc --python-version $* \
   --only-binary :all: --target "$(call PLACE,windows)/Lib/site-packages"
 # Python under Wine needs its streams to be pipes. Wine may give a program that crashed the exit code 0.
-in_wine = $(WINE_VARIABLES) PYTHONPATH= bash -o pipefail -c \
+in_wine = $(WINE_VARIABLES) $(BYTECODE) PYTHONPATH= bash -o pipefail -c \
   'wine "$$@" </dev/null 2>&1 | awk "{print; fflush()} /wine: Unhandled/ {crashed = 1} END {exit crashed}"' - \
   "$(call PLACE,windows)/python.exe"
 
@@ -40,7 +41,7 @@ test-wheel-linux-%: wheel-linux-$$(serving) $(TOOLCHAINS)/linux-%/installed
 	$(UV) pip install --quiet --python "$(call PLACE,linux)" --only-binary :all: --find-links $(DIST) --no-index \
 	  --no-deps --refresh anyattn
 	$(UV) pip install --quiet --python "$(call PLACE,linux)" --only-binary :all: -r pyproject.toml --extra examples
-	env -i PATH="$(call PLACE,linux)/bin" python $(call DEMO,linux)
+	env -u PYTHONPATH $(BYTECODE) PATH="$(call PLACE,linux)/bin" python $(call DEMO,linux)
 
 test-wheel-windows-%: wheel-windows-$$(serving) $(TOOLCHAINS)/windows-%/installed $(WINE)/installed
 	rm -rf "$(call PLACE,windows)"
