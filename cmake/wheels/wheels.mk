@@ -75,10 +75,10 @@ $(TOOLCHAINS)/linux-%/installed: | micromamba $(ENVIRONMENT)
 	$(UV) pip install --quiet --python $(@D)/bin/python --group wheels $(if $(filter 3.12,$*),--group audit)
 	touch $@
 
-# Wine 8 lacks a function that _wmi needs, and Python does without the module.
+# Wine 8 lacks a function that _wmi needs, and Python does without the module. micromamba adds lib beside Lib.
 $(TOOLCHAINS)/windows-%/installed: | micromamba
 	$(CONDA_CREATE) --platform win-64 --no-deps $(call python_package,$*) $(WINDOWS_PACKAGES)
-	rm -f $(@D)/DLLs/_wmi.pyd
+	rm -rf $(@D)/DLLs/_wmi.pyd $(@D)/lib
 	touch $@
 
 $(TOOLCHAINS)/macos-%/installed: | micromamba
