@@ -41,6 +41,7 @@ def test_its_row_wise_calls_are_valid():
     ],
     ids=["clean", "hazards", "cut short", "status", "hang"],
 )
+@pytest.mark.skipif(os.name == "nt", reason="needs sh")
 def test_only_a_whole_clean_run_passes(script, outcome, tmp_path, monkeypatch, capsys):
     program = tmp_path / "compute-sanitizer"
     program.write_text(f"#!/bin/sh\n{script}\n")

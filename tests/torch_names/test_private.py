@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import anyattn
 
 PACKAGE = Path(anyattn.__file__).parent
@@ -42,6 +44,7 @@ for lost in sys.argv[1:]:
 """
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_attention_survives_the_loss_of_each():
     calls = (
         node for node in ast.walk(ast.parse((PACKAGE / "_torch/private.py").read_text())) if type(node) is ast.Call
