@@ -28,8 +28,6 @@ def test_the_second_call_of_each_shape_is_replayed(device):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_checkpoints_and_dropout(device, reentrant, dropout):
-    if device == "cpu" and dropout and reentrant is not None:
-        pytest.skip("the simulation does not record a checkpoint's rewinding of the generator")
     model = Net()
     model.reentrant = reentrant
     for block in model.blocks:
@@ -43,7 +41,10 @@ def test_checkpoints_and_dropout(device, reentrant, dropout):
         return results, gradients(model)
 
     with anyattn.enable():
-        check_twins(device, program, model, replays=3)
+        if device == "cpu" and dropout and reentrant is not None:  # the simulation does not rewind the generator
+            check_twins(device, program, model, replays=0, refusal="other results")
+        else:
+            check_twins(device, program, model, replays=3)
 
 
 def test_autocast_sees_new_weights(device):

@@ -19,7 +19,7 @@ from anyattn._graphs.ambient import Ambient
 from anyattn._graphs.device import Device, Pool
 from anyattn._graphs.recording import Findings, Program, Recording, try_out
 from anyattn._graphs.refusal import NO_ROOM, Refusal
-from anyattn._graphs.replay import launch, replay
+from anyattn._graphs.replay import replay
 from anyattn._graphs.snapshot import Snapshot
 from anyattn._graphs.trees import flatten
 from anyattn._torch import private
@@ -266,7 +266,6 @@ def _explain(error: Exception) -> str:
 def _replay_seconds(recording: Recording, given: list[Tensor]) -> float:
     device = recording.program.device
     with device.in_turn(), device.drawing_from():
-        launch(recording, given)  # the first also uploads the graph
         start = device.clock()
-        launch(recording, given)
+        recording.launch(given)
         return device.clock() - start

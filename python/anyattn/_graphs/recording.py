@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from anyattn import _stats
 from anyattn._graphs.device import Device, Pool
 from anyattn._graphs.refusal import Refusal
+from anyattn._graphs.samples import agree, probe, sample
 from anyattn._graphs.snapshot import Snapshot
 from anyattn._graphs.trees import flatten, unflatten
 from anyattn._graphs.trial import Trial, address
@@ -78,6 +79,7 @@ class Findings(NamedTuple):
     size: int  # of the memory that the trial took
     draws: bool  # whether the forward draws random numbers
     read_by_backward: list[int]  # places among the model's tensors
+    samples: list[Tensor]  # of the outputs, and of any gradients
 
 
 def try_out(program: Program, given: Sequence[Tensor]) -> Findings:
@@ -94,18 +96,21 @@ def try_out(program: Program, given: Sequence[Tensor]) -> Findings:
         if any(output.device != device.device or type(output) is not Tensor or output.is_neg() for output in outputs):
             raise Refusal("it returns a tensor of a subclass, a negated view, or one on another device")
         trial.read.clear()
+        samples = [sample(outputs)]
         if any(output.requires_grad for output in outputs):
             with trial.watching():
-                program.backward(outputs, [torch.zeros_like(x) if x.requires_grad else None for x in outputs])
-            if all(tensor.grad is None for tensor in (*inputs, *stand_ins)):
+                program.backward(outputs, [probe(x) if x.requires_grad else None for x in outputs])
+            gradients = [tensor.grad for tensor in (*inputs, *stand_ins) if tensor.grad is not None]
+            if not gradients:
                 raise Refusal("no gradient reaches its arguments or parameters")
+            samples.append(sample(gradients))
             if not torch.equal(middle, device.generator.get_state()):
                 raise Refusal("its backward draws random numbers")
         size = device.reserved() - reserved
     if not snapshot.holds():
         raise Refusal("a call changes its attributes")
     read = [place for place, tensor in enumerate(snapshot.tensors) if address(tensor) in trial.read]
-    return Findings(size, not torch.equal(start, middle), read)
+    return Findings(size, not torch.equal(start, middle), read, samples)
 
 
 class Recording:
@@ -128,6 +133,29 @@ class Recording:
             if any(self.is_differentiable):
                 self._capture_backward(outputs, inputs, stand_ins)
         pool.size += max(device.reserved() - reserved, 0)
+        self._check(given)
+
+    def launch(self, given: Sequence[Tensor]) -> None:
+        with torch.no_grad():
+            for buffer, tensor in zip(self.inputs, given, strict=True):
+                buffer.copy_(compact(tensor))
+        self.forward.replay()
+
+    def _check(self, given: Sequence[Tensor]) -> None:
+        device = self.program.device
+        with device.in_turn():
+            with device.drawing_from():
+                self.launch(given)
+            samples = [sample(self.outputs)]
+            if self.backward is not None:
+                for buffer in self.incoming:
+                    if buffer is not None:
+                        buffer.copy_(probe(buffer))
+                with device.drawing_from():
+                    self.backward.replay()
+                samples.append(sample(self.gradients))
+        if len(samples) != len(self.findings.samples) or not all(map(agree, samples, self.findings.samples)):
+            raise Refusal("a replay gave other results than an eager run")
 
     def _capture_backward(self, outputs: list[Tensor], inputs: list[Tensor], stand_ins: list[Tensor]) -> None:
         device = self.program.device

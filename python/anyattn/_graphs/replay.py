@@ -9,25 +9,18 @@ from torch import Tensor
 
 from anyattn import _stats
 from anyattn._graphs.ambient import Ambient, is_watched
-from anyattn._graphs.recording import Recording, compact, leaf, with_gradients
+from anyattn._graphs.recording import Recording, leaf, with_gradients
 from anyattn._graphs.trees import unflatten
 from anyattn._torch import private
 
 _PARTIAL = "only some of its outputs get gradients"
 
 
-def launch(recording: Recording, given: Sequence[Tensor]) -> None:
-    with torch.no_grad():
-        for buffer, tensor in zip(recording.inputs, given, strict=True):
-            buffer.copy_(compact(tensor))
-    recording.forward.replay()
-
-
 def replay(recording: Recording, given: Sequence[Tensor], ambient: Ambient) -> Any:
     device = recording.program.device
     with device.in_turn():
         generator = device.generator.get_state() if recording.findings.draws else None
-        launch(recording, given)
+        recording.launch(given)
         outputs = [output.clone() for output in recording.outputs]
         if recording.backward is not None:
             pending = _Pending(recording, given, ambient, generator)
