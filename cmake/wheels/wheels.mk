@@ -32,7 +32,7 @@ rm -f $(call wheel,$(2))
 PATH=$(TOOLCHAINS)/linux-$*/bin:$(TOOLCHAINS)/gcc/bin:$$PATH PYTHONPATH= CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
   CMAKE_CXX_COMPILER_LAUNCHER=ccache _PYTHON_HOST_PLATFORM=$(2) SETUPTOOLS_EXT_SUFFIX=$(3) \
   python -m build --wheel --no-isolation --outdir $(DIST) -Cbuild-dir=$(BUILD)/wheels/$(1)-$* \
-  -Ccmake.toolchain-file=$(CURDIR)/cmake/wheels/$(1).cmake \
+  -Ccmake.toolchain-file=$(CURDIR)/cmake/wheels/$(1).cmake -Ccmake.define.NB_SUFFIX=$(3) \
   -Ccmake.define.Python_INCLUDE_DIR=$(TOOLCHAINS)/$(1)-$*/$(4) $(5)
 $(if $(filter 3.12,$*),$(TOOLS)/abi3audit --strict --summary $(call wheel,$(2)))
 endef

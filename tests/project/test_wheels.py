@@ -39,5 +39,12 @@ def test_the_libraries_need_only_the_system_and_export_only_their_own(wheel, tmp
     zipfile.ZipFile(wheel).extractall(tmp_path)
     paths = [path for path in tmp_path.glob("anyattn/*") if path.suffix in (".so", ".dylib", ".dll", ".pyd")]
     assert len(paths) == (3 if check is check_linux else 2)
+    python = wheel.name.split("-")[2].removeprefix("cp")
+    stable, versioned = {
+        check_linux: (".abi3.so", f".cpython-{python}-x86_64-linux-gnu.so"),
+        check_windows: (".pyd", f".cp{python}-win_amd64.pyd"),
+        check_macos: (".abi3.so", f".cpython-{python}-darwin.so"),
+    }[check]
+    assert tmp_path / f"anyattn/_native{stable if 'abi3' in wheel.name else versioned}" in paths
     for path in paths:
         check(lief.parse(path))
