@@ -30,7 +30,14 @@ OTHER_RUNNERS = {
     "docs/mindspore.md": "mindspore/test_mindspore.py",
 }
 SELF_CONTAINED = ("README.md", "docs/measuring.md")
-SUBMODULES = ("compat", "distributed", "integrations.comfyui", "integrations.diffusers", "integrations.transformers")
+SUBMODULES = (
+    "compat",
+    "distributed",
+    "integrations.comfyui",
+    "integrations.diffusers",
+    "integrations.transformers",
+    "sparse",
+)
 FOREIGN_MESSAGES = ("Cannot re-initialize CUDA in forked subprocess",)
 
 
