@@ -114,6 +114,7 @@ struct RowConfig {
 #include "attention/visibility/find_spans.cuh"
 #include "attention/visibility/map_mask.cuh"
 #include "attention/visibility/measure_norms.cuh"
+#include "attention/visibility/scan_tiles.cuh"
 #include "common/repack.cuh"
 
 #define Config HopperForwardConfig

@@ -110,10 +110,10 @@ std::string CudaBackend::describe(const Problem& problem, int architecture) cons
 std::string CudaBackend::compile(const Problem& problem, int architecture) const {
   const Card card = find_card(problem.device().index, architecture);
   const Target target{card.architecture, architecture != 0 ? architecture : real_architecture(problem.device().index)};
-  std::vector<Kernel> list = PreparedMask::kernels_for(problem);
-  list.push_back(AlignedInput::kernel(problem.dtype()));
+  std::vector<Kernel> list{AlignedInput::kernel(problem.dtype())};
   if (problem.visibility.packing) list.push_back(FiniteInput::kernel(problem));
   const auto add = [&](const Tiling& tiling, Pass pass) {
+    for (const Kernel& kernel : PreparedMask::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     for (const Kernel& kernel : PreparedCentres::kernels_for(problem, pass)) list.push_back(kernel);
     for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     list.push_back(tiling.kernel);

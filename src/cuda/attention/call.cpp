@@ -44,11 +44,12 @@ void ForwardCall::enqueue(Launcher& launcher) const {
     params.query_map = tensor_map(query, tiling.tile_queries, tiling.tma_swizzle);
     params.key_map = tensor_map(key, tiling.tile_keys, tiling.tma_swizzle);
     params.value_map = uses_float8(problem_, Pass::forward)
-                           ? tensor_map(value, int(value.shape[2]), kernels::float8_swizzle(tiling.tile_keys))
+                           ? tensor_map(value, int(value.shape[2]), kernels::widest_swizzle(tiling.tile_keys))
                            : tensor_map(value, tiling.tile_keys, tiling.tma_swizzle);
     if (const int rest = int(value.shape[3]) % (tiling.tma_swizzle / 2);
         rest > 0 && tensors_.output_residual != nullptr && takes_residual(problem_))
       params.value_rest_map = tensor_map(value, tiling.tile_keys, tiling.tma_swizzle, rest);
+    if (tiling.stages_biases) params.bias_map = inputs_.mask.bias_map();
   }
   launcher.launch(tiling.kernel, plan_.geometry, params);
 }
@@ -132,6 +133,7 @@ void BackwardCall::enqueue(Launcher& launcher) const {
     params.key_map = tensor_map(key, tiling.tile_keys, tiling.tma_swizzle);
     params.value_map = tensor_map(inputs_.value.tensor(), tiling.tile_keys, tiling.tma_swizzle);
     params.grad_output_map = tensor_map(finite_grad_output_.tensor(), tiling.tile_queries, tiling.tma_swizzle);
+    if (tiling.stages_biases) params.bias_map = inputs_.mask.bias_map();
   }
   if (tiling.tma_swizzle != 0 && uses_int8(problem_)) {
     params.query_bytes_map = tensor_map(inputs_.quantised.query_bytes(), tiling.tile_queries, tiling.tma_swizzle);

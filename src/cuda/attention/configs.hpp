@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/problem.hpp"
+#include "cuda/attention/mask_forms.hpp"
 #include "cuda/kernels/attention/params.hpp"
 #include "cuda/runtime/config.hpp"
 
@@ -10,6 +11,7 @@ namespace anyattn::cuda {
 
 ANYATTN_CONFIG(HeadConfig, ANYATTN_HEAD_FIELDS);
 ANYATTN_CONFIG(MaskConfig, ANYATTN_MASK_FIELDS);
+ANYATTN_CONFIG(TileConfig, ANYATTN_TILE_FIELDS);
 ANYATTN_CONFIG(PrecisionConfig, ANYATTN_PRECISION_FIELDS);
 
 enum class Pass { forward, backward };
@@ -49,6 +51,7 @@ inline MaskConfig raw_mask_config(const Problem& problem) {
   return {.key_mask = problem.has_mask(MaskKind::key),
           .dense_mask = problem.has_mask(MaskKind::dense),
           .mask_element = visibility.mask.present() ? visibility.mask.dtype : DType::boolean,
+          .bit_tiles = has_bit_tiles(problem),
           .packed = visibility.packing.has_value(),
           .banded = true};
 }

@@ -9,7 +9,6 @@ constexpr KernelFile kPrepareBackward{"attention/prepare_backward.cuh", "anyattn
 constexpr KernelFile kFinishBackward{"attention/finish_backward.cuh", "anyattn_finish_backward"};
 
 ANYATTN_CONFIG(ScoreConfig, ANYATTN_SCORE_FIELDS);
-ANYATTN_CONFIG(TileConfig, ANYATTN_TILE_FIELDS);
 ANYATTN_CONFIG(ResidualConfig, ANYATTN_RESIDUAL_FIELDS);
 ANYATTN_CONFIG(CentringConfig, ANYATTN_CENTRING_FIELDS);
 ANYATTN_CONFIG(BackwardConfig, ANYATTN_BACKWARD_FIELDS);
@@ -84,8 +83,8 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {
-  const bool visits_every_query =
-      problem.visibility.band.open() && !problem.visibility.packing && !problem.has_mask(MaskKind::dense);
+  const bool visits_every_query = problem.visibility.band.open() && !problem.visibility.packing &&
+                                  !(problem.has_mask(MaskKind::dense) && has_map(problem));
   const CentringConfig centring{.centred_keys = uses_int8(problem) || (problem.centre_keys && tiling.can_centre_keys),
                                 .sums_rows = samples_centres(problem) && !tiling.can_centre_keys};
   const bool has_centre_term =

@@ -21,6 +21,7 @@ struct Tiling {
   int order_counters = 1;        // see ordered_add.cuh
   bool can_centre_keys = false;  // for dQ's product; else centring takes the sums of dS's rows
   int tma_swizzle = 0;           // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
+  bool stages_biases = false;    // of an additive dense mask, in shared memory
 };
 
 /// A row of a back end's table of tunings.

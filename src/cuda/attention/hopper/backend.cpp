@@ -59,6 +59,23 @@ constexpr Rule<BackwardTuning> kPerScoreBackwardRules[] = {
     {256,    {64,   128,     1,          false, false,              true}},
 };
 
+// For additive dense masks of 16 bits. The last field is their stages.
+constexpr Rule<ForwardTuning> kBiasForwardRules[] = {
+    {64,     {2,          128,  128,     2,            true,         true,  4, 3},   10.0},
+    {64,     {1,          64,   128,     2,            true,         false, 4, 4},   8.0},
+    {128,    {2,          128,  128,     1,            true,         true,  4, 2}},
+    {256,    {2,          64,   128,     1,            false,        true,  8, 2}},
+};
+
+constexpr Rule<BackwardTuning> kBiasBackwardRules[] = {
+    {48,     {128,  128,     2,          true,  true,               false, 3}},
+    {64,     {128,  128,     2,          true,  false,              false, 3}},
+    {96,     {128,  64,      1,          true,  false,              true,  3}},
+    {128,    {128,  128,     1,          false, false,              true,  2}},
+    {160,    {64,   64,      1,          true,  false,              true,  3}},
+    {256,    {64,   128,     1,          false, false,              true,  2}},
+};
+
 constexpr Rule<ForwardTuning> kInt8ForwardRules[] = {
     {128,    {2,          128,  128,     2,            true,         true,  4}},
     {256,    {2,          64,   128,     1,            false,        true,  8}},
@@ -73,6 +90,11 @@ constexpr Rule<BackwardTuning> kInt8BackwardRules[] = {
 // clang-format on
 
 bool works_on_each_score(const Problem& problem) { return problem.softcap != 0 || problem.dropout != 0; }
+
+/// A tile of float32 biases fits only beside the small tiles of the rules for work on each score.
+bool has_half_biases(const Problem& problem) {
+  return cuda::wants_staged_biases(problem) && problem.visibility.mask.dtype != DType::float32;
+}
 
 /// The rules of the narrowest width that holds the problem.
 template <class Tuning>
@@ -108,8 +130,11 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
     return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kStartCostInKeys) *
            rule.microseconds;
   };
-  const bool per_score_work = works_on_each_score(problem) || problem.has_mask(MaskKind::dense);
-  const auto rules = per_score_work             ? rules_for<ForwardTuning>(kPerScoreForwardRules, problem)
+  const bool slow_mask =
+      problem.has_mask(MaskKind::dense) && !cuda::has_bit_tiles(problem) && !has_half_biases(problem);
+  const auto rules = works_on_each_score(problem) || slow_mask
+                         ? rules_for<ForwardTuning>(kPerScoreForwardRules, problem)
+                     : has_half_biases(problem) ? rules_for<ForwardTuning>(kBiasForwardRules, problem)
                      : cuda::uses_int8(problem) ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
                                                 : rules_for<ForwardTuning>(kForwardRules, problem);
   return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
@@ -133,7 +158,9 @@ class Hopper final : public cuda::CudaBackend {
 
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
     ForwardTuning tuning = fastest_forward(problem, card);
+    if (cuda::wants_staged_biases(problem)) tuning.bias_stages = std::max(tuning.bias_stages, 2);
     cuda::apply_overrides("ANYATTN_TUNE_FORWARD", tuning);
+    if (!cuda::wants_staged_biases(problem)) tuning.bias_stages = 0;
     return {.kernel = cuda::Kernel(kForward, tuning),
             .tile_queries = 64 * tuning.warpgroups,
             .tile_keys = tuning.keys,
@@ -141,26 +168,35 @@ class Hopper final : public cuda::CudaBackend {
             .shared_bytes = kernels::kHopperSharedBytes,
             .splits = last_wave_splits(problem, tuning, card),
             .persistent = true,
-            .tma_swizzle = tuning.swizzle};
+            .tma_swizzle = tuning.swizzle,
+            .stages_biases = tuning.bias_stages > 0};
   }
 
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/) const override {
-    const bool per_score_work = works_on_each_score(problem) || problem.mask_gradient;
+    constexpr int64_t kWidestWithBiases = 192;  // wider tiles leave them no room
+    const bool staged = cuda::wants_staged_biases(problem) && cuda::width_of(problem) <= kWidestWithBiases;
+    const bool per_score_work =
+        works_on_each_score(problem) || problem.mask_gradient || (staged && !has_half_biases(problem));
     const auto rules = per_score_work             ? rules_for<BackwardTuning>(kPerScoreBackwardRules, problem)
+                       : staged                   ? rules_for<BackwardTuning>(kBiasBackwardRules, problem)
                        : cuda::uses_int8(problem) ? rules_for<BackwardTuning>(kInt8BackwardRules, problem)
                                                   : rules_for<BackwardTuning>(kBackwardRules, problem);
     BackwardTuning tuning = rules.front().tuning;
     if (cuda::uses_int8(problem)) tuning.work_stages = 1;  // to make room for the bytes
+    if (staged) tuning.bias_stages = std::max(tuning.bias_stages, 2);
     cuda::apply_overrides("ANYATTN_TUNE_BACKWARD", tuning);
+    if (!staged) tuning.bias_stages = 0;
     return {.kernel = cuda::Kernel(kBackward, tuning),
             .tile_queries = kernels::kStatisticsRows,
             .tile_keys = tuning.keys,
             .threads = 4 * 128,
             .shared_bytes = kernels::kHopperSharedBytes,
             .persistent = true,
-            .order_counters = 4,                                                // each warp adds its own rows
-            .can_centre_keys = tuning.keys_in_registers || tuning.keys == 128,  // in place, or into a second tile
-            .tma_swizzle = tuning.swizzle};
+            .order_counters = 4,  // each warp adds its own rows
+            .can_centre_keys =
+                tuning.keys_in_registers || (tuning.keys == 128 && !staged),  // in place, or into a second tile
+            .tma_swizzle = tuning.swizzle,
+            .stages_biases = tuning.bias_stages > 0};
   }
 };
 

@@ -80,13 +80,14 @@ int blocks_that_fit(const Tuning& tuning, int bytes, const cuda::Card& card) {
 /// A tuning applied to a problem. The kernels assert that their shared memory has just the size worked out here.
 class Tiles {
  public:
-  Tiles(const Tuning& tuning, const Problem& problem, int element_bytes)
+  Tiles(const Tuning& tuning, const Problem& problem, int element_bytes, bool wants_biases)
       : tuning_(tuning),
         problem_(problem),
         element_bytes_(element_bytes),
         head_splits_(int(ceil_div(cuda::width_of(problem), tuning.split))),
         key_row_(row_bytes(kernels::mma::split_width(int(problem.head_size), head_splits_))),
-        value_row_(row_bytes(kernels::mma::split_width(int(problem.value_size), head_splits_))) {}
+        value_row_(row_bytes(kernels::mma::split_width(int(problem.value_size), head_splits_))),
+        bias_stages_(wants_biases && head_splits_ == 1 ? tuning.stages : 0) {}
 
   int forward_bytes() const {
     if (cuda::uses_int8(problem_)) {
@@ -98,7 +99,7 @@ class Tiles {
     const int value_stages = head_splits_ > 1 ? 1 : tuning_.stages;
     const int query_tiles = tuning_.whole_queries ? head_splits_ : resident_stages();
     return (query_tiles * tuning_.queries + tuning_.stages * tuning_.keys) * key_row_ +
-           value_stages * tuning_.keys * value_row_;
+           value_stages * tuning_.keys * value_row_ + bias_bytes();
   }
 
   int backward_bytes() const {
@@ -109,7 +110,7 @@ class Tiles {
            (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
            (kernels::mma::makes_grad_query_late(tuning_.stages, head_splits_) ? 2 : 1) * tuning_.keys *
                row_bytes(tuning_.queries) +
-           tuning_.stages * int(sizeof(kernels::RowStatistics)) + kIndexBytes;
+           tuning_.stages * int(sizeof(kernels::RowStatistics)) + kIndexBytes + bias_bytes();
   }
 
   cuda::Tiling tiling(const cuda::KernelFile& file, int bytes, const cuda::Card& card) const {
@@ -121,9 +122,10 @@ class Tiles {
                         .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
                         .head_splits = head_splits_,
                         .order_counters = head_splits_,
-                        .can_centre_keys = element_bytes_ == 2 && !problem_.visibility.packing};
+                        .can_centre_keys = element_bytes_ == 2 && !problem_.visibility.packing,
+                        .stages_biases = bias_stages_ > 0};
     if (&file == &kBackward) form_groups(tiling, card);
-    tiling.kernel.add(LayoutConfig{head_splits_, bytes, tiling.group_blocks, tiling.group_bytes});
+    tiling.kernel.add(LayoutConfig{bias_stages_, head_splits_, bytes, tiling.group_blocks, tiling.group_bytes});
     return tiling;
   }
 
@@ -140,6 +142,10 @@ class Tiles {
   }
   static constexpr int kScaleBytes = sizeof(float);
 
+  int bias_bytes() const {
+    const int element_bytes = int(size_of(problem_.visibility.mask.dtype));
+    return bias_stages_ * tuning_.queries * kernels::mma::row_bytes(tuning_.keys, element_bytes);
+  }
   int byte_row() const { return kernels::mma::row_bytes(kernels::quantised_pairs(int(problem_.head_size)), 2); }
   int row_bytes(int columns) const { return kernels::mma::row_bytes(columns, element_bytes_); }
   /// The side that a block owns stays in shared memory, unless the head is split.
@@ -147,7 +153,7 @@ class Tiles {
 
   Tuning tuning_;
   const Problem& problem_;
-  int element_bytes_, head_splits_, key_row_, value_row_;
+  int element_bytes_, head_splits_, key_row_, value_row_, bias_stages_;
 };
 
 struct Direction {
@@ -162,7 +168,8 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   const bool floats =
       problem.dtype() == DType::float32 || (problem.dtype() == DType::bfloat16 && card.architecture < 80);
   const auto rules = floats ? direction.float_rules : direction.half_rules;
-  const auto tiles = [&](const Tuning& tuning) { return Tiles(tuning, problem, floats ? 4 : 2); };
+  bool wants_biases = cuda::wants_staged_biases(problem);
+  const auto tiles = [&](const Tuning& tuning) { return Tiles(tuning, problem, floats ? 4 : 2, wants_biases); };
   const auto bytes = [&](const Tuning& tuning) { return (tiles(tuning).*direction.bytes)(); };
   const auto first_with = [&](int warps) {
     return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) {
@@ -170,6 +177,7 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
              rule.tuning.warps * blocks_that_fit(rule.tuning, bytes(rule.tuning), card) >= warps;
     });
   };
+  wants_biases = wants_biases && first_with(1) != rules.end();
   const auto busy = first_with(8);
   Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
   tuning.blocks = blocks_that_fit(tuning, bytes(tuning), card);  // fewer blocks get more registers

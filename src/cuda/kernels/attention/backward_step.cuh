@@ -29,6 +29,9 @@ struct BackwardStep {
   /// Whether dV and dS take different weights.
   static constexpr bool kTwoWeights = Config::dropout || Config::softcap;
 
+  template <class Dense>
+  static constexpr bool kQuickUnder = Dense::kQuick && !Config::int8;
+
   const BackwardParams& params;
   const BackwardWork<Config>& work;
   const RowStatistics& statistics;
@@ -38,15 +41,25 @@ struct BackwardStep {
 
   /// Whether `to_weights` must take its general path, the work tile's `partial` aside, given the statistics' `extreme`.
   /// The whole warp must call it.
-  DEVICE bool needs_general_step(int extreme) const {
+  template <class Dense>
+  DEVICE bool needs_general_step(int extreme, const Dense& dense) const {
     if constexpr (ElementMask<Config>::kIsolates && Config::tile_queries < kStatisticsRows)
       extreme &= ((1 << Config::tile_queries / 16) - 1) << work.first_query(step) % kStatisticsRows / 16;
-    return !ScoreTransform<Config>::kPlain || any_lane(extreme != 0 || work.step_is_partial(step, params));
+    return !ScoreTransform<Config>::kPlain || (dense.partial && !kQuickUnder<Dense>) ||
+           any_lane(extreme != 0 || work.mask(params).cuts(work.first_query(step), work.first_key));
   }
 
   /// Turns products into the weights for dS. With kTwoWeights these carry the softcap's slope and are negative where
   /// dropped, and `value_weights` gets those for dV.
-  DEVICE void to_weights(Scores& x, Scores& value_weights, bool general) const {
+  template <class Dense>
+  DEVICE void to_weights(Scores& x, Scores& value_weights, const Dense& dense, bool general) const {
+    if (ScoreTransform<Config>::kPlain && kQuickUnder<Dense> && !general && dense.partial) {
+      // A query that sees a NaN has it in its lse.
+      dense.template for_each<0, Scores::size>([&](int i, auto entry) {
+        x[i] = ptx::exp2(masked_exponent<true>(x[i], params.scoring.scale, -of_query(statistics.lse2, i), entry));
+      });
+      return;
+    }
     if (ScoreTransform<Config>::kPlain && !general) {
       const float scale2 = params.scoring.scale * kLog2e;
 #pragma unroll
@@ -66,7 +79,7 @@ struct BackwardStep {
     }
     transform.squash(x);
     const Scores squashed = x;
-    mask.template apply<true>(x, transform, work.first_query(step), work.first_key + row);
+    mask.template apply<true>(x, transform, dense, true, work.first_query(step), work.first_key + row);
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) {
       const float weight =

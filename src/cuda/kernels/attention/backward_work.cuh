@@ -60,9 +60,10 @@ struct BackwardWork {
   DEVICE Visit visit(int step) const { return walk[walk.end - 1 - step]; }
   DEVICE int first_query(int step) const { return visit(step).tile * Config::tile_queries; }
 
-  /// Whether anything hides or biases a score of this step, `partial` aside.
-  DEVICE bool step_is_partial(int step, const BackwardParams& params) const {
-    return visit(step).partial || mask(params).cuts(first_query(step), first_key);
+  /// As for ElementMask.
+  template <class Staged>
+  DEVICE auto dense_tile(int step, int row, const Staged& staged, const BackwardParams& params) const {
+    return mask(params).dense_tile(first_key, visit(step), row, staged);
   }
 
   DEVICE const RowStatistics* statistics(int query, const BackwardParams& params) const {

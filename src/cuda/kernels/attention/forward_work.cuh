@@ -28,6 +28,10 @@ struct ForwardWork {
     const u32 position = params.query_tiles.remainder(index);
     batch = int(params.heads.quotient(matrix));
     head = int(params.heads.remainder(matrix));
+    if (Config::bias_stages > 0 && params.scoring.heads_outer) {
+      head = int(matrix / params.scoring.sizes.batch);
+      batch = int(matrix % params.scoring.sizes.batch);
+    }
     first_query = int(Config::banded ? params.query_tiles.value - 1 - position : position) * Config::tile_queries;
   }
 
@@ -42,17 +46,19 @@ struct ForwardWork {
     return keys.scales + i64(key_matrix(params)) * keys.pitch + tile * Config::tile_keys;
   }
 
+  /// Whether a tile that nothing but `dense` masks can take the skip-rescale step.
+  template <class Dense>
+  DEVICE static bool is_quick(const Dense& dense) {
+    return ScoreTransform<Config>::kPlain && ((Dense::kQuick && !Config::int8) || !dense.partial);
+  }
+
   /// The online step, from products to weights, for 16 queries from the work tile's row `row` on.
-  template <int Columns>
+  template <int Columns, class Dense>
   DEVICE void to_weights(Fragment<Columns>& x, RowSoftmax& softmax, float (&rescale)[2], const ForwardParams& params,
-                         int row, int tile, bool masked) const {
+                         int row, int tile, const Dense& dense, bool masked) const {
     const ScoreTransform<Config> transform(params.scoring, batch, head);
     transform.squash(x);
-    if (masked) {
-      mask(params).template apply<false>(x, transform, first_query + row, tile * Config::tile_keys);
-    } else {
-      transform.scale(x);
-    }
+    mask(params).template apply<false>(x, transform, dense, masked, first_query + row, tile * Config::tile_keys);
     softmax.online_step(x, rescale);
     transform.template for_dropped<false, Columns>(first_query + row, tile * Config::tile_keys,
                                                    [&](int i) { x[i] = 0; });
@@ -133,9 +139,11 @@ class ProductScales {
     }
   }
 
-  template <int From, int To, DType Element, int Columns>
+  template <int From, int To, DType Element, int Columns, class Dense>
   DEVICE void skip_rescale_part(const Softmax<Element>& softmax, Fragment<Columns>& x, const float* key_scales,
-                                float scale, float (&sum)[2]) const {
+                                float scale, const Dense& dense, float (&sum)[2]) const {
+    if (Dense::kQuick && !Config::int8 && dense.partial)
+      return softmax.template skip_rescale_part<From, To>(x, scale, dense, sum);
     scale_by_keys<From, To>(x, key_scales);
     softmax.template skip_rescale_part<From, To>(x, {scale * queries_[0], scale * queries_[1]}, sum);
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/quantise/quantised.cuh"
+#include "attention/visibility/dense_tile.cuh"
 
 namespace anyattn::kernels {
 
@@ -29,9 +30,18 @@ class Softmax {
     }
   }
 
+  /// The same under a partial tile of a dense mask.
+  template <int From, int To, int Columns, class Dense>
+  DEVICE void skip_rescale_part(Fragment<Columns>& x, float scale, const Dense& dense, float (&sum)[2]) const {
+    dense.template for_each<From, To>([&](int i, auto entry) {
+      x[i] = ptx::exp2(masked_exponent<false>(x[i], scale, reference_[half_of(i)] * -kLog2e, entry));
+      sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
+    });
+  }
+
   /// Ends the skip-rescale step. Returns false, with the state untouched, if a weight may be too large to round to
-  /// Element.
-  template <int Columns>
+  /// Element. If `Biased`, a NaN may be one that the online step would hide, so it is turned down too.
+  template <bool Biased, int Columns>
   DEVICE bool accept(const Fragment<Columns>& x, const float (&sum)[2]) {
     if constexpr (Element == DType::float8) {
       // With so little room, sound weights may well add up to more than the limit.
@@ -41,7 +51,7 @@ class Softmax {
         for (const float weight : x.x) largest = fmaxf(largest, weight);
         if (any_lane(largest > kLargestFloat8)) return false;
       }
-    } else if (any_lane(sum[0] + sum[1] > kWeightLimit)) {
+    } else if (any_lane(Biased ? !(sum[0] + sum[1] <= kWeightLimit) : sum[0] + sum[1] > kWeightLimit)) {
       return false;
     }
     sum_[0] += sum[0];

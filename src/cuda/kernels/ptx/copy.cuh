@@ -21,6 +21,13 @@ DEVICE uint4 load_global_if(bool condition, const void* source) {
                : "r"(int(condition)), "l"(source));
   return x;
 }
+DEVICE u32 load_word_if(bool condition, const u32* source) {
+  u32 x = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2];}"
+               : "+r"(x)
+               : "r"(int(condition)), "l"(source));
+  return x;
+}
 DEVICE void store_shared_if(bool condition, void* destination, const uint4& x) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),

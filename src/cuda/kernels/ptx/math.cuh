@@ -36,8 +36,16 @@ DEVICE float select(bool condition, float a, float b) {
   return y;
 }
 
-/// The compiler would put a plain store behind a branch, and work out its address again there.
+/// `(word & bits) != 0 ? a : b`. Written so, the compiler would shift the word for each test.
+DEVICE float select_by_bits(u32 word, u32 bits, float a, float b) {
+  float y;
+  asm("{.reg .pred p; .reg .b32 t; and.b32 t, %1, %2; setp.ne.b32 p, t, 0; selp.f32 %0, %3, %4, p;}"
+      : "=f"(y)
+      : "r"(word), "r"(bits), "f"(a), "f"(b));
+  return y;
+}
 
+/// The compiler would put a plain store behind a branch, and work out its address again there.
 DEVICE void store_if(bool condition, void* address, const uint2& x) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(int(condition)),
                "l"(address), "r"(x.x), "r"(x.y));

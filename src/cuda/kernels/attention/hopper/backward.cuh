@@ -43,6 +43,8 @@ struct Backward {
 #pragma unroll 1
       for (int step = 0; step < work.steps; ++step, query_at.advance()) {
         const int query = work.first_query(step);
+        Layout::Biases::fill(shared, query_at.count, work.visit(step).partial, params.bias_map, params.scoring.biases,
+                             work.batch, work.head, query, work.first_key);
         if constexpr (Config::int8) load_factor(params, shared, work, query, {query_at.count});
         constexpr int kRestBytes = Layout::GradOutputTile::bytes + (Config::int8 ? 0 : sizeof(RowStatistics));
         shared.query_ring.wait_empty(query_at);
@@ -82,6 +84,7 @@ struct Backward {
       shared.work_ring.init(1, 4 * (Layout::kKeyWarpgroups + 1));
       shared.query_ring.init(1, 4 * Layout::kKeyWarpgroups);
       if constexpr (Layout::kGradOutputRing) shared.grad_output_ring.init(1, 4 * Layout::kKeyWarpgroups);
+      Layout::Biases::init(shared, params.bias_map, 4 * Layout::kKeyWarpgroups);
       shared.scores_ring.init(Layout::kKeys / 16, 4);
       if constexpr (Config::int8) shared.factor_ring.init(1, 4 * Layout::kKeyWarpgroups);
       ptx::fence_async();

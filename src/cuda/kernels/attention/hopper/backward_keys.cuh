@@ -23,6 +23,7 @@ class KeyConsumer {
   static constexpr bool kEarlyGradWeights = SumsKeys && !kOneScoreTile;
 
   using Mask = ElementMask<Config>;
+  using Biases = typename Layout::Biases;
   using Step = BackwardStep<Config, false>;
   static_assert(!Step::kTwoWeights || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
 
@@ -64,13 +65,15 @@ class KeyConsumer {
 
   DEVICE void clean_hidden_keys() {
     if constexpr (SumsKeys) {
-      const int row = first_row_ + int(threadIdx.x % 64);
-      const bool hidden = work().mask(params_).hides_key(work().first_key + row);
-      const auto clean = [&](auto& tile) {
-        tile.edit_row(row, [&](uint4& run) { run = hidden ? uint4{} : made_finite<kElement>(run); });
-      };
-      if (warp_in_group() < 2 && (hidden || Mask::kCleansKeys)) clean(shared_.key[work_at_.stage()]);
-      if (warp_in_group() >= 2 && hidden) clean(shared_.value[work_at_.stage()]);
+      if constexpr (Mask::kCleansKeys) {
+        shared_.key[work_at_.stage()].edit_rows(first_row_, [](uint4& run) { run = made_finite<kElement>(run); });
+      } else {
+        const int row = first_row_ + int(threadIdx.x % 64);
+        const bool hidden = work().mask(params_).hides_key(work().first_key + row);
+        const auto clear = [&](auto& tile) { tile.edit_row(row, [](uint4& run) { run = {}; }); };
+        if (warp_in_group() < 2 && hidden) clear(shared_.key[work_at_.stage()]);
+        if (warp_in_group() >= 2 && hidden) clear(shared_.value[work_at_.stage()]);
+      }
       ptx::fence_async();
     }
     ptx::named_sync(1, 128 * Layout::kKeyWarpgroups);
@@ -130,13 +133,19 @@ class KeyConsumer {
       ptx::wgmma_commit();
       if constexpr (kEarlyGradWeights) start_grad_weights();
     };
-    const auto needs_general_step = [&](int step) { return step_at(step).needs_general_step(extreme) || partial; };
-    const auto to_weights = [&](int step, bool general) {
+    const auto dense_tile = [&](int step) {
+      return work().dense_tile(step, first_row_of_warp(), Biases::staged(shared_, query_at_.count), params_);
+    };
+    const auto needs_general_step = [&](int step, const auto& dense) {
+      return step_at(step).needs_general_step(extreme, dense) || partial;
+    };
+    const auto to_weights = [&](int step, const auto& dense, bool general) {
       Scores value_weights;
       pin(scores);
-      step_at(step).to_weights(scores, value_weights, general);
+      step_at(step).to_weights(scores, value_weights, dense, general);
       if constexpr (Step::kTwoWeights && SumsValues) scores = value_weights;
       pin(scores);
+      Biases::release(shared_, query_at_.count);
     };
     // Leaves the operands of start_sums in `weights` and `grad_scores`.
     const auto differentiate = [&](int step, bool general) {
@@ -203,9 +212,11 @@ class KeyConsumer {
     };
 
     start_scores();
+    const auto first_dense = dense_tile(0);
+    Biases::wait(shared_, query_at_.count);
     ptx::wgmma_wait<int(kEarlyGradWeights)>();
-    const bool first_general = needs_general_step(0);
-    to_weights(0, first_general);
+    const bool first_general = needs_general_step(0, first_dense);
+    to_weights(0, first_dense, first_general);
     ptx::wgmma_wait<0>();
     differentiate(0, first_general);
 
@@ -214,10 +225,12 @@ class KeyConsumer {
     for (int step = 1; step < steps; ++step) {
       start_scores();
       start_sums();
-      const bool general = needs_general_step(step);
+      const auto dense = dense_tile(step);
+      const bool general = needs_general_step(step, dense);
       publish();
+      Biases::wait(shared_, query_at_.count);
       ptx::wgmma_wait<int(kEarlyGradWeights) + 1>();
-      to_weights(step, general);
+      to_weights(step, dense, general);
       finish_sums();
       differentiate(step, general);
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/backward_work.cuh"
-#include "attention/hopper/tile.cuh"
+#include "attention/hopper/bias_ring.cuh"
 #include "attention/quantise/quantised.cuh"
 #include "common/pipeline.cuh"
 
@@ -38,6 +38,7 @@ struct BackwardLayout {
 
   static constexpr int kWorkStages = Config::work_stages;
   static constexpr int kScoreStages = 2;
+  using Biases = BiasRing<Config>;
 
   // What K Q^T is made of. In 8 bits these are further tiles. The queries' bytes then come first, with the statistics
   // and in a ring of their own, as too few stages of the others would fit to hold those for a step longer.
@@ -64,6 +65,7 @@ struct BackwardLayout {
 
   // Queries take the memory that the rest leaves.
   static constexpr int kRoom = kHopperSharedBytes - (Config::sums_rows ? 768 : 384) -
+                               (Biases::kActive ? Biases::kBytes + 64 : 0) -
                                kWorkStages * int(sizeof(KeyTile) + sizeof(ValueTile) + sizeof(Centre)) -
                                kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece)) -
                                int(sizeof(Extras) + (Config::int8 ? kFactorStages * sizeof(RowStatistics) : 0));
@@ -72,15 +74,15 @@ struct BackwardLayout {
   static_assert(kRoom / kStepBytes >= (Config::int8 && Config::one_score_tile ? 1 : 2),
                 "the tiles do not fit in shared memory");
 
-  // With one score tile, a step is done with its dO before it is with its Q. Where the centred keys leave room for only
-  // two steps, dO gets a ring of its own, and Q a third stage.
-  static constexpr bool kGradOutputRing = kCentredTile && Config::one_score_tile && !kSplitRoles &&
+  // With one score tile, a step is done with its dO before it is with its Q. Where the centred keys or the biases leave
+  // room for only two steps, dO gets a ring of its own, and Q a third stage.
+  static constexpr bool kGradOutputRing = (kCentredTile || Biases::kActive) && Config::one_score_tile && !kSplitRoles &&
                                           kRoom / kStepBytes == 2 && kRoom - 2 * kStepBytes >= int(sizeof(QueryTile));
   static constexpr int kGradOutputStages = smaller(kRoom / kStepBytes, 6);
   static constexpr int kQueryStages = kGradOutputStages + int(kGradOutputRing);
   static constexpr int kStatisticsStages = Config::int8 ? kFactorStages : kGradOutputStages;
 
-  struct Shared : Extras {
+  struct Shared : Extras, Biases::Tiles {
     KeyTile key[kWorkStages];
     ValueTile value[kWorkStages];
     QueryTile query[kQueryStages];
@@ -97,6 +99,7 @@ struct BackwardLayout {
     Ring<kGradOutputStages> grad_output_ring;  // with kGradOutputRing: that and the statistics
     Ring<kScoreStages> scores_ring;
     u64 mailboxes[4];  // where work tiles are ordered, each warp's latest signal
+    typename Biases::Barriers bias_ring;
 
     DEVICE KeyFactor& key_factor(u32 stage) {
       if constexpr (Config::int8)

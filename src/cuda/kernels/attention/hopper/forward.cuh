@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/forward_work.cuh"
-#include "attention/hopper/tile.cuh"
+#include "attention/hopper/bias_ring.cuh"
 #include "common/accumulator.cuh"
 #include "common/pipeline.cuh"
 
@@ -26,6 +26,7 @@ struct Forward {
   using QueryTile = Tile<Config::tile_queries, Operands<Config>::key_columns, Config::swizzle>;
   using KeyTile = Tile<kKeys, Operands<Config>::key_columns, Config::swizzle>;
   static constexpr int kQueryStages = Config::query_stages;
+  using Biases = BiasRing<Config>;
 
   // The rounded weights are summed by 8 columns of ones after the values. Where registers or shared memory have no room
   // for those, mma.sync sums them.
@@ -34,11 +35,11 @@ struct Forward {
   static constexpr bool kOnesInValues =
       Work::kSumsRounded && (kColumns + 8) / 2 + kKeys * 3 / 4 + kOtherRegisters <= kConsumerRegisters &&
       kQueryStages * sizeof(QueryTile) + 2 * (sizeof(KeyTile) + sizeof(Tile<kKeys, kColumns + 8, Config::swizzle>)) <=
-          kHopperSharedBytes - 3072;
+          kHopperSharedBytes - 3072 - Biases::kBytes;
   static constexpr bool kSumsApart = Work::kSumsRounded && !kOnesInValues;
 
   using Output = Fragment<kColumns + (kOnesInValues ? 8 : 0)>;
-  using ValueTile = Either<Config::float8, Tile<kColumns, kKeys / 2, float8_swizzle(kKeys)>,
+  using ValueTile = Either<Config::float8, Tile<kColumns, kKeys / 2, widest_swizzle(kKeys)>,
                            Tile<kKeys, 2 * Output::size, Config::swizzle>>;
   // FP8 flushes its sums to shared memory, and long rows theirs to local memory.
   static constexpr bool kFlushes = Config::float8 || Config::long_rows;
@@ -50,13 +51,13 @@ struct Forward {
 
   // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the
   // softmax.
-  static constexpr int kRoom = kHopperSharedBytes - (Config::int8 ? 3072 : 1024) -
+  static constexpr int kRoom = kHopperSharedBytes - (Config::int8 ? 3072 : 1024) - Biases::kBytes -
                                kQueryStages * int(sizeof(QueryTile)) - (Config::float8 ? int(sizeof(SecondLevel)) : 0);
   static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTile) + sizeof(ValueTile)), 4);
   static constexpr int kKeyStages = smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTile)), 4);
   static_assert(kValueStages >= 2, "the tiles do not fit in shared memory");
 
-  struct Shared {
+  struct Shared : Biases::Tiles {
     QueryTile query[kQueryStages];
     KeyTile key[kKeyStages];
     ValueTile value[kValueStages];
@@ -65,6 +66,7 @@ struct Forward {
     Ring<kValueStages> value_ring;
     alignas(16) float key_scales[kKeyStages][Config::int8 ? kKeys : 1];
     Either<Config::float8, SecondLevel, Nothing> second_level;
+    typename Biases::Barriers bias_ring;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
@@ -114,6 +116,21 @@ struct Forward {
     }
   }
 
+  /// A thread of its own loads the biases, which come from further away than the keys, and so must not wait for them.
+  DEVICE static void produce_biases(const TmaForwardParams& params, Shared& shared) {
+    u32 count = 0;
+    for (u32 index = blockIdx.x; index < params.scheduler.count; index += gridDim.x) {
+      const Work work(params.scheduler.work(index), params);
+      const auto walk = work.mask(params).key_walk(work.first_query);
+#pragma unroll 1
+      for (int position = walk.first; position < walk.end; ++position) {
+        const Visit visit = walk[position];
+        Biases::fill(shared, count++, visit.partial, params.bias_map, params.scoring.biases, work.batch, work.head,
+                     work.first_query, visit.tile * kKeys);
+      }
+    }
+  }
+
   /// One warpgroup.
   class Consumer {
    public:
@@ -140,7 +157,8 @@ struct Forward {
     using RowSoftmax = typename Work::RowSoftmax;
     using Scores = Fragment<kKeys>;
     using Weights = PackedFragment<Operands<Config>::of_output, kKeys>;
-    static constexpr int kOverlapped = Scores::size * Config::overlapped_eighths / 8;
+    static constexpr int kAtOnce = Biases::kActive ? 8 : 1;  // elements
+    static constexpr int kOverlapped = Scores::size * Config::overlapped_eighths / 8 / kAtOnce * kAtOnce;
 
     DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
 
@@ -150,14 +168,19 @@ struct Forward {
         ring.wait_full(at);
         release(ring, at);
       };
+      const auto let_keys_go = [&] {
+        Biases::wait(shared_, key_at_.count);
+        Biases::release(shared_, key_at_.count);
+        let_go(shared_.key_ring, key_at_);
+      };
       const auto walk = work.mask(params_).key_walk(work.first_query);
       if (walk.first == walk.end) return;
-      let_go(shared_.key_ring, key_at_);
+      let_keys_go();
 #pragma unroll 1
       for (int position = walk.first + 1; position < walk.end; ++position) {
         ping_pong_.wait();
         ping_pong_.pass();
-        let_go(shared_.key_ring, key_at_);
+        let_keys_go();
         let_go(shared_.value_ring, value_at_);
       }
     }
@@ -222,21 +245,28 @@ struct Forward {
         release(shared_.value_ring, value_at_);
       };
       const auto needs_mask = [&](const Visit& visit) { return any_lane(TileWalk<Config>::needs_mask(visit, common)); };
-      const auto online_step = [&](bool masked) {
+      const auto dense_tile = [&](const Visit& visit) {
+        return work.mask(params_).dense_tile(work.first_query, visit, first_row(),
+                                             Biases::staged(shared_, key_at_.count));
+      };
+      const auto online_step = [&](const auto& dense, bool masked) {
         // Opaque, or the entry's address is kept in registers for this.
         const int tile = walk[TileWalk<Config>::kSkipsKeyTiles ? ptx::opaque(position) : position].tile;
-        work.to_weights(scores, softmax, rescale, params_, first_row(), tile, masked);
+        work.to_weights(scores, softmax, rescale, params_, first_row(), tile, dense, masked);
       };
 
       // The first tile sets the reference.
+      const auto first_dense = dense_tile(walk[position]);
       shared_.key_ring.wait_full(key_at_);
       start_scores();
       bool masked = needs_mask(walk[position]);
+      Biases::wait(shared_, key_at_.count);
       ptx::wgmma_wait<0>();
       pin(scores);
       scales.apply(scores, key_scales());
       release(shared_.key_ring, key_at_);
-      online_step(masked);
+      online_step(first_dense, masked);
+      Biases::release(shared_, key_at_.previous().count);
       weights.round_from(scores);
 
       // Each later tile's skip-rescale step starts beside the product of the tile before with its values.
@@ -250,33 +280,37 @@ struct Forward {
         start_scores();
         start_values();
         ping_pong_.pass();
+        const auto dense = dense_tile(visit);
         masked = needs_mask(visit);
+        Biases::wait(shared_, key_at_.count);
         ptx::wgmma_wait<1>();
         pin(scores);
 
-        bool online = !ScoreTransform<Config>::kPlain || masked || !softmax.may_skip_rescale();
+        bool online = !Work::is_quick(dense) || masked || !softmax.may_skip_rescale();
         float sum[2] = {};
         if (!online)
-          scales.template skip_rescale_part<0, kOverlapped>(softmax, scores, key_scales(), params_.scoring.scale, sum);
+          scales.template skip_rescale_part<0, kOverlapped>(softmax, scores, key_scales(), params_.scoring.scale, dense,
+                                                            sum);
         pin(scores);
         finish_values();
         // Opaque, or the compiler merges the two tests, and with two places that wait it copies the output's registers.
         if (ScoreTransform<Config>::kPlain && ptx::opaque(int(online)) == 0) {
           scales.template skip_rescale_part<kOverlapped, Scores::size>(softmax, scores, key_scales(),
-                                                                       params_.scoring.scale, sum);
+                                                                       params_.scoring.scale, dense, sum);
           weights.round_from(scores);
-          online = !softmax.accept(scores, sum);
+          online = !softmax.template accept<Biases::kActive>(scores, sum);
           if (online) query.warp_product(scores, shared_.key[key_at_.stage()]);
         }
         if (Config::int8 && online) scales.apply(scores, key_scales());
         release(shared_.key_ring, key_at_);
         if (online) {
-          online_step(masked);
+          online_step(dense, masked);
           output.scale_rows(rescale);
           if constexpr (kSumsApart) rounded_sum *= own_row(rescale[0], rescale[1]);
           accumulator.scale_rows(rescale);
           weights.round_from(scores);
         }
+        Biases::release(shared_, key_at_.previous().count);
         if constexpr (kFlushes) {
           if (u32(position) % (kFlushKeys / kKeys) == 0) accumulator.flush(flush_memory(), output);
         }
@@ -314,6 +348,7 @@ struct Forward {
       shared.query_ring.init(1, 4 * kWarpgroups);
       shared.key_ring.init(1, 4 * kWarpgroups);
       shared.value_ring.init(1, 4 * kWarpgroups);
+      Biases::init(shared, params.bias_map, 4 * kWarpgroups);
       ptx::fence_async();
     }
     if constexpr (kOnesInValues) {
@@ -328,6 +363,7 @@ struct Forward {
     if (warpgroup == 0) {
       ptx::set_registers<kLaunchRegisters, kProducerRegisters>();
       if (threadIdx.x == 0) produce(params, shared);
+      if (Biases::kActive && threadIdx.x == 32) produce_biases(params, shared);
     } else {
       ptx::set_registers<kLaunchRegisters, kConsumerRegisters>();
       Consumer(params, shared, warpgroup - 1).run();

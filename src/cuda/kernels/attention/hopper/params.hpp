@@ -3,22 +3,24 @@
 
 #include "attention/params.hpp"
 
-#define ANYATTN_HOPPER_FORWARD_FIELDS(X)                                                 \
-  X(int, warpgroups, 1) /* consumers, of 64 queries each */                              \
-  X(int, keys, 128)                                                                      \
-  X(int, swizzle, 64) /* bytes of a row in each chunk of a shared tile: 32, 64 or 128 */ \
-  X(int, query_stages, 2)                                                                \
-  X(bool, query_in_registers, true)                                                      \
-  X(bool, ping_pong, true)                                                               \
-  X(int, overlapped_eighths, 4) /* the share of exponentials that run beside the last P V */
+#define ANYATTN_HOPPER_FORWARD_FIELDS(X)                                                     \
+  X(int, warpgroups, 1) /* consumers, of 64 queries each */                                  \
+  X(int, keys, 128)                                                                          \
+  X(int, swizzle, 64) /* bytes of a row in each chunk of a shared tile: 32, 64 or 128 */     \
+  X(int, query_stages, 2)                                                                    \
+  X(bool, query_in_registers, true)                                                          \
+  X(bool, ping_pong, true)                                                                   \
+  X(int, overlapped_eighths, 4) /* the share of exponentials that run beside the last P V */ \
+  X(int, bias_stages, 0)        /* with none, an additive dense mask is read in place */
 
-#define ANYATTN_HOPPER_BACKWARD_FIELDS(X)                                       \
-  X(int, keys, 128) /* or 64, where one warpgroup cannot hold both gradients */ \
-  X(int, swizzle, 64)                                                           \
-  X(int, work_stages, 1)                                                        \
-  X(bool, keys_in_registers, true)                                              \
-  X(bool, values_in_registers, false)                                           \
-  X(bool, one_score_tile, true) /* hold one float32 tile of scores at a time, not two */
+#define ANYATTN_HOPPER_BACKWARD_FIELDS(X)                                                \
+  X(int, keys, 128) /* or 64, where one warpgroup cannot hold both gradients */          \
+  X(int, swizzle, 64)                                                                    \
+  X(int, work_stages, 1)                                                                 \
+  X(bool, keys_in_registers, true)                                                       \
+  X(bool, values_in_registers, false)                                                    \
+  X(bool, one_score_tile, true) /* hold one float32 tile of scores at a time, not two */ \
+  X(int, bias_stages, 0)
 
 namespace anyattn::kernels {
 
@@ -39,15 +41,15 @@ struct TileScheduler {
 
 struct TmaForwardParams : ForwardParams {
   TileScheduler scheduler;
-  TensorMap query_map, key_map, value_map, value_rest_map;
+  TensorMap query_map, key_map, value_map, value_rest_map, bias_map;
 };
 
 struct TmaBackwardParams : BackwardParams {
-  TensorMap query_map, key_map, value_map, grad_output_map, query_bytes_map, key_bytes_map;
+  TensorMap query_map, key_map, value_map, grad_output_map, query_bytes_map, key_bytes_map, bias_map;
 };
 
-/// The swizzle of a transposed tile of FP8 values on sm_90.
-constexpr int float8_swizzle(int tile_keys) { return tile_keys % 128 == 0 ? 128 : tile_keys % 64 == 0 ? 64 : 32; }
+/// The swizzle for a tile whose rows must fill its chunks: that of biases, or the transposed one of FP8 values.
+constexpr int widest_swizzle(int row_bytes) { return row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 ? 64 : 32; }
 
 /// The shared memory that a block may use on sm_90.
 constexpr int kHopperSharedBytes = 227 * 1024;

@@ -22,11 +22,11 @@ struct alignas(1024) Tile {
   char data[bytes];
 
   /// The map's box must be one chunk. The barrier must expect `bytes`.
-  DEVICE void load(const TensorMap& map, ptx::Barrier& barrier, int batch, int head, int token) {
+  DEVICE void load(const TensorMap& map, ptx::Barrier& barrier, int batch, int head, int token, int column = 0) {
 #pragma unroll
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      ptx::load_box(shared_address(data) + chunk * chunk_bytes, map, barrier, chunk * chunk_columns, token, head,
-                    batch);
+      ptx::load_box(shared_address(data) + chunk * chunk_bytes, map, barrier, column + chunk * chunk_columns, token,
+                    head, batch);
     }
   }
 
@@ -62,6 +62,14 @@ struct alignas(1024) Tile {
     return shared_address(data) + 16 * step / chunk_columns * chunk_bytes + (permuted ^ 16 * step % chunk_columns * 2);
   }
 
+  /// For StagedBiases.
+  DEVICE u32 locate(u32 row, u32 byte, int more_rows, int more_bytes) const {
+    const u32 start = row * Swizzle + byte % Swizzle;
+    const u32 permuted = byte / Swizzle * chunk_bytes + (start ^ (start >> 3 & (Swizzle - 16)));
+    return ptx::indivisible((shared_address(data) + permuted) ^ more_bytes % Swizzle) +
+           more_bytes / Swizzle * chunk_bytes + more_rows * Swizzle;
+  }
+
   /// Opaque, or the compiler would hoist each product's dozen descriptors out of the loop and then spill them.
   DEVICE ptx::Descriptor descriptor() const {
     const auto descriptor = ptx::Descriptor::make(shared_address(data), Swizzle, 8 * Swizzle, chunk_bytes);
@@ -74,6 +82,14 @@ struct alignas(1024) Tile {
 #pragma unroll 1
     for (int piece = 0; piece < chunks * Swizzle / 16; ++piece)
       edit(*reinterpret_cast<uint4*>(data + offset(row, 8 * piece)));
+  }
+
+  /// The same for 64 rows, shared among a warpgroup.
+  template <class Edit>
+  DEVICE void edit_rows(int first_row, const Edit& edit) {
+    uint4* own = reinterpret_cast<uint4*>(data + first_row * Swizzle) + ptx::opaque(int(threadIdx.x % 128));
+#pragma unroll
+    for (int i = 0; i < chunks * Swizzle / 32; ++i) edit(own[i % chunks * (chunk_bytes / 16) + i / chunks * 128]);
   }
 
   /// Writes a warp's 16 rows.

@@ -80,13 +80,14 @@ class Backward {
       Scores scores[kCount];
       Scores grad_scores[kCount] = {};
       clear_scores(scores);
+      const auto dense = block.dense_tiles(step, stage);
       pipeline.begin();
       if (kLate && step > 0 && first_half) block.add_grad_query(step - 1, 0);
       block.add_scores(scores, stage);
       pipeline.load_next();
       if (ElementMask<Config>::kCleansKeys && step == 0) block.make_keys_finite(0);
       block.signal_added(step - 1 - int(kLate));
-      block.add_sums(sums, block.differentiate(scores, grad_scores, step, stage), stage);
+      block.add_sums(sums, block.differentiate(scores, grad_scores, dense, step, stage), stage);
 
       if (kLate && step > 0 && !first_half) block.add_grad_query(step - 1, 0);
       block.await_order(step);
@@ -137,7 +138,8 @@ class Backward {
           block.add_grad_weights(grad_scores, pipeline.stage());
         }
         if constexpr (Config::int8) block.add_scores(scores, pipeline.stage());
-        group.write(round, member, block.differentiate(scores, grad_scores, step + member, pipeline.stage()));
+        const auto dense = block.dense_tiles(step + member, pipeline.stage());
+        group.write(round, member, block.differentiate(scores, grad_scores, dense, step + member, pipeline.stage()));
         pipeline.end();
       }
       group.meet(round);

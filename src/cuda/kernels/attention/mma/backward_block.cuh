@@ -53,7 +53,7 @@ class BackwardBlock {
     alignas(16) float query_scales[Config::stages][kStatisticsRows];
   };
 
-  struct Shared : Either<Config::int8, Factors, Nothing> {
+  struct Shared : Either<Config::int8, Factors, Nothing>, BiasStages<Config> {
     KeyTile key[kSplitHead ? Config::stages : 1];
     ValueTile value[kSplitHead ? Config::stages : 1];
     Tile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
@@ -104,6 +104,8 @@ class BackwardBlock {
     shared_.grad_output[stage].template load<kThreads>(params_.grad_output,
                                                        {work_.batch, work_.head, queries, value_channels(split)});
     if (!statistics) return;
+    shared_.template load_biases<kThreads>(stage, wanted && work_.visit(step).partial, params_.scoring, work_.batch,
+                                           work_.head, queries.first, work_.first_key);
     start_copying<kThreads>(shared_.statistics[stage], work_.statistics(queries.first, params_));
     if constexpr (Config::int8) {
       shared_.query_bytes[stage].template load<kThreads>(params_.quantised.query.bytes,
@@ -159,17 +161,24 @@ class BackwardBlock {
     add_row_products<kCount>(x, shared_.value[resident(stage)], first_row(), shared_.grad_output[stage]);
   }
 
-  /// Takes K Q^T, and V dO^T if the head is split or else zeros.
-  DEVICE Weights differentiate(Scores (&scores)[kCount], Scores (&grad_scores)[kCount], int step, int stage) const {
+  DEVICE auto dense_tiles(int step, int stage) const {
+    return for_each_fragment<kCount>(
+        [&](int m) { return work_.dense_tile(step, first_row(m), shared_.staged(stage), params_); });
+  }
+
+  /// Takes K Q^T, V dO^T if the head is split or else zeros, and the step's `dense_tiles`.
+  DEVICE Weights differentiate(Scores (&scores)[kCount], Scores (&grad_scores)[kCount], const auto& dense, int step,
+                               int stage) const {
     const auto step_of = [&](int m) { return step_at(step, stage, m); };
     Scores value_weights[kCount];
     const auto to_weights = [&](bool path) {
 #pragma unroll
-      for (int m = 0; m < kCount; ++m) step_of(m).to_weights(scores[m], value_weights[m], path);
+      for (int m = 0; m < kCount; ++m) step_of(m).to_weights(scores[m], value_weights[m], dense.of[m], path);
       if constexpr (!kSplitHead) add_grad_weights(grad_scores, stage);
     };
     // Making V dO^T in both branches lets the assembler mix it with the exponentials.
-    const bool general = step_of(0).needs_general_step(shared_.statistics[stage].extreme) || work_.partial != 0;
+    const bool general =
+        step_of(0).needs_general_step(shared_.statistics[stage].extreme, dense.of[0]) || work_.partial != 0;
     if (general) {
       to_weights(true);
     } else {

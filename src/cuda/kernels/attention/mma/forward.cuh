@@ -41,7 +41,7 @@ struct Forward {
   struct Scales {
     alignas(16) float key_scales[Config::stages][Config::tile_keys];
   };
-  struct Shared : Either<Config::int8, Scales, Nothing> {
+  struct Shared : Either<Config::int8, Scales, Nothing>, BiasStages<Config> {
     QueryTile query[kStreamsQueries ? Config::stages : kHeadSplits];
     KeyTile key[Config::stages];
     ValueTile value[kSplitHead ? 1 : Config::stages];  // comes with a tile's last split
@@ -74,7 +74,7 @@ struct Forward {
     for (int split = 0; !kStreamsQueries && walk.first < walk.end && split < kHeadSplits; ++split)
       load_queries(split, split_channels<Types::key_columns, kHeadSplits>(split));
     const auto load = [&](u32 item, int stage, bool wanted) {
-      const int tile = walk[walk.first + int(item / kHeadSplits)].tile;
+      const auto [tile, partial] = walk[walk.first + int(item / kHeadSplits)];
       const Span keys{tile * Config::tile_keys, wanted ? sizes.keys : 0};
       const Span summed = split_channels<Types::key_columns, kHeadSplits>(int(item % kHeadSplits));
       if constexpr (kStreamsQueries) load_queries(stage, summed);
@@ -86,6 +86,8 @@ struct Forward {
               : Place{work.batch, key_head, keys, channels};
       if (item % kHeadSplits == kHeadSplits - 1)
         shared.value[kSplitHead ? 0 : stage].template load<kThreads>(params.value, values);
+      shared.template load_biases<kThreads>(stage, wanted && partial, params.scoring, work.batch, work.head,
+                                            work.first_query, keys.first);
     };
     Pipeline<Config::stages, !kSplitHead && kArchitecture >= 80 && kCount * Output::size <= 96, decltype(load)>
         pipeline((walk.end - walk.first) * kHeadSplits, load);
@@ -104,6 +106,10 @@ struct Forward {
     for (int position = walk.first; position < walk.end; ++position) {
       const Visit visit = walk[position];
       const bool masked = any_lane(TileWalk<Config>::needs_mask(visit, common));
+      const auto dense_tiles = for_each_fragment<kCount>([&](int m) {
+        return work.mask(params).dense_tile(work.first_query, visit, first_row + 16 * m,
+                                            shared.staged(pipeline.stage()));
+      });
       Scores scores[kCount];
 #pragma unroll
       for (Scores& x : scores) clear<Types::of_scores>(x);
@@ -120,18 +126,19 @@ struct Forward {
       LeftOperand<typename ValueTile::Engine, kCount, Config::tile_keys / (Config::float8 ? 2 : 1)> weights;
 #pragma unroll
       for (int m = 0; m < kCount; ++m) {
-        if (kPlainScores && !masked && softmax[m].may_skip_rescale()) {
+        const auto& dense = dense_tiles.of[m];
+        if (kPlainScores && Work::is_quick(dense) && !masked && softmax[m].may_skip_rescale()) {
           float sum[2];
           scales[m].template skip_rescale_part<0, Scores::size>(softmax[m], scores[m], key_scales, params.scoring.scale,
-                                                                sum);
+                                                                dense, sum);
           weights.set(m, scores[m]);
-          if (softmax[m].accept(scores[m], sum)) continue;
+          if (softmax[m].template accept<(Config::bias_stages > 0)>(scores[m], sum)) continue;
           clear<Types::of_scores>(scores[m]);
           add_row_products<1>(scores + m, shared.query[0], first_row + 16 * m, shared.key[pipeline.stage()]);
         }
         float rescale[2];
         scales[m].apply(scores[m], key_scales);
-        work.to_weights(scores[m], softmax[m], rescale, params, first_row + 16 * m, visit.tile, masked);
+        work.to_weights(scores[m], softmax[m], rescale, params, first_row + 16 * m, visit.tile, dense, masked);
         output[m].scale_rows(rescale);
         rounded_sums[m].scale_rows(rescale);
         second_level.scale_rows(m, rescale);

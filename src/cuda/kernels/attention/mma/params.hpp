@@ -12,6 +12,7 @@
   X(int, max_group_blocks, 8)   /* see cooperative_group.cuh; 0 stands for 8 */
 
 #define ANYATTN_MMA_LAYOUT_FIELDS(X) \
+  X(int, bias_stages, 0)             \
   X(int, head_splits, 1)             \
   X(int, shared_bytes, 0)            \
   X(int, group_blocks, 1)            \

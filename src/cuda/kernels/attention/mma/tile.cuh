@@ -33,6 +33,23 @@ DEVICE void clear(Fragment<Columns>& sums) {
   for (float& element : sums.x) element = Element == DType::int8 ? kIntegerZero : 0.f;
 }
 
+template <class T, int Count>
+struct OfFragments {
+  T of[Count];
+};
+
+/// make(m) for each of a warp's fragments.
+template <int Count, class Make>
+DEVICE auto for_each_fragment(const Make& make) {
+  static_assert(Count <= 2);
+  using Result = OfFragments<decltype(make(0)), Count>;
+  if constexpr (Count == 1) {
+    return Result{{make(0)}};
+  } else {
+    return Result{{make(0), make(1)}};
+  }
+}
+
 /// `Count` fragments, rounded to be the left side of a product.
 template <class Engine, int Count, int Columns>
 struct alignas(16) LeftOperand {
@@ -61,6 +78,12 @@ struct alignas(16) Tile {
   Stored data[rows * pitch];
 
   DEVICE const Stored* at(int row, int column) const { return data + row * pitch + column; }
+
+  /// For StagedBiases.
+  DEVICE u32 locate(u32 row, u32 byte, int more_rows, int more_bytes) const {
+    constexpr int kRowBytes = pitch * sizeof(Stored);
+    return ptx::indivisible(shared_address(data) + row * kRowBytes + byte) + more_rows * kRowBytes + more_bytes;
+  }
 
   /// All `Threads` of the block load the tile, with zeros outside the place and for tokens that `keep` turns down.
   /// Each thread stays in one column, so that its addresses differ by constants.
@@ -107,6 +130,32 @@ struct alignas(16) Tile {
                                          x.step[i / Count][i % Count]);
     }
   }
+};
+
+/// The stages of an additive dense mask, as a base of a kernel's shared memory.
+template <class Config, int Stages = Config::bias_stages>
+struct BiasStages {
+  /// Tiles of float16 are never widened, so they hold either kind of 16 bits.
+  Tile<Config::mask_element == DType::float32 ? DType::float32 : DType::float16, Config::tile_queries,
+       Config::tile_keys>
+      biases[Stages];
+
+  template <int Threads>
+  DEVICE void load_biases(int stage, bool wanted, const Scoring& scoring, int batch, int head, int first_query,
+                          int first_key) {
+    const Place place{batch, head, {first_query, wanted ? scoring.sizes.queries : 0}, {first_key, scoring.sizes.keys}};
+    biases[stage].template load<Threads>(scoring.biases, place);
+  }
+
+  /// For ElementMask::dense_tile.
+  DEVICE const auto* staged(int stage) const { return biases + stage; }
+};
+
+template <class Config>
+struct BiasStages<Config, 0> {
+  template <int Threads>
+  DEVICE void load_biases(const auto&... /*arguments*/) {}
+  DEVICE Nothing staged(int /*stage*/) const { return {}; }
 };
 
 /// sums[m] += (16 rows of left, from first_row + 16 m on) right^T

@@ -1,26 +1,11 @@
 // Which scores of a visited tile are hidden or biased.
 #pragma once
 
+#include "attention/visibility/dense_tile.cuh"
 #include "attention/visibility/score_transform.cuh"
 #include "attention/visibility/tile_walk.cuh"
 
 namespace anyattn::kernels {
-
-/// What a mask's element adds to a score.
-template <DType Element>
-DEVICE float bias_of(Bits<Element> element) {
-  if constexpr (Element == DType::boolean) {
-    return element != 0 ? 0.f : -infinity();
-  } else {
-    return value_of<Element>(element);
-  }
-}
-
-/// Reads the caller's mask.
-template <DType Element>
-DEVICE float bias_in(const View& mask, int batch, int head, int query, int key) {
-  return bias_of<Element>(row_of<Bits<Element>>(mask, batch, head, query)[key * mask.channel_stride]);
-}
 
 /// A factor for every result: NaN if the offsets of packed sequences are bad, else 1.
 template <bool MayBePacked = true>
@@ -33,7 +18,7 @@ DEVICE float offsets_factor(const Scoring& scoring) {
 template <class Config>
 class ElementMask : public TileWalk<Config> {
   using Tiles = TileWalk<Config>;
-  using Tiles::batch_, Tiles::head_, Tiles::kBounded, Tiles::kMasked, Tiles::line, Tiles::scoring_;
+  using Tiles::batch_, Tiles::head_, Tiles::kBounded, Tiles::line, Tiles::scoring_;
 
  public:
   using Tiles::Tiles, Tiles::keys_of, Tiles::queries_of;
@@ -67,12 +52,51 @@ class ElementMask : public TileWalk<Config> {
     return bias_in<Config::mask_element>(scoring_.mask, batch_, head_, query, key);
   }
 
+  /// A warp's part of a dense mask, from the row `row` on of a tile that the work tile at `first_token` visits.
+  /// `staged` points to the tile's biases in shared memory, or is Nothing. The whole warp must call it.
+  template <class Staged>
+  DEVICE auto dense_tile(int first_token, const Visit& visit, int row, const Staged& staged) const {
+    constexpr bool kTransposed = Config::backward;
+    constexpr int kRows = kTransposed ? Config::tile_keys : Config::tile_queries;
+    constexpr int kColumns = kTransposed ? Config::tile_queries : Config::tile_keys;
+    if constexpr (!Config::dense_mask) {
+      return NoDenseTile{};
+    } else if constexpr (Config::bit_tiles) {
+      const u32 tile = u32(line(int(u32(first_token) / kRows))) * scoring_.map.tiles + visit.tile;
+      return BitTile<kColumns>(any_lane(visit.partial), scoring_.bit_tiles, i64(tile) * (kRows / 16) + u32(row) / 16);
+    } else if constexpr (Config::bias_stages > 0) {
+      return staged_biases<Config::mask_element, kTransposed>(any_lane(visit.partial), *staged, row);
+    } else {
+      const int own = first_token + row;
+      const int other = visit.tile * kColumns;
+      return MaskInPlace<Config::mask_element, kTransposed>{
+          any_lane(visit.partial), scoring_, batch_, head_, kTransposed ? other : own, kTransposed ? own : other};
+    }
+  }
+
   /// Turns a warp's products into masked scores. Its rows are queries and its columns keys, or the reverse if
-  /// `Transposed`. A hidden score is replaced and not added to, so that a NaN in a hidden key goes nowhere.
+  /// `Transposed`. Unless `masked`, only `dense` hides or biases any.
+  template <bool Transposed, int Columns, class Dense>
+  DEVICE void apply(Fragment<Columns>& x, const ScoreTransform<Config>& transform, const Dense& dense, bool masked,
+                    int first_query, int first_key) const {
+    if (dense.partial) {
+      dense.template for_each<0, Fragment<Columns>::size>(
+          [&](int i, auto entry) { x[i] = masked_score(x[i], transform.multiplier(), entry); });
+    } else if (Config::dense_mask) {
+      transform.scale(x);
+    }
+    if (masked) {
+      hide<Transposed>(x, transform, first_query, first_key);
+    } else if (!Config::dense_mask) {
+      transform.scale(x);
+    }
+  }
+
+ private:
+  /// By position and by a key mask. Under a dense mask it takes scores, and else products.
   template <bool Transposed, int Columns>
-  DEVICE void apply(Fragment<Columns>& x, const ScoreTransform<Config>& transform, int first_query,
-                    int first_key) const {
-    using Element = Bits<Config::mask_element>;
+  DEVICE void hide(Fragment<Columns>& x, const ScoreTransform<Config>& transform, int first_query,
+                   int first_key) const {
     const int query = first_query + (Transposed ? thread_column() : thread_row());
     const int key = first_key + (Transposed ? thread_row() : thread_column());
 #pragma unroll
@@ -80,27 +104,21 @@ class ElementMask : public TileWalk<Config> {
       const int row = (Transposed ? key : query) + 8 * half;
       const int column = Transposed ? query : key;
       const Span seen = Transposed ? queries_of(row) : keys_of(row);
-      const bool outside =
-          Transposed ? row >= scoring_.sizes.keys : Config::dense_mask && row >= scoring_.sizes.queries;
+      const bool outside = Transposed && row >= scoring_.sizes.keys;
       // Each element compares these with constants, which takes no registers.
       const int first = ptx::opaque(seen.first - column);
       const int end = ptx::opaque(outside ? 0 : seen.end - column);
-      const View& dense = scoring_.mask;
-      const i64 step = Transposed ? dense.token_stride : dense.channel_stride;
-      const Element* elements = row_of<Element>(dense, batch_, head_, Transposed ? query : row) +
-                                (Transposed ? row : key) * dense.channel_stride;
 #pragma unroll
       for (int j = 0; j < Columns / 4; ++j) {
         const int i = j / 2 * 4 + 2 * half + j % 2;
         bool hidden = kBounded && column_of(i) < first;
         // Where the end is only that of the tensor, a key mask has it too, and a query past it has no weight anyway.
-        if (kBounded || Config::dense_mask || !(Transposed || Config::key_mask)) hidden |= column_of(i) >= end;
-        if (Transposed && !kBounded && !kMasked) hidden |= outside;
+        if (kBounded || !(Transposed || Config::key_mask)) hidden |= column_of(i) >= end;
+        if (Transposed && !kBounded && !Config::key_mask) hidden |= outside;
         float bias = 0;
         if constexpr (Config::key_mask) bias = (key_bias() + key)[Transposed ? 8 * half : column_of(i)];
-        if (Config::dense_mask && !hidden) bias = bias_of<Config::mask_element>(elements[column_of(i) * step]);
-        x[i] = ptx::select(hidden || (kMasked && bias == -infinity()), -infinity(),
-                           __fmaf_rn(x[i], transform.multiplier(), bias));
+        x[i] = ptx::select(hidden || (Config::key_mask && bias == -infinity()), -infinity(),
+                           Config::dense_mask ? x[i] : __fmaf_rn(x[i], transform.multiplier(), bias));
       }
     }
   }

@@ -1,4 +1,4 @@
-// For each row of a dense additive mask, finds a bias that one of its visible keys has. map_mask.cuh skips tiles that
+// For each row of a dense additive mask, finds a bias that one of its visible keys has. scan_tiles.cuh skips tiles that
 // lie far below those. One warp for each row.
 #pragma once
 

@@ -13,6 +13,7 @@
   X(bool, key_mask, true)                \
   X(bool, dense_mask, false)             \
   X(DType, mask_element, DType::boolean) \
+  X(bool, bit_tiles, false)              \
   X(bool, packed, false)                 \
   X(bool, banded, true)
 
@@ -34,6 +35,15 @@ struct TileMap {
   int tiles;
   int batch_stride, head_stride;  // in lines; a dense mask has one line for each tile of the other axis
 };
+
+/// What stands for the entry of a hidden tile, until map_mask.cuh has counted the others.
+constexpr int kHiddenTile = -1;
+
+/// A bit tile says which scores of a partial tile are visible, in the order of the main kernel's fragments: each 16
+/// rows have this many words for each lane, as [word][lane], and bit i of a lane's words is its element i.
+constexpr int bit_words(int columns) { return (columns + 63) / 64; }
+
+constexpr int kScanThreads = 256;
 
 /// The caller's offsets of packed sequences, and the faults that turn results into NaN.
 struct Packing {
@@ -58,6 +68,9 @@ struct Scoring {
   TileMap map;
   Dropout dropout;
   const unsigned long long* dropout_seed;
+  unsigned* bit_tiles;  // [line][tile]
+  View biases;          // an additive dense mask, in rows aligned to 16 bytes
+  bool heads_outer;     // whether the forward takes all of a head's batch together, for its biases to stay in L2
 };
 
 /// The largest squared lengths of a query and of a key that one block has seen.
@@ -73,9 +86,9 @@ struct MeasureNormsParams {
 
 struct MapMaskParams {
   Scoring scoring;
-  int heads, lines;             // lines: for each batch and head; heads: 1 if the mask is broadcast over them
-  int tile_queries, tile_keys;  // for a key mask, one query
-  bool along_queries;
+  int heads, lines;  // lines: for each batch and head; heads: 1 if the mask is broadcast over them
+  int tile_keys;
+  bool aligned;        // whether the mask has adjacent keys, in rows that start at multiples of 16 bytes
   const Norms* norms;  // if not null, a key whose bias leaves it no weight counts as hidden
   int norm_count;
   float* row_tops;  // with norms and a dense mask: [batch][heads][queries]

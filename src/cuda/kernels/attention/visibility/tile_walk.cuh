@@ -97,11 +97,13 @@ class TileWalk {
            first_query + Config::tile_queries > queries_of(first_key).end;
   }
 
-  /// Whether a tile of keys needs masking for queries that all see `common`.
+  /// Whether a tile of keys needs masking for queries that all see `common`, its part of a dense mask aside.
   DEVICE static bool needs_mask(const Visit& visit, const Span& common) {
-    if constexpr (Config::key_mask && !Config::banded && !Config::packed) return visit.partial;
+    if constexpr (Config::key_mask && !kBounded) return visit.partial;
+    if constexpr (Config::bit_tiles && !kBounded) return false;  // its bits hide what lies past the last key
     const int first_key = visit.tile * Config::tile_keys;
-    return visit.partial || first_key < common.first || first_key + Config::tile_keys > common.end;
+    return (Config::key_mask && visit.partial) || first_key < common.first ||
+           first_key + Config::tile_keys > common.end;
   }
 
  protected:
