@@ -9,17 +9,23 @@
 namespace anyattn::test {
 namespace {
 
-TEST(Dropout, DrawsAreThoseOfPhilox4x32With10Rounds) {
+TEST(Dropout, DrawsAreThoseOfPhilox4x32With7Rounds) {
   using Words = std::array<unsigned, 4>;
   const auto philox = [](Words counter, uint64_t low_key, uint64_t high_key) {
-    const uint64_t matrix = uint64_t{counter[3]} << 32 | counter[2];
-    return std::to_array(Dropout::draw(high_key << 32 | low_key, matrix, counter[1], counter[0]).word);
+    const uint64_t matrix = uint64_t{counter[2]} << 32 | counter[0];
+    return std::to_array(Dropout::draw(high_key << 32 | low_key, matrix, counter[3], counter[1]).word);
   };
   // The known answers of Random123.
-  EXPECT_EQ(philox({0, 0, 0, 0}, 0, 0), (Words{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8}));
-  EXPECT_EQ(philox({~0U, ~0U, ~0U, ~0U}, ~0U, ~0U), (Words{0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd}));
+  EXPECT_EQ(philox({0, 0, 0, 0}, 0, 0), (Words{0x5f6fb709, 0x0d893f64, 0x4f121f81, 0x4f730a48}));
+  EXPECT_EQ(philox({~0U, ~0U, ~0U, ~0U}, ~0U, ~0U), (Words{0x5207ddc2, 0x45165e59, 0x4d8ee751, 0x8c52f662}));
   EXPECT_EQ(philox({0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}, 0xa4093822, 0x299f31d0),
-            (Words{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1}));
+            (Words{0x4dfccaba, 0x190a87f0, 0xc47362ba, 0xb6b5242a}));
+}
+
+TEST(Dropout, TheShareIsTheNearestStepBelowOne) {
+  EXPECT_EQ(Dropout::with_probability(0.1).threshold, 6554U);
+  EXPECT_EQ(Dropout::with_probability(1e-5).threshold, 1U);
+  EXPECT_EQ(Dropout::with_probability(1 - 1e-9).threshold, 65535U);
 }
 
 TEST_P(Cpu, RandomCallsWithDropout) {

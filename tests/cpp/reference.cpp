@@ -27,9 +27,9 @@ bool may_see(const TestCall& call, int64_t query, int64_t key) {
 double dropout_factor(const TestCall& call, int64_t matrix, int64_t query, int64_t key) {
   const double probability = call.options.dropout;
   if (probability == 0) return 1;
-  const Dropout::Draw draw = Dropout::draw(call.dropout_seed, matrix, query & ~8, key & ~8);
-  const bool kept = draw.word[query / 8 % 2 * 2 + key / 8 % 2] >= std::floor(probability * 0x1p32);
-  return kept ? 1 / (1 - probability) : 0;
+  const Dropout::Draw draw = Dropout::draw(call.dropout_seed, matrix, query & ~8, key & ~9);
+  const unsigned bits = draw.word[query / 8 % 2 + key / 8 % 2 * 2] >> key % 2 * 16 & 0xffff;
+  return probability < 1 && bits >= std::round(probability * 0x1p16) ? 1 / (1 - probability) : 0;
 }
 
 /// The position of a score in a contiguous tensor that broadcasts to the scores.

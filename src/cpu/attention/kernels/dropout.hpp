@@ -8,14 +8,14 @@
 
 namespace anyattn::cpu {
 
-/// Philox4x32-10 for the first eight of each sixteen queries. The compiler vectorises the outer loop.
+/// Philox4x32-7 for the first eight of each sixteen queries. The compiler vectorises the outer loop.
 static ANYATTN_INLINE void draw_words(const Draws& draws, uint32_t key, int count, uint32_t (&words)[4][kMaxTile]) {
-  constexpr int kRounds = 10;
+  constexpr int kRounds = 7;
   for (int i = 0; i < count; ++i) {
-    uint32_t a = key;
-    uint32_t b = draws.first_query + uint32_t(i + (i & ~7));
-    auto c = uint32_t(draws.matrix);
-    auto d = uint32_t(draws.matrix >> 32);
+    auto a = uint32_t(draws.matrix);
+    uint32_t b = key;
+    auto c = uint32_t(draws.matrix >> 32);
+    uint32_t d = draws.first_query + uint32_t(i + (i & ~7));
     ANYATTN_UNROLL
     for (uint32_t round = 0; round < kRounds; ++round) {
       const uint64_t first = uint64_t{0xD2511F53} * a;
@@ -37,13 +37,15 @@ void draw_dropout(const Draws draws, int keys, int lanes, Matrix factors) {
   constexpr int kHalf = kDrawSide / 2;
   const int squares = steps(lanes, kDrawSide);
   uint32_t words[4][kMaxTile];
-  for (int key = 0; key < keys; ++key) {
+  for (int key = 0; key < keys; key += 2) {
     if ((key & kHalf) != 0) continue;
     draw_words(draws, draws.first_key + key, squares * kHalf, words);
-    for (int word = 0; word < 4; ++word) {
+    for (int part = 0; part < 8; ++part) {
+      const int word = part / 2;
       float kept[kMaxTile];
-      for (int i = 0; i < squares * kHalf; ++i) kept[i] = words[word][i] >= draws.threshold ? draws.factor : 0.0F;
-      float* row = at(factors, key + word % 2 * kHalf, word / 2 * kHalf);
+      for (int i = 0; i < squares * kHalf; ++i)
+        kept[i] = (words[word][i] >> part % 2 * 16 & 0xffff) >= draws.threshold ? draws.factor : 0.0F;
+      float* row = at(factors, key + part % 2 + word / 2 * kHalf, word % 2 * kHalf);
       for (int i = 0; i < squares; ++i) std::memcpy(row + i * kDrawSide, kept + i * kHalf, kHalf * sizeof(float));
     }
   }

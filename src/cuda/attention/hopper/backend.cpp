@@ -89,8 +89,6 @@ constexpr Rule<BackwardTuning> kInt8BackwardRules[] = {
 };
 // clang-format on
 
-bool works_on_each_score(const Problem& problem) { return problem.softcap != 0 || problem.dropout != 0; }
-
 /// A tile of float32 biases fits only beside the small tiles of the rules for work on each score.
 bool has_half_biases(const Problem& problem) {
   return cuda::wants_staged_biases(problem) && problem.visibility.mask.dtype != DType::float32;
@@ -132,11 +130,10 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
   };
   const bool slow_mask =
       problem.has_mask(MaskKind::dense) && !cuda::has_bit_tiles(problem) && !has_half_biases(problem);
-  const auto rules = works_on_each_score(problem) || slow_mask
-                         ? rules_for<ForwardTuning>(kPerScoreForwardRules, problem)
-                     : has_half_biases(problem) ? rules_for<ForwardTuning>(kBiasForwardRules, problem)
-                     : cuda::uses_int8(problem) ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
-                                                : rules_for<ForwardTuning>(kForwardRules, problem);
+  const auto rules = problem.softcap != 0 || slow_mask ? rules_for<ForwardTuning>(kPerScoreForwardRules, problem)
+                     : has_half_biases(problem)        ? rules_for<ForwardTuning>(kBiasForwardRules, problem)
+                     : cuda::uses_int8(problem)        ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
+                                                       : rules_for<ForwardTuning>(kForwardRules, problem);
   return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
 }
 
@@ -175,8 +172,7 @@ class Hopper final : public cuda::CudaBackend {
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/) const override {
     constexpr int64_t kWidestWithBiases = 192;  // wider tiles leave them no room
     const bool staged = cuda::wants_staged_biases(problem) && cuda::width_of(problem) <= kWidestWithBiases;
-    const bool per_score_work =
-        works_on_each_score(problem) || problem.mask_gradient || (staged && !has_half_biases(problem));
+    const bool per_score_work = problem.softcap != 0 || problem.mask_gradient || (staged && !has_half_biases(problem));
     const auto rules = per_score_work             ? rules_for<BackwardTuning>(kPerScoreBackwardRules, problem)
                        : staged                   ? rules_for<BackwardTuning>(kBiasBackwardRules, problem)
                        : cuda::uses_int8(problem) ? rules_for<BackwardTuning>(kInt8BackwardRules, problem)

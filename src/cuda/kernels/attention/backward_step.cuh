@@ -53,46 +53,18 @@ struct BackwardStep {
   /// dropped, and `value_weights` gets those for dV.
   template <class Dense>
   DEVICE void to_weights(Scores& x, Scores& value_weights, const Dense& dense, bool general) const {
-    if (ScoreTransform<Config>::kPlain && kQuickUnder<Dense> && !general && dense.partial) {
-      // A query that sees a NaN has it in its lse.
-      dense.template for_each<0, Scores::size>([&](int i, auto entry) {
-        x[i] = ptx::exp2(masked_exponent<true>(x[i], params.scoring.scale, -of_query(statistics.lse2, i), entry));
-      });
-      return;
-    }
     if (ScoreTransform<Config>::kPlain && !general) {
-      const float scale2 = params.scoring.scale * kLog2e;
-#pragma unroll
-      for (int i = 0; i < Scores::size; ++i) {
-        if constexpr (Config::int8) x[i] = dequantise<Biased>(x[i], shortened(key_scale(i) * scale2));
-        x[i] = ptx::exp2(fmaf(x[i], Config::int8 ? of_query(query_scales, i) : scale2, -of_query(statistics.lse2, i)));
-      }
-      return;
+      to_weights_quickly(x, dense);
+      if constexpr (kTwoWeights) value_weights = x;
+    } else {
+      to_weights_in_general(x, value_weights, dense);
     }
-
-    // Round each score as the forward's online step did, and subtract the two halves of lse one after the other.
-    const ScoreTransform<Config> transform(params.scoring, work.batch, work.head);
-    const ElementMask<Config> mask = work.mask(params);
-    if constexpr (Config::int8) {
-#pragma unroll
-      for (int i = 0; i < Scores::size; ++i) x[i] = dequantise<Biased>(x[i], key_scale(i)) * of_query(query_scales, i);
-    }
-    transform.squash(x);
-    const Scores squashed = x;
-    mask.template apply<true>(x, transform, dense, true, work.first_query(step), work.first_key + row);
-#pragma unroll
-    for (int i = 0; i < Scores::size; ++i) {
-      const float weight =
-          weight_of<Config::element>(x[i], of_query(statistics.lse, i), of_query(statistics.residual2, i));
-      x[i] = ElementMask<Config>::kIsolates && x[i] == -infinity() ? 0.f : weight;
-      if constexpr (kTwoWeights) value_weights[i] = x[i];
-      if constexpr (Config::softcap) x[i] *= fmaxf(fmaf(-squashed[i], squashed[i], 1.f), 0.f);  // 0 for a hidden NaN
-    }
-    transform.template for_dropped<true, Config::tile_queries>(work.first_query(step), work.first_key + row,
-                                                               [&](int i) {
-                                                                 value_weights[i] = 0;
-                                                                 x[i] = -x[i];
-                                                               });
+    const auto drop = [&](int i) {
+      value_weights[i] = 0;
+      x[i] = -x[i];
+    };
+    ScoreTransform<Config>(params.scoring, work.batch, work.head)
+        .template for_dropped<true, 0, Scores::size>(work.first_query(step), work.first_key + row, drop);
   }
 
   /// Turns V dO^T into dS. `weight(i)` is what `to_weights` left in x[i].
@@ -133,6 +105,44 @@ struct BackwardStep {
   }
 
  private:
+  template <class Dense>
+  DEVICE void to_weights_quickly(Scores& x, const Dense& dense) const {
+    if (kQuickUnder<Dense> && dense.partial) {
+      // A query that sees a NaN has it in its lse.
+      return dense.template for_each<0, Scores::size>([&](int i, auto entry) {
+        x[i] = ptx::exp2(masked_exponent<true>(x[i], params.scoring.scale, -of_query(statistics.lse2, i), entry));
+      });
+    }
+    const float scale2 = params.scoring.scale * kLog2e;
+#pragma unroll
+    for (int i = 0; i < Scores::size; ++i) {
+      if constexpr (Config::int8) x[i] = dequantise<Biased>(x[i], shortened(key_scale(i) * scale2));
+      x[i] = ptx::exp2(fmaf(x[i], Config::int8 ? of_query(query_scales, i) : scale2, -of_query(statistics.lse2, i)));
+    }
+  }
+
+  template <class Dense>
+  DEVICE void to_weights_in_general(Scores& x, Scores& value_weights, const Dense& dense) const {
+    // Round each score as the forward's online step did, and subtract the two halves of lse one after the other.
+    const ScoreTransform<Config> transform(params.scoring, work.batch, work.head);
+    const ElementMask<Config> mask = work.mask(params);
+    if constexpr (Config::int8) {
+#pragma unroll
+      for (int i = 0; i < Scores::size; ++i) x[i] = dequantise<Biased>(x[i], key_scale(i)) * of_query(query_scales, i);
+    }
+    transform.squash(x);
+    const Scores squashed = x;
+    mask.template apply<true>(x, transform, dense, true, work.first_query(step), work.first_key + row);
+#pragma unroll
+    for (int i = 0; i < Scores::size; ++i) {
+      const float weight =
+          weight_of<Config::element>(x[i], of_query(statistics.lse, i), of_query(statistics.residual2, i));
+      x[i] = ElementMask<Config>::kIsolates && x[i] == -infinity() ? 0.f : weight;
+      if constexpr (kTwoWeights) value_weights[i] = x[i];
+      if constexpr (Config::softcap) x[i] *= fmaxf(fmaf(-squashed[i], squashed[i], 1.f), 0.f);  // 0 for a hidden NaN
+    }
+  }
+
   DEVICE float of_query(const float* values, int i) const {
     return of_column(values + (Config::tile_queries < kStatisticsRows ? work.first_query(step) % kStatisticsRows : 0),
                      i);

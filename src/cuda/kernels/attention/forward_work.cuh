@@ -60,8 +60,14 @@ struct ForwardWork {
     transform.squash(x);
     mask(params).template apply<false>(x, transform, dense, masked, first_query + row, tile * Config::tile_keys);
     softmax.online_step(x, rescale);
-    transform.template for_dropped<false, Columns>(first_query + row, tile * Config::tile_keys,
-                                                   [&](int i) { x[i] = 0; });
+    drop<0, Fragment<Columns>::size>(x, params, row, tile);
+  }
+
+  /// Applies dropout to some of those weights, once they are summed.
+  template <int From, int To, int Columns>
+  DEVICE void drop(Fragment<Columns>& x, const ForwardParams& params, int row, int tile) const {
+    ScoreTransform<Config>(params.scoring, batch, head)
+        .template for_dropped<false, From, To>(first_query + row, tile * Config::tile_keys, [&](int i) { x[i] = 0; });
   }
 
   /// Normalises and writes those queries' output. The work tile that holds the first channel also writes their lse.

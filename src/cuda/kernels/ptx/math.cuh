@@ -11,6 +11,15 @@ DEVICE float exp2(float x) {
   return y;
 }
 
+/// In a chain of these, the compiler would lose track of the factors having only 32 bits.
+struct WideProduct {
+  DEVICE u64 operator()(u32 a, u32 b) const {
+    u64 product;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+    return product;
+  }
+};
+
 /// Emits nothing, but stops the compiler from folding a value into its uses or hoisting them out of a loop.
 DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
@@ -81,6 +90,17 @@ DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
   } else {
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+/// A pair with 0 in place of each negative number. NaN stays. Needs sm_80.
+template <DType Element>
+DEVICE u32 without_negatives(u32 pair) {
+  if constexpr (Element == DType::bfloat16) {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  } else {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
   }
   return pair;
 }

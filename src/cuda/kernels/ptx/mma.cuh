@@ -28,6 +28,12 @@ DEVICE void load_matrices(u32* x, u32 address) {
 #undef ANYATTN_LOAD_MATRICES
 }
 
+/// Transposes one that the warp holds.
+DEVICE u32 transposed_matrix(u32 x) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x));
+  return x;
+}
+
 /// Stores four of them. Needs sm_90.
 DEVICE void store_matrices(u32 address, const u32* x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]), "r"(x[1]),

@@ -25,7 +25,10 @@ class KeyConsumer {
   using Mask = ElementMask<Config>;
   using Biases = typename Layout::Biases;
   using Step = BackwardStep<Config, false>;
-  static_assert(!Step::kTwoWeights || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
+  static_assert(!Config::softcap || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
+
+  /// Under dropout, that set is the one for dS, and dV takes it without its negative weights.
+  static constexpr bool kSignedWeights = Config::dropout && SumsKeys && SumsValues;
 
  public:
   DEVICE KeyConsumer(const BackwardParams& params, Shared& shared, int warpgroup)
@@ -123,6 +126,10 @@ class KeyConsumer {
       values.start_product(grad_weights, grad_output(query_at_.count));
       ptx::wgmma_commit();
     };
+    const auto start_grad_value = [&] {
+      start_adding(grad_value, weights, grad_output(query_at_.count));
+      ptx::wgmma_commit();
+    };
     const auto start_scores = [&] {
       shared_.statistics_ring().wait_full(statistics_at());
       if constexpr (Layout::kGradOutputRing || (Config::int8 && kEarlyGradWeights))
@@ -143,7 +150,7 @@ class KeyConsumer {
       Scores value_weights;
       pin(scores);
       step_at(step).to_weights(scores, value_weights, dense, general);
-      if constexpr (Step::kTwoWeights && SumsValues) scores = value_weights;
+      if constexpr (Step::kTwoWeights && !SumsKeys) scores = value_weights;
       pin(scores);
       Biases::release(shared_, query_at_.count);
     };
@@ -151,26 +158,32 @@ class KeyConsumer {
     const auto differentiate = [&](int step, bool general) {
       if constexpr (Config::int8 && !kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
       if constexpr (SumsValues || kOneScoreTile) weights.round_from(scores);
+      constexpr bool kEarlyValues = kOneScoreTile && SumsValues && !kSignedWeights;
       if constexpr (kOneScoreTile) {
         pin(weights);
-        if constexpr (SumsValues) {
+        if constexpr (kEarlyValues) {
           pin(grad_value);
         } else {
           ptx::scheduling_fence();
         }
         ptx::wgmma_fence();
         start_grad_weights();
-        if constexpr (SumsValues) {
-          start_adding(grad_value, weights, grad_output(query_at_.count));
-          ptx::wgmma_commit();
-        }
-        ptx::wgmma_wait<SumsValues ? 1 : 0>();
+        if constexpr (kEarlyValues) start_grad_value();
+        ptx::wgmma_wait<int(kEarlyValues)>();
       }
       if constexpr (SumsKeys) {
         pin(grad_weights);
         step_at(step).differentiate(
             grad_weights, [&](int i) { return kOneScoreTile ? weights.widened(i) : scores[i]; }, general);
         step_at(step).add_to_mask(grad_weights);
+#pragma unroll
+        for (int i = 0; i < (kSignedWeights ? Packed::size : 0); ++i)
+          weights.x[i] = ptx::without_negatives<kElement>(weights.x[i]);
+        if constexpr (kOneScoreTile && kSignedWeights) {
+          pin(grad_value, weights, grad_weights);
+          ptx::wgmma_fence();
+          start_grad_value();
+        }
         if constexpr (kOneScoreTile && SumsValues) {
           pin(grad_weights);
           ptx::wgmma_wait<0>();

@@ -157,7 +157,7 @@ struct Forward {
     using RowSoftmax = typename Work::RowSoftmax;
     using Scores = Fragment<kKeys>;
     using Weights = PackedFragment<Operands<Config>::of_output, kKeys>;
-    static constexpr int kAtOnce = Biases::kActive ? 8 : 1;  // elements
+    static constexpr int kAtOnce = Biases::kActive || Config::dropout ? 8 : 1;  // elements
     static constexpr int kOverlapped = Scores::size * Config::overlapped_eighths / 8 / kAtOnce * kAtOnce;
 
     DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
@@ -288,15 +288,18 @@ struct Forward {
 
         bool online = !Work::is_quick(dense) || masked || !softmax.may_skip_rescale();
         float sum[2] = {};
-        if (!online)
+        if (!online) {
           scales.template skip_rescale_part<0, kOverlapped>(softmax, scores, key_scales(), params_.scoring.scale, dense,
                                                             sum);
+          work.template drop<0, kOverlapped>(scores, params_, first_row(), visit.tile);
+        }
         pin(scores);
         finish_values();
         // Opaque, or the compiler merges the two tests, and with two places that wait it copies the output's registers.
         if (ScoreTransform<Config>::kPlain && ptx::opaque(int(online)) == 0) {
           scales.template skip_rescale_part<kOverlapped, Scores::size>(softmax, scores, key_scales(),
                                                                        params_.scoring.scale, dense, sum);
+          work.template drop<kOverlapped, Scores::size>(scores, params_, first_row(), visit.tile);
           weights.round_from(scores);
           online = !softmax.template accept<Biases::kActive>(scores, sum);
           if (online) query.warp_product(scores, shared_.key[key_at_.stage()]);

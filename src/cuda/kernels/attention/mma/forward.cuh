@@ -131,6 +131,7 @@ struct Forward {
           float sum[2];
           scales[m].template skip_rescale_part<0, Scores::size>(softmax[m], scores[m], key_scales, params.scoring.scale,
                                                                 dense, sum);
+          work.template drop<0, Scores::size>(scores[m], params, first_row + 16 * m, visit.tile);
           weights.set(m, scores[m]);
           if (softmax[m].template accept<(Config::bias_stages > 0)>(scores[m], sum)) continue;
           clear<Types::of_scores>(scores[m]);

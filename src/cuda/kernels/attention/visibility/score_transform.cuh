@@ -3,6 +3,7 @@
 
 #include "attention/visibility/params.hpp"
 #include "common/fragment.cuh"
+#include "ptx/mma.cuh"
 
 namespace anyattn::kernels {
 
@@ -10,9 +11,9 @@ namespace anyattn::kernels {
 template <class Config>
 class ScoreTransform {
  public:
-  /// Whether the scores of a tile that nothing hides are just its scaled products, and its weights their exponentials.
-  /// float32 keeps to the general path for its slightly smaller error.
-  static constexpr bool kPlain = !Config::softcap && !Config::dropout && Config::element != DType::float32;
+  /// Whether the scores of a tile that nothing hides are just its scaled products. float32 keeps to the general path
+  /// for its slightly smaller error.
+  static constexpr bool kPlain = !Config::softcap && Config::element != DType::float32;
 
   DEVICE ScoreTransform(const Scoring& scoring, int batch, int head) : scoring_(scoring), batch_(batch), head_(head) {}
 
@@ -35,23 +36,23 @@ class ScoreTransform {
     for (int i = 0; i < Fragment<Columns>::size; ++i) x[i] = __fmul_rn(x[i], multiplier());
   }
 
-  /// Calls `drop(i)` for each element of a warp's fragment that dropout removes. Both starts are multiples of 16.
-  template <bool Transposed, int Columns, class Drop>
+  /// Calls `drop(i)` for each element from `From` up to `To` of a warp's fragment that dropout removes. Those two are
+  /// multiples of 8, and both starts multiples of 16. The whole warp must call it.
+  template <bool Transposed, int From, int To, class Drop>
   DEVICE void for_dropped(int first_query, int first_key, const Drop& drop) const {
     if constexpr (Config::dropout) {
       const u64 seed = *scoring_.dropout_seed;
+      const u32 threshold = scoring_.dropout.threshold << 16;
 #pragma unroll
-      for (int j = 0; j < Columns / 8; ++j) {
-        const int i = j / 2 * 8 + j % 2;  // shares its draw with the elements 8 rows and 8 columns further on
-        const int column = thread_column() + column_of(i);
-        const auto draw = Dropout::draw(seed, batch_ * scoring_.sizes.heads + head_,
-                                        first_query + (Transposed ? column : thread_row()),
-                                        first_key + (Transposed ? thread_row() : column));
+      for (int first = From; first < To; first += 8) {
+        const auto draw = Dropout::draw<ptx::WideProduct>(seed, u32(batch_ * scoring_.sizes.heads + head_),
+                                                          first_query + thread_row() + (Transposed ? 2 * first : 0),
+                                                          first_key + thread_column() + (Transposed ? 0 : 2 * first));
 #pragma unroll
-        for (int word = 0; word < 4; ++word) {
-          const int down = Transposed ? word % 2 : word / 2;
-          const int across = Transposed ? word / 2 : word % 2;
-          if (draw.word[word] < scoring_.dropout.threshold) drop(i + 2 * down + 4 * across);
+        for (int j = 0; j < 4; ++j) {
+          const u32 pair = Transposed ? ptx::transposed_matrix(draw.word[j / 2 + j % 2 * 2]) : draw.word[j];
+          if (pair << 16 < threshold) drop(first + 2 * j);
+          if (pair < threshold) drop(first + 2 * j + 1);
         }
       }
     }
