@@ -103,6 +103,7 @@ struct RowConfig {
 
 }  // namespace anyattn::kernels
 
+#include "attention/combine_splits.cuh"
 #include "attention/finish_backward.cuh"
 #include "attention/prepare_backward.cuh"
 #include "attention/quantise/column_stats.cuh"

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/attention/call.hpp"
+#include "cuda/attention/split_keys.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 
 namespace anyattn::cuda {
@@ -97,6 +98,8 @@ std::string CudaBackend::describe(const Problem& problem, int architecture) cons
   const ForwardPlan forward = usual_forward(problem, card);
   std::string text = concat(limits_.name, " forward for sm_", card.architecture, ": ",
                             describe_tiles(forward.tiling, forward.geometry));
+  if (forward.key_splits > 0 && can_pack_heads(problem)) text += "; a group's query heads share their tiles";
+  if (forward.key_splits > 1) text += concat("; the keys are split into ", forward.key_splits, " parts");
   if (!problem.needs_backward) return text;
   const BackwardPlan backward = usual_backward(problem, card);
   text += concat("\n", limits_.name, " backward: ", describe_tiles(backward.tiling, backward.geometry));
@@ -118,7 +121,9 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
     for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     list.push_back(tiling.kernel);
   };
-  add(usual_forward(problem, card).tiling, Pass::forward);
+  const ForwardPlan forward = usual_forward(problem, card);
+  add(forward.tiling, Pass::forward);
+  if (forward.key_splits > 0) list.push_back(forward.combine);
   if (problem.needs_backward) {
     const BackwardPlan backward = usual_backward(problem, card);
     add(backward.tiling, Pass::backward);
@@ -131,9 +136,8 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
 
 size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
   const Card card = find_card(problem.device().index, 0);
-  const ForwardPlan plan =
-      plan_forward(problem, card, tile_forward(problem, card),
-                   {has_aligned_rows(tensors.output, kResultAlignment), tensors.output_residual != nullptr});
+  const ForwardPlan plan = choose_forward(
+      problem, card, {has_aligned_rows(tensors.output, kResultAlignment), tensors.output_residual != nullptr});
   return measure_and_enqueue<ForwardCall>(problem, tensors, plan, card, context);
 }
 
@@ -155,9 +159,18 @@ size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, 
   return measure_and_enqueue<BackwardCall>(problem, tensors, plan, card, context);
 }
 
+ForwardPlan CudaBackend::choose_forward(const Problem& problem, const Card& card, const Given& given) const {
+  if (may_split_keys(problem)) {
+    // The splits fill the card, so the best tiles are those that take the least time in all.
+    const Problem packed = with_packed_heads(problem);
+    const Tiling tiling = tile_forward(packed, {card.architecture, /*multiprocessors=*/1, card.shared_bytes});
+    if (const int splits = key_splits(problem, tiling, card)) return plan_forward(packed, card, tiling, given, splits);
+  }
+  return plan_forward(problem, card, tile_forward(problem, card), given);
+}
+
 ForwardPlan CudaBackend::usual_forward(const Problem& problem, const Card& card) const {
-  return plan_forward(problem, card, tile_forward(problem, card),
-                      {problem.value_size % 8 == 0, problem.needs_backward});
+  return choose_forward(problem, card, {problem.value_size % 8 == 0, problem.needs_backward});
 }
 
 BackwardPlan CudaBackend::usual_backward(const Problem& problem, const Card& card) const {

@@ -31,6 +31,8 @@ class CudaBackend : public Backend {
   virtual Tiling tile_backward(const Problem& problem, const Card& card) const = 0;
 
  private:
+  ForwardPlan choose_forward(const Problem& problem, const Card& card, const Given& given) const;
+
   /// The plans for results as a framework allocates them.
   ForwardPlan usual_forward(const Problem& problem, const Card& card) const;
   BackwardPlan usual_backward(const Problem& problem, const Card& card) const;

@@ -12,10 +12,15 @@ class ForwardCall {
   void enqueue(Launcher& launcher) const;
 
  private:
-  const Problem& problem_;
+  kernels::Partials take_partials(Workspace& workspace) const;
+  void combine(Launcher& launcher, kernels::ForwardParams params) const;
+
+  const Problem& given_;
+  const Problem problem_;  // of the main kernel
   const ForwardTensors& tensors_;
   const ForwardPlan& plan_;
   PreparedInputs inputs_;
+  kernels::Partials partials_;
 };
 
 class BackwardCall {

@@ -5,6 +5,7 @@
 namespace anyattn::cuda {
 namespace {
 
+constexpr KernelFile kCombineSplits{"attention/combine_splits.cuh", "anyattn_combine_splits"};
 constexpr KernelFile kPrepareBackward{"attention/prepare_backward.cuh", "anyattn_prepare_backward"};
 constexpr KernelFile kFinishBackward{"attention/finish_backward.cuh", "anyattn_finish_backward"};
 
@@ -71,15 +72,18 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
 
 }  // namespace
 
-ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {
-  specialise(tiling, problem, Pass::forward, given.aligned);
-  tiling.kernel.add(ForwardConfig{has_long_rows(problem)}, ResidualConfig{given.residual && takes_residual(problem)});
+ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, const Given& given, int key_splits) {
+  const ResidualConfig residual{given.residual && takes_residual(problem)};
+  specialise(tiling, problem, Pass::forward, given.aligned || key_splits > 0);
+  tiling.kernel.add(ForwardConfig{has_long_rows(problem), key_splits > 0}, residual);
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
-  const int64_t work_tiles = problem.batch * problem.heads * query_tiles;
+  const int64_t work_tiles = problem.batch * problem.heads * query_tiles * std::max(key_splits, 1);
   const int64_t rest = work_tiles % card.multiprocessors;
   const kernels::TileScheduler scheduler{unsigned(work_tiles + rest * (tiling.splits - 1)), unsigned(work_tiles - rest),
                                          kernels::Divisor(tiling.splits)};
-  return {tiling, geometry(scheduler.count, tiling, card), query_tiles, scheduler};
+  return {tiling,      geometry(scheduler.count, tiling, card),
+          query_tiles, scheduler,
+          key_splits,  Kernel(kCombineSplits, head_config(problem), residual)};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {

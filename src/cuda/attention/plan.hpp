@@ -42,6 +42,8 @@ struct ForwardPlan {
   Geometry geometry;
   int64_t query_tiles;
   kernels::TileScheduler scheduler;
+  int key_splits;  // unless it is 0, all of the above is for `with_packed_heads`; see split_keys.hpp
+  Kernel combine;
 };
 
 struct BackwardPlan {
@@ -63,7 +65,8 @@ struct Given {
   bool grad_lse = false;
 };
 
-ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, const Given& given);
+ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling, const Given& given,
+                         int key_splits = 0);
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given);
 
 }  // namespace anyattn::cuda

@@ -20,10 +20,15 @@ struct ForwardWork {
   static constexpr bool kSumsRounded = Config::residual && !Config::dropout;
 
   int batch, head, first_query;
+  u32 split = 0;  // of the keys
 
   /// Work tiles that run at the same time share a head, so that its keys and values stay in L2. Long causal ones go
   /// first.
   DEVICE ForwardWork(u32 index, const ForwardParams& params) {
+    if constexpr (Config::split_keys) {
+      split = params.partials.splits.remainder(index);
+      index = params.partials.splits.quotient(index);
+    }
     const u32 matrix = params.query_tiles.quotient(index);
     const u32 position = params.query_tiles.remainder(index);
     batch = int(params.heads.quotient(matrix));
@@ -36,6 +41,16 @@ struct ForwardWork {
   }
 
   DEVICE ElementMask<Config> mask(const ForwardParams& params) const { return {params.scoring, batch, head}; }
+
+  DEVICE auto walk(const ForwardParams& params) const {
+    auto tiles = mask(params).key_walk(first_query);
+    if constexpr (Config::split_keys) {
+      const u32 count = tiles.end - tiles.first;
+      tiles.end = tiles.first + int(params.partials.splits.quotient(count * (split + 1)));
+      tiles.first += int(params.partials.splits.quotient(count * split));
+    }
+    return tiles;
+  }
 
   DEVICE int key_head(const ForwardParams& params) const { return int(u32(head) / params.scoring.sizes.gqa_group); }
   DEVICE int key_matrix(const ForwardParams& params) const {
@@ -75,6 +90,7 @@ struct ForwardWork {
   template <int Columns>
   DEVICE void store(Fragment<Columns>& output, const RowSoftmax& softmax, float rounded_sum,
                     const ForwardParams& params, int row, const Span& channels) const {
+    if constexpr (Config::split_keys) return store_partial(output, softmax, rounded_sum, params, row, channels);
     const Sizes& sizes = params.scoring.sizes;
     float normaliser[2];
     float sum[2];
@@ -97,8 +113,7 @@ struct ForwardWork {
       normaliser[half] = result.normaliser *
                          (Config::float8 ? 1 / kLargestFloat8 : ScoreTransform<Config>::kept_factor(params.scoring));
     }
-    const float ratio = ptx::select(kSumsRounded && rounded_sum > 0,
-                                    __fdividef(own_row(sum[0], sum[1]) - rounded_sum, rounded_sum), 0.f);
+    const float ratio = sums_ratio(own_row(sum[0], sum[1]), rounded_sum, kSumsRounded);
     output.scale_rows(normaliser);
     if constexpr (Config::float8) restore_values(output, normaliser, params, row);
     const Place place{batch, head, {first_query + row, sizes.queries}, channels};
@@ -110,6 +125,26 @@ struct ForwardWork {
   }
 
  private:
+  template <int Columns>
+  DEVICE void store_partial(const Fragment<Columns>& output, const RowSoftmax& softmax, float rounded_sum,
+                            const ForwardParams& params, int row, const Span& channels) const {
+    const Sizes& sizes = params.scoring.sizes;
+    const Partials& partials = params.partials;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const PartialRow sums{softmax.reference(half), softmax.finish(half).sum, rounded_sum};
+      const int query = first_query + row + thread_row() + 8 * half;
+      const i64 at = (i64(batch * sizes.heads + head) * sizes.queries + query) * partials.splits.value + split;
+      if (query < sizes.queries && channels.first == 0 && lane() % 4 == half) partials.rows[at] = sums;
+      float* start = partials.outputs + at * round_up(Config::value_size, 8) + channels.first + thread_column();
+#pragma unroll
+      for (int i = 2 * half; i < Fragment<Columns>::size; i += 4) {
+        ptx::store_if(query < sizes.queries && channels.first + column_of(i) < channels.end, start + column_of(i),
+                      {__float_as_uint(output[i]), __float_as_uint(output[i + 1])});
+      }
+    }
+  }
+
   template <int Columns>
   DEVICE void restore_values(Fragment<Columns>& output, const float (&normaliser)[2], const ForwardParams& params,
                              int row) const {

@@ -15,10 +15,15 @@ namespace anyattn::kernels {
 /// the lower's.
 DEVICE float own_row(float upper, float lower) { return ptx::opaque(int(threadIdx.x)) % 2 == 0 ? upper : lower; }
 
+/// The ratio of a row's two sums, less 1.
+DEVICE float sums_ratio(float sum, float rounded_sum, bool has_both = true) {
+  return ptx::select(has_both && rounded_sum > 0, __fdividef(sum - rounded_sum, rounded_sum), 0.f);
+}
+
 template <DType Element, int Width>
 class OutputResidual {
  public:
-  /// Writes a warp's 16 rows; `place.tokens` ends at the last query. `ratio` is that of the lane's `own_row`, less 1.
+  /// Writes a warp's 16 rows; `place.tokens` ends at the last query. `ratio` is that of the lane's `own_row`.
   template <int Columns>
   DEVICE static void store(const Fragment<Columns>& x, float ratio, void* memory, int matrix, const Place& place) {
     // Of every two blocks of the fragment, a lane ends up with one row's run.
@@ -34,23 +39,19 @@ class OutputResidual {
 #pragma unroll
     for (int block = 0; block < smaller(Columns / 8, kRuns); block += 2, at += 2 * queries) {
       const bool has_ratio = block == 0 && place.channels.first == 0;
-      const auto word = [&](int j) {
-        const auto byte = [&](int i) {
-          const float rounded = ptx::widen<Element>(ptx::pack<Element>(x[i & ~1], x[i | 1]), i % 2);
-          return (__float_as_int(x[i]) - __float_as_int(rounded) + (has_ratio ? kStep : kStep / 2)) >> kShift;
-        };
-        return j < smaller(Columns / 8, kRuns)
-                   ? ptx::pack_bytes(byte(4 * j), byte(4 * j + 1), byte(4 * j + 2), byte(4 * j + 3))
-                   : 0;
-      };
+      const auto word = [&](int j) { return j < smaller(Columns / 8, kRuns) ? four_bytes(x.x + 4 * j, has_ratio) : 0; };
       uint2 run = transposed(word(block), word(block + 1), own_block != 0, lower);
-      if (has_ratio) {
-        const int steps = __float2int_rn(ratio / kRatioStep);
-        const int bits = min(max(steps, -32768), 32767) >> (8 - 8 * own_block);
-        run = {(run.x & ~kLastBits) | spread(bits), (run.y & ~kLastBits) | spread(bits >> 4)};
-      }
+      if (has_ratio) run = with_ratio(run, own_block, ratio);
       ptx::store_if(query < place.tokens.end && 8 * (block + own_block) < width, at, run);
     }
+  }
+
+  /// The same for one run of one row.
+  DEVICE static void store_run(const float (&x)[8], float ratio, void* memory, int matrix, int query, i64 queries,
+                               int index) {
+    const uint2 run{four_bytes(x, index < 2), four_bytes(x + 4, index < 2)};
+    static_cast<uint2*>(memory)[(i64(matrix) * kRuns + index) * queries + query] =
+        index < 2 ? with_ratio(run, index, ratio) : run;
   }
 
   /// A row's sum of dO * O, shared among four lanes. The whole warp must call it.
@@ -91,6 +92,21 @@ class OutputResidual {
   static constexpr int kStep = 1 << kShift;
   static constexpr float kRatioStep = Element == DType::bfloat16 ? 0x1p-23f : 0x1p-25f;
   static constexpr u32 kLastBits = 0x01010101;
+
+  DEVICE static u32 four_bytes(const float* x, bool has_ratio) {
+    const auto byte = [&](int i) {
+      const float rounded = ptx::widen<Element>(ptx::pack<Element>(x[i & ~1], x[i | 1]), i % 2);
+      return (__float_as_int(x[i]) - __float_as_int(rounded) + (has_ratio ? kStep : kStep / 2)) >> kShift;
+    };
+    return ptx::pack_bytes(byte(0), byte(1), byte(2), byte(3));
+  }
+
+  /// For the first two runs of a row.
+  DEVICE static uint2 with_ratio(const uint2& run, int index, float ratio) {
+    const int steps = __float2int_rn(ratio / kRatioStep);
+    const int bits = min(max(steps, -32768), 32767) >> (8 - 8 * index);
+    return {(run.x & ~kLastBits) | spread(bits), (run.y & ~kLastBits) | spread(bits >> 4)};
+  }
 
   /// Four bits to the last bits of four bytes, and back.
   DEVICE static u32 spread(int bits) { return (bits & 15) * 0x00204081U & kLastBits; }

@@ -9,7 +9,9 @@
   X(bool, backward, false)     \
   X(bool, aligned, true) /* whether the results' rows start at multiples of 8 bytes */
 
-#define ANYATTN_FORWARD_FIELDS(X) X(bool, long_rows, false) /* whether O needs a two-level accumulator */
+#define ANYATTN_FORWARD_FIELDS(X)                                          \
+  X(bool, long_rows, false)  /* whether O needs a two-level accumulator */ \
+  X(bool, split_keys, false) /* whether it writes Partials */
 
 #define ANYATTN_RESIDUAL_FIELDS(X) X(bool, residual, true) /* see output_residual.cuh */
 
@@ -32,7 +34,22 @@
 
 namespace anyattn::kernels {
 
-/// A work tile is one tile of queries under one head. In 8 bits, the inputs are the quantised ones.
+/// What one stretch of the keys adds to a row. The sums are of exp(score - reference).
+struct alignas(16) PartialRow {
+  float reference, sum;
+  float rounded_sum;  // see output_residual.cuh; 0 if it is not needed
+};
+
+struct Partials {
+  Divisor splits{1};
+  PartialRow* rows = nullptr;  // [batch][heads][queries][splits]
+  float* outputs = nullptr;    // for each of those, the channels in whole runs of 8, not yet divided by the sum
+};
+
+constexpr int kCombineThreads = 128;
+
+/// A work tile is one tile of queries under one head, against all keys or one split of them. In 8 bits, the inputs are
+/// the quantised ones.
 struct ForwardParams {
   View query, key, value, output;
   float* lse;
@@ -42,6 +59,7 @@ struct ForwardParams {
   Divisor query_tiles, heads;
   Quantised quantised;
   Centres centres;
+  Partials partials;
 };
 
 /// The queries that one RowStatistics covers.

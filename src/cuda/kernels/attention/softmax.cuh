@@ -102,12 +102,14 @@ class Softmax {
     float lse, lse_residual;
   };
 
-  DEVICE Row finish(int half) const {
-    const float sum = quad_sum(sum_[half]);
+  DEVICE Row finish(int half) const { return finished(reference_[half], quad_sum(sum_[half])); }
+  DEVICE float reference(int half) const { return reference_[half]; }
+
+  DEVICE static Row finished(float reference, float sum) {
     const float log_sum = Element == DType::float32 ? logf(sum) : __logf(sum / (1 << kLift));
-    const float lse = reference_[half] + log_sum;
+    const float lse = reference + log_sum;
     return {sum, ptx::select(sum == 0.f, 0.f, __fdividef(1.f, sum)), lse,
-            ptx::select(sum == 0.f, 0.f, (reference_[half] - lse) + log_sum)};
+            ptx::select(sum == 0.f, 0.f, (reference - lse) + log_sum)};
   }
 
  private:

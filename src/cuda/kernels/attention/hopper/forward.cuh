@@ -82,7 +82,7 @@ struct Forward {
     };
     for (u32 index = blockIdx.x; index < params.scheduler.count; index += gridDim.x) {
       const Work work(params.scheduler.work(index), params);
-      const auto walk = work.mask(params).key_walk(work.first_query);
+      const auto walk = work.walk(params);
       const int key_head = work.key_head(params);
       const auto fill_keys = [&](int position) {
         const int tile = walk[position].tile;
@@ -121,7 +121,7 @@ struct Forward {
     u32 count = 0;
     for (u32 index = blockIdx.x; index < params.scheduler.count; index += gridDim.x) {
       const Work work(params.scheduler.work(index), params);
-      const auto walk = work.mask(params).key_walk(work.first_query);
+      const auto walk = work.walk(params);
 #pragma unroll 1
       for (int position = walk.first; position < walk.end; ++position) {
         const Visit visit = walk[position];
@@ -173,7 +173,7 @@ struct Forward {
         Biases::release(shared_, key_at_.count);
         let_go(shared_.key_ring, key_at_);
       };
-      const auto walk = work.mask(params_).key_walk(work.first_query);
+      const auto walk = work.walk(params_);
       if (walk.first == walk.end) return;
       let_keys_go();
 #pragma unroll 1
@@ -186,7 +186,7 @@ struct Forward {
     }
 
     DEVICE void attend(const Work& work, Output& output, RowSoftmax& softmax, float& rounded_sum) {
-      const auto walk = work.mask(params_).key_walk(work.first_query);
+      const auto walk = work.walk(params_);
       const Span common = work.mask(params_).common_keys(work.first_query + first_row());
       const int end = uniform(walk.end);
       int position = uniform(walk.first);

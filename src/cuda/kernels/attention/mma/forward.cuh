@@ -64,7 +64,7 @@ struct Forward {
     const int first_row = int(threadIdx.x / 32) * 16 * kCount;
     ptx::follow_previous_kernel();
 
-    const auto walk = work.mask(params).key_walk(work.first_query);
+    const auto walk = work.walk(params);
     const Span common{work.mask(params).common_keys(work.first_query + first_row + 16 * (kCount - 1)).first,
                       work.mask(params).common_keys(work.first_query + first_row).end};
     const auto load_queries = [&](int stage, const Span& summed) {

@@ -1,0 +1,62 @@
+// Split-KV. A forward with too few queries to fill the card gives each stretch of the keys a work tile of its own, and
+// combine_splits.cuh merges what they sum. The query heads of a group share those work tiles where they can.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/attention/plan.hpp"
+
+namespace anyattn::cuda {
+
+/// Whether a group's query heads can be taken for the queries of one head, without a copy or a change to any score.
+inline bool can_pack_heads(const Problem& problem) {
+  constexpr int64_t kFewQueries = 32;
+  const Extents& strides = problem.query.strides;
+  const Tensor& mask = problem.visibility.mask;
+  return problem.group() > 1 && problem.queries <= kFewQueries && problem.dropout == 0 &&
+         (problem.queries == 1 || strides[1] == problem.queries * strides[2]) &&
+         (!mask.present() || (problem.has_mask(MaskKind::key) && mask.strides[1] == 0));
+}
+
+/// The problem that the main kernel is given. Its rows are in the same order.
+inline Problem with_packed_heads(Problem problem) {
+  if (!can_pack_heads(problem)) return problem;
+  Tensor& query = problem.query;
+  if (problem.queries == 1) query.strides[2] = query.strides[1];
+  query.strides[1] *= problem.group();
+  problem.queries *= problem.group();
+  problem.heads = problem.kv_heads;
+  for (Tensor* tensor : {&query, &problem.visibility.mask}) {
+    if (!tensor->present()) continue;
+    tensor->shape[1] = problem.heads;
+    tensor->shape[2] = problem.queries;
+  }
+  return problem;
+}
+
+/// Shorter rows would not repay a second kernel, nor more queries the memory that their partial sums take.
+inline bool has_rows_to_split(const Problem& problem) {
+  return problem.keys >= std::max<int64_t>(1024, 4 * problem.queries);
+}
+
+inline bool may_split_keys(const Problem& problem) {
+  return (has_rows_to_split(problem) || can_pack_heads(problem)) && !uses_int8(problem) &&
+         problem.visibility.band.open() && !problem.visibility.packing;
+}
+
+/// The stretches for a tiling of `with_packed_heads(problem)`, or 0 if the usual forward is faster. With one, the gain
+/// is that of packing the heads.
+inline int key_splits(const Problem& problem, const Tiling& tiling, const Card& card) {
+  constexpr int64_t kFewestKeys = 128, kMaxSplits = 128;
+  const int64_t wave = resident_blocks(tiling, card) / tiling.head_splits;
+  const int64_t packed = can_pack_heads(problem) ? problem.group() : 1;
+  const int64_t matrices = problem.batch * problem.heads;
+  const int64_t work_tiles = matrices / packed * ceil_div(problem.queries * packed, tiling.tile_queries);
+  const int64_t most =
+      has_rows_to_split(problem) ? std::min({wave / work_tiles, problem.keys / kFewestKeys, kMaxSplits}) : 1;
+  if (most < 2) return packed > 1 && matrices > wave ? 1 : 0;
+  const int64_t key_tiles = ceil_div(problem.keys, tiling.tile_keys);
+  return int(ceil_div(key_tiles, ceil_div(key_tiles, most)));
+}
+
+}  // namespace anyattn::cuda
