@@ -32,7 +32,7 @@ class Call:
     dtype: str = "bfloat16"
     heads: tuple[int, int] = (2, 2)  # of the queries and of the keys
     tokens: tuple[int, int] = (150, 270)
-    mask: str | None = None  # "keys", "finite", "dense", "gradient" or "packed"
+    mask: str | None = None  # "keys", "finite", "dense", "bias", "gradient" or "packed"
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -53,8 +53,14 @@ _OPTIONS = (
     Call(72, 72, heads=(2, 1), mask="packed", options={"dropout_p": 0.1, "deterministic": True}),
     Call(128, 128, mask="dense", options={"window": (90, 30), "softcap": 30.0}),
     Call(160, 96, mask="gradient"),
-    Call(64, 64, heads=(1, 1), tokens=(1024, 1030), mask="gradient"),  # long enough to look for underflowing biases
+    Call(64, 64, heads=(8, 8), tokens=(1024, 1030), mask="gradient"),  # enough to look for underflowing biases
 )
+_DENSE = (
+    Call(64, 64, tokens=(150, 1001), mask="bias"),  # a copy, in rings that wrap
+    Call(128, 128, tokens=(330, 264), mask="bias"),
+    Call(64, 64, tokens=(200, 656), mask="dense"),
+)
+_SPLIT_KEYS = (Call(128, 128, heads=(4, 2), tokens=(1, 1100)), Call(21, 7, tokens=(70, 1100), mask="keys"))
 _EIGHT_BITS = (
     Call(128, 128, heads=(1, 1), tokens=(330, 2300), options={"precision": "int8_fp8"}),  # every ring wraps
     Call(128, 128, mask="keys", options={"precision": "int8_fp8"}),
@@ -70,6 +76,7 @@ _CENTRED = (  # each way of centring the keys
 GROUPS = {
     "hopper": Group("hopper", _PLAIN),
     "hopper-options": Group("hopper", _OPTIONS),
+    "hopper-dense": Group("hopper", _DENSE + _SPLIT_KEYS),
     "hopper-wide": Group(
         "hopper",
         (
@@ -83,6 +90,7 @@ GROUPS = {
     "hopper-centred": Group("hopper", _CENTRED),
     "mma": Group("mma", _PLAIN),
     "mma-options": Group("mma", _OPTIONS),
+    "mma-dense": Group("mma", _DENSE + _SPLIT_KEYS),
     "mma-wide": Group(
         "mma",
         (
@@ -126,9 +134,9 @@ def make_arguments(call: Call, device: str) -> "list[Tensor]":
     tensors = [torch.randn(1, *shape, dtype=dtype).to(device).requires_grad_() for shape in shapes]
     if call.mask in (None, "packed"):
         return tensors
-    mask = torch.rand(queries if call.mask in ("dense", "gradient") else 1, keys) < 0.8
+    mask = torch.rand(queries if call.mask in ("dense", "bias", "gradient") else 1, keys) < 0.8
     mask[:, 100:-10] = False  # whole tiles are hidden
-    if call.mask in ("finite", "gradient"):
+    if call.mask in ("finite", "bias", "gradient"):
         mask = torch.where(mask, 0, -10000 if call.mask == "finite" else -math.inf).to(dtype)
     return [*tensors, mask.to(device).requires_grad_(call.mask == "gradient")]
 
