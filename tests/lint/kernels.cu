@@ -86,6 +86,10 @@ struct MmaConfig : Config {
 struct MmaForwardConfig : MmaConfig {
   static constexpr int shared_bytes = 46080;
 };
+struct MmaWideConfig : MmaConfig {
+  static constexpr DType element = DType::float32;
+  static constexpr bool residual = false;
+};
 struct MmaBackwardConfig : MmaConfig {
   static constexpr int shared_bytes = 74784;
 };
@@ -126,6 +130,9 @@ struct RowConfig {
 #undef Config
 #define Config MmaForwardConfig
 #include "attention/mma/forward.cuh"
+#undef Config
+#define Config MmaWideConfig
+#include "attention/mma/wide_forward.cuh"
 #undef Config
 #define Config MmaBackwardConfig
 #include "attention/mma/backward.cuh"

@@ -13,6 +13,7 @@ namespace anyattn::mma {
 namespace {
 
 constexpr cuda::KernelFile kForward{"attention/mma/forward.cuh", "anyattn_mma_forward"};
+constexpr cuda::KernelFile kWideForward{"attention/mma/wide_forward.cuh", "anyattn_mma_wide_forward"};
 constexpr cuda::KernelFile kBackward{"attention/mma/backward.cuh", "anyattn_mma_backward"};
 
 ANYATTN_CONFIG(Tuning, ANYATTN_MMA_TUNING_FIELDS);
@@ -185,6 +186,19 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   return tiles(tuning).tiling(direction.file, bytes(tuning), card);
 }
 
+/// Where float32 would take head splits, and the card has room for the kernel that needs none.
+std::optional<cuda::Tiling> wide_tiling(const Problem& problem, const cuda::Card& card) {
+  using namespace kernels::mma;
+  const int bytes = wide_shared_bytes(int(problem.head_size));
+  if (problem.dtype() != DType::float32 || problem.value_size <= kWideChunk || bytes > card.shared_bytes)
+    return std::nullopt;
+  return cuda::Tiling{.kernel = cuda::Kernel(kWideForward, LayoutConfig{}),
+                      .tile_queries = kWideTile,
+                      .tile_keys = kWideTile,
+                      .threads = 32 * kWideWarps,
+                      .shared_bytes = bytes};
+}
+
 /// Where 8 bits start to pay. That is sooner on cards with slow tensor cores, which spend more of their time in them.
 struct BreakEven {
   int64_t head_size, tokens;
@@ -221,6 +235,7 @@ class Mma final : public cuda::CudaBackend {
   }
 
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
+    if (const auto wide = wide_tiling(problem, card)) return *wide;
     if (cuda::uses_int8(problem))
       return tile({kForward, kInt8Forward, kInt8Forward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
     return tile({kForward, kHalfForward, kFloatForward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);

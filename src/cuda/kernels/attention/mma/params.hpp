@@ -26,6 +26,13 @@ constexpr int row_bytes(int columns, int element_bytes) { return (columns * elem
 /// A head too wide for registers or shared memory is split into parts of this many channels.
 constexpr int split_width(int width, int head_splits) { return (width + 8 * head_splits - 1) / (8 * head_splits) * 8; }
 
+/// The sizes of wide_forward.cuh: its tiles have as many queries as keys, and come in chunks of channels. Rows that are
+/// read along their channels, 8 bytes a lane, are 32 bytes further apart than a multiple of the banks.
+constexpr int kWideWarps = 8, kWideTile = 64, kWideChunk = 128, kWideRowBytes = 4 * kWideChunk + 32;
+constexpr int wide_shared_bytes(int head_size) {
+  return ((head_size + kWideChunk - 1) / kWideChunk + 2) * kWideTile * kWideRowBytes + 4 * kWideTile * kWideTile;
+}
+
 /// Whether the backward makes each step's dQ during the next step. That takes a second tile of dS, and saves a barrier.
 constexpr bool makes_grad_query_late(int stages, int head_splits) { return stages == 2 && head_splits == 1; }
 

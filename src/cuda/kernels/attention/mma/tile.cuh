@@ -68,13 +68,14 @@ struct alignas(16) LeftOperand {
   }
 };
 
-template <DType Element, int RowCount, int ColumnCount>
+template <DType Element, int RowCount, int ColumnCount,
+          int RowBytes = row_bytes(ColumnCount, sizeof(typename EngineFor<Element>::Stored))>
 struct alignas(16) Tile {
   using Engine = EngineFor<Element>;
   using Stored = typename Engine::Stored;
   static constexpr int rows = RowCount;
   static constexpr int columns = ColumnCount;
-  static constexpr int pitch = row_bytes(ColumnCount, sizeof(Stored)) / sizeof(Stored);
+  static constexpr int pitch = RowBytes / sizeof(Stored);
   Stored data[rows * pitch];
 
   DEVICE const Stored* at(int row, int column) const { return data + row * pitch + column; }
