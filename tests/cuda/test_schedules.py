@@ -68,3 +68,12 @@ def test_a_green_context_with_fewer_multiprocessors_than_a_group_has_blocks(rig)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
         rig.check(*inputs)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize(
+    ("tokens", "head_size", "feature"), [(25, 64, "plain"), (16, 40, "key_mask"), (49, 128, "bias")]
+)
+def test_many_short_sequences(rig, tokens, head_size, feature):
+    mask = {"plain": None, "key_mask": rig.keep(300, 1, 1, tokens), "bias": rig.randn(3, tokens, tokens)}[feature]
+    rig.check(*rig.inputs(300, 3, tokens, tokens, head_size), mask)

@@ -137,6 +137,14 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
   return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
 }
 
+/// With many short sequences, a block's time goes into starting work tiles. So these are small, and loaded far ahead.
+void shorten(ForwardTuning& tuning, const Problem& problem) {
+  constexpr int64_t kShort = 64, kWidest = 128, kFewestSequences = 512;
+  if (std::max(problem.queries, problem.keys) > kShort || problem.batch * problem.heads < kFewestSequences) return;
+  if (cuda::width_of(problem) > kWidest || cuda::uses_int8(problem)) return;
+  tuning = {1, int(round_up(problem.keys, 32)), 128, 4, true, false, 4, cuda::width_of(problem) <= 64 ? 4 : 2};
+}
+
 class Hopper final : public cuda::CudaBackend {
  public:
   Hopper()
@@ -155,6 +163,7 @@ class Hopper final : public cuda::CudaBackend {
 
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
     ForwardTuning tuning = fastest_forward(problem, card);
+    shorten(tuning, problem);
     if (cuda::wants_staged_biases(problem)) tuning.bias_stages = std::max(tuning.bias_stages, 2);
     cuda::apply_overrides("ANYATTN_TUNE_FORWARD", tuning);
     if (!cuda::wants_staged_biases(problem)) tuning.bias_stages = 0;
