@@ -75,6 +75,12 @@ def test_other_kernels_do_not_serialise(head_size, value_size, dtype, mask, caus
     assert_not_serialised(compile_for(90, *tensors, mask and key_mask(4096, mask), is_causal=causal))
 
 
+@pytest.mark.parametrize(("dtype", "mask"), [(torch.bfloat16, torch.bfloat16), (torch.float16, torch.bool)], ids=str)
+def test_dense_masks_with_dropout_do_not_serialise(dtype, mask):
+    tensors = stand_ins(2, 16, 4096, 4096, 128, dtype=dtype)
+    assert_not_serialised(compile_for(90, *tensors, torch.empty(4096, 4096, dtype=mask, device="meta"), dropout_p=0.1))
+
+
 SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -181,7 +181,11 @@ class Hopper final : public cuda::CudaBackend {
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/) const override {
     constexpr int64_t kWidestWithBiases = 192;  // wider tiles leave them no room
     const bool staged = cuda::wants_staged_biases(problem) && cuda::width_of(problem) <= kWidestWithBiases;
-    const bool per_score_work = problem.softcap != 0 || problem.mask_gradient || (staged && !has_half_biases(problem));
+    // With one score tile, widening float16 weights takes the registers that dropout needs.
+    const bool tight_dropout =
+        problem.dropout != 0 && problem.dtype() == DType::float16 && cuda::width_of(problem) > 64;
+    const bool per_score_work =
+        problem.softcap != 0 || problem.mask_gradient || tight_dropout || (staged && !has_half_biases(problem));
     const auto rules = per_score_work             ? rules_for<BackwardTuning>(kPerScoreBackwardRules, problem)
                        : staged                   ? rules_for<BackwardTuning>(kBiasBackwardRules, problem)
                        : cuda::uses_int8(problem) ? rules_for<BackwardTuning>(kInt8BackwardRules, problem)
