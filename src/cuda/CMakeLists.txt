@@ -11,12 +11,14 @@ target_sources(anyattn_objects PRIVATE
   attention/prepared_centres.cpp
   attention/prepared_mask.cpp
   attention/quantised_inputs.cpp
+  attention/tuned.cpp
   rowwise/call.cpp
   rowwise/group_norm.cpp
   rowwise/partial_sums.cpp
   rowwise/plan.cpp
   runtime/shared_library.cpp
   runtime/status.cpp
+  runtime/tuning_file.cpp
   attention/hopper/backend.cpp
   attention/mma/backend.cpp)
 target_include_directories(anyattn_objects PRIVATE kernels)  # as the params.hpp files name each other

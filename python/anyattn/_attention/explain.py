@@ -1,6 +1,9 @@
 """`explain`, and private views of the planner and the compiler."""
 
+import functools
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from anyattn import _native
@@ -36,6 +39,15 @@ def compile_for(architecture: int, *arguments: Any, **options: Any) -> str:
     """Compiles the kernels that `explain_for` plans (the backward's if an input requires grad); gives the report."""
     locate_nvrtc()
     return _native.compile(first_call(*arguments, **options), architecture)
+
+
+@functools.cache
+def tuning_file(device_index: int) -> tuple[Path | None, int]:
+    """Where `anyattn tune` stores a GPU's results, and how many calls this process has read from there."""
+    locate_nvrtc()
+    pattern = rf"^tuning of cuda:{device_index}: (.*\.tuning) (?:has (\d+) calls|is ignored)"
+    found = re.search(pattern, _native.cuda_status(), re.MULTILINE)
+    return (Path(found[1]), int(found[2] or 0)) if found else (None, 0)
 
 
 def cpu_targets() -> list[str]:

@@ -122,7 +122,7 @@ def measure(case: Case, dtype: str, passes: Sequence[bool], settings: Settings) 
             for precision in settings.precisions
         }
         candidates |= {name: peer_attention(name) for name in settings.peers if fits(name, case, settings.device)}
-        found = _take_turns(candidates, checker, backward, settings)
+        found = take_turns(candidates, checker, backward, settings)
         peers = {name: found.get(name, Measurement("no memory")) for name in settings.peers}
         exact = _claim(found["exact"]).seconds if "exact" in found else None
         for precision in settings.precisions:
@@ -142,7 +142,7 @@ def measure_enabled(row: Row, settings: Settings) -> Row:
     with anyattn.enable(**options):
         attention = functools.partial(anyattn.attention, **options)
         candidates: dict[str, Attention] = {"hook": peer_attention(TORCH_DEFAULT), "direct": attention}
-        hooked, direct = map(_claim, _take_turns(candidates, checker, row.backward, settings).values())
+        hooked, direct = map(_claim, take_turns(candidates, checker, row.backward, settings).values())
     if hooked.seconds and direct.seconds and row.ours.seconds:
         hooked.seconds *= row.ours.seconds / direct.seconds
     measurements = row.measurements | {OURS: hooked}
@@ -157,7 +157,7 @@ def compare(
     settings = Settings(torch.device(device), (), rounds=rounds)
     functions = {name: peer_attention(it) if isinstance(it, str) else it for name, it in candidates.items()}
     with torch.cuda.device(settings.device) if settings.device.type == "cuda" else contextlib.nullcontext():
-        return _take_turns(functions, Checker(make_inputs(case, dtype, device)), backward, settings)
+        return take_turns(functions, Checker(make_inputs(case, dtype, device)), backward, settings)
 
 
 def _claim(ours: Measurement) -> Measurement:
@@ -172,9 +172,10 @@ def _checkable(results: tuple[Tensor, ...], attention: Attention, inputs: Inputs
     return make_call(attention, replace(inputs, options=inputs.options | {"dropout_p": 0.0}), len(results) > 1)()
 
 
-def _take_turns(
+def take_turns(
     candidates: Mapping[str, Attention], checker: Checker, backward: bool, settings: Settings
 ) -> dict[str, Measurement]:
+    """Checks each candidate on the checker's inputs, then times them in turns."""
     found: dict[str, Measurement] = {}
     timers: dict[str, Timer] = {}
     for name, attention in candidates.items():

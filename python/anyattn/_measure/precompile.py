@@ -74,6 +74,11 @@ def precompile(*arguments: Any, architecture: int = 0, **options: Any) -> str:
     return compile_for(architecture, *arguments, **options)
 
 
+def compiler_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS)
+
+
 def compile_all(jobs: Iterable[Job], device: torch.device, architecture: int = 0) -> None:
     """A nonzero `architecture` compiles for a typical card of that kind, with `device` as a stand-in."""
     # Calls that may share a kernel stay on one thread, where the later ones find it in the cache.
@@ -87,8 +92,7 @@ def compile_all(jobs: Iterable[Job], device: torch.device, architecture: int = 0
         for job in group:
             job.compile(device, architecture)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = ThreadPoolExecutor(min(cores, _MOST_THREADS))
+    pool = ThreadPoolExecutor(compiler_threads())
     try:
         list(pool.map(compile_group, groups.values()))
     finally:

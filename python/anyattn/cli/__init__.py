@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from anyattn._imports import OLDEST_TORCH, TorchMissing, require_torch
 from anyattn.cli.errors import UsageError
 
-_COMMANDS = ("doctor", "bench", "run", "install-node")
+_COMMANDS = ("doctor", "bench", "tune", "run", "install-node")
 _WITHOUT_TORCH = ("run", "install-node")
 
 

@@ -5,6 +5,7 @@
 #include "core/error.hpp"
 #include "cuda/attention/call.hpp"
 #include "cuda/attention/split_keys.hpp"
+#include "cuda/attention/tuned.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 
 namespace anyattn::cuda {
@@ -93,21 +94,35 @@ bool CudaBackend::has_fp8(const Problem& problem, int architecture) const {
          !nvrtc_is_older(limits_.first_fp8_nvrtc, architecture == 0);
 }
 
+std::optional<std::string> CudaBackend::drawback(const Problem& problem, int architecture) const {
+  Problem sampling = problem;
+  sampling.needs_backward = false;
+  const TunedCall* tuned = find_tuned(limits_.name, sampling, architecture);
+  if (tuned == nullptr) return usual_drawback(problem, architecture);
+  if (tuned->pays) return std::nullopt;
+  return "anyattn tune found it no faster than more bits";
+}
+
 std::string CudaBackend::describe(const Problem& problem, int architecture) const {
   const Card card = find_card(problem.device().index, architecture);
-  const ForwardPlan forward = usual_forward(problem, card);
+  const TunedCall* tuned = find_tuned(limits_.name, problem, architecture);
+  Choice forward_tiling = forward_choice(tuned), backward_tiling = backward_choice(tuned);
+  const ForwardPlan forward = usual_forward(problem, card, forward_tiling);
   std::string text = concat(limits_.name, " forward for sm_", card.architecture, ": ",
                             describe_tiles(forward.tiling, forward.geometry));
   if (forward.key_splits > 0 && can_pack_heads(problem)) text += "; a group's query heads share their tiles";
   if (forward.key_splits > 1) text += concat("; the keys are split into ", forward.key_splits, " parts");
-  if (!problem.needs_backward) return text;
-  const BackwardPlan backward = usual_backward(problem, card);
+  const auto tuning = [&] {
+    return describe_tuning(limits_.name, problem, architecture, forward_tiling, backward_tiling);
+  };
+  if (!problem.needs_backward) return text + tuning();
+  const BackwardPlan backward = usual_backward(problem, card, backward_tiling);
   text += concat("\n", limits_.name, " backward: ", describe_tiles(backward.tiling, backward.geometry));
   if (const auto& schedule = backward.schedule; schedule.splits > 1) {
     text += concat("; ", schedule.work_tiles - schedule.unsplit, " of ", schedule.work_tiles,
                    " work tiles are split into ", schedule.splits, " parts to fill the card");
   }
-  return text;
+  return text + tuning();
 }
 
 std::string CudaBackend::compile(const Problem& problem, int architecture) const {
@@ -121,11 +136,13 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
     for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     list.push_back(tiling.kernel);
   };
-  const ForwardPlan forward = usual_forward(problem, card);
+  const TunedCall* tuned = find_tuned(limits_.name, problem, architecture);
+  Choice forward_tiling = forward_choice(tuned), backward_tiling = backward_choice(tuned);
+  const ForwardPlan forward = usual_forward(problem, card, forward_tiling);
   add(forward.tiling, Pass::forward);
   if (forward.key_splits > 0) list.push_back(forward.combine);
   if (problem.needs_backward) {
-    const BackwardPlan backward = usual_backward(problem, card);
+    const BackwardPlan backward = usual_backward(problem, card, backward_tiling);
     add(backward.tiling, Pass::backward);
     list.insert(list.end(), {backward.prepare, backward.finish});
   }
@@ -136,8 +153,9 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
 
 size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
   const Card card = find_card(problem.device().index, 0);
+  Choice choice = forward_choice(find_tuned(limits_.name, problem, 0));
   const ForwardPlan plan = choose_forward(
-      problem, card, {has_aligned_rows(tensors.output, kResultAlignment), tensors.output_residual != nullptr});
+      problem, card, {has_aligned_rows(tensors.output, kResultAlignment), tensors.output_residual != nullptr}, choice);
   return measure_and_enqueue<ForwardCall>(problem, tensors, plan, card, context);
 }
 
@@ -146,10 +164,11 @@ size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, 
     fail<Unsupported>("backend \"", limits_.name, "\" cannot run this call: ", kUnorderedSum);
   }
   Card card = find_card(problem.device().index, 0);
-  Tiling tiling = tile_backward(problem, card);
+  Choice choice = backward_choice(find_tuned(limits_.name, problem, 0));
+  Tiling tiling = tile_backward(problem, card, choice);
   if (tiling.group_blocks > 1) {  // its blocks wait for each other, so all of them must fit where the stream runs
     card.multiprocessors = usable_multiprocessors(problem.device().index, context.stream);
-    tiling = tile_backward(problem, card);
+    tiling = tile_backward(problem, card, choice);
   }
   const bool aligned = has_aligned_rows(tensors.grad_query, kResultAlignment) &&
                        has_aligned_rows(tensors.grad_key, kResultAlignment) &&
@@ -159,22 +178,23 @@ size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, 
   return measure_and_enqueue<BackwardCall>(problem, tensors, plan, card, context);
 }
 
-ForwardPlan CudaBackend::choose_forward(const Problem& problem, const Card& card, const Given& given) const {
+ForwardPlan CudaBackend::choose_forward(const Problem& problem, const Card& card, const Given& given,
+                                        Choice& choice) const {
   if (may_split_keys(problem)) {
     // The splits fill the card, so the best tiles are those that take the least time in all.
     const Problem packed = with_packed_heads(problem);
-    const Tiling tiling = tile_forward(packed, {card.architecture, /*multiprocessors=*/1, card.shared_bytes});
+    const Tiling tiling = tile_forward(packed, {card.architecture, /*multiprocessors=*/1, card.shared_bytes}, choice);
     if (const int splits = key_splits(problem, tiling, card)) return plan_forward(packed, card, tiling, given, splits);
   }
-  return plan_forward(problem, card, tile_forward(problem, card), given);
+  return plan_forward(problem, card, tile_forward(problem, card, choice), given);
 }
 
-ForwardPlan CudaBackend::usual_forward(const Problem& problem, const Card& card) const {
-  return choose_forward(problem, card, {problem.value_size % 8 == 0, problem.needs_backward});
+ForwardPlan CudaBackend::usual_forward(const Problem& problem, const Card& card, Choice& choice) const {
+  return choose_forward(problem, card, {problem.value_size % 8 == 0, problem.needs_backward}, choice);
 }
 
-BackwardPlan CudaBackend::usual_backward(const Problem& problem, const Card& card) const {
-  return plan_backward(problem, card, tile_backward(problem, card),
+BackwardPlan CudaBackend::usual_backward(const Problem& problem, const Card& card, Choice& choice) const {
+  return plan_backward(problem, card, tile_backward(problem, card, choice),
                        {problem.head_size % 8 == 0 && problem.value_size % 8 == 0, true});
 }
 

@@ -3,6 +3,7 @@
 
 #include "attention/backend.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/runtime/tuning.hpp"
 
 namespace anyattn::cuda {
 
@@ -18,6 +19,7 @@ class CudaBackend : public Backend {
 
   std::optional<std::string> refusal(const Problem& problem, int architecture) const final;
   bool has_fp8(const Problem& problem, int architecture) const final;
+  std::optional<std::string> drawback(const Problem& problem, int architecture) const final;
 
   std::string describe(const Problem& problem, int architecture) const final;
   std::string compile(const Problem& problem, int architecture) const final;
@@ -27,15 +29,18 @@ class CudaBackend : public Backend {
  protected:
   explicit CudaBackend(const Limits& limits) : limits_(limits) {}
 
-  virtual Tiling tile_forward(const Problem& problem, const Card& card) const = 0;
-  virtual Tiling tile_backward(const Problem& problem, const Card& card) const = 0;
+  /// The drawback where `anyattn tune` has not measured it.
+  virtual std::optional<std::string> usual_drawback(const Problem& problem, int architecture) const = 0;
+  /// These offer `choice` the other tunings that can run the problem, in an order that its lengths do not change.
+  virtual Tiling tile_forward(const Problem& problem, const Card& card, Choice& choice) const = 0;
+  virtual Tiling tile_backward(const Problem& problem, const Card& card, Choice& choice) const = 0;
 
  private:
-  ForwardPlan choose_forward(const Problem& problem, const Card& card, const Given& given) const;
+  ForwardPlan choose_forward(const Problem& problem, const Card& card, const Given& given, Choice& choice) const;
 
   /// The plans for results as a framework allocates them.
-  ForwardPlan usual_forward(const Problem& problem, const Card& card) const;
-  BackwardPlan usual_backward(const Problem& problem, const Card& card) const;
+  ForwardPlan usual_forward(const Problem& problem, const Card& card, Choice& choice) const;
+  BackwardPlan usual_backward(const Problem& problem, const Card& card, Choice& choice) const;
 
   Limits limits_;
 };

@@ -20,20 +20,8 @@ namespace fs = std::filesystem;
 // A file is: the checksum of the rest, the key, a zero byte, the report, a zero byte, the cubin.
 constexpr int kChecksumDigits = 16;
 
-/// Empty if the user has no cache folder.
-fs::path folder() {
-  if (const auto chosen = environment("ANYATTN_CACHE_DIR"); !chosen.empty()) return to_path(chosen);
-#if defined(_WIN32)
-  if (const auto local = environment("LOCALAPPDATA"); !local.empty()) return to_path(local) / "anyattn";
-#else
-  if (const auto cache = environment("XDG_CACHE_HOME"); !cache.empty()) return fs::path(cache) / "anyattn";
-  if (const auto home = environment("HOME"); !home.empty()) return fs::path(home) / ".cache" / "anyattn";
-#endif
-  return {};
-}
-
 fs::path path_of(const std::string& key) {
-  const fs::path root = folder();
+  const fs::path root = cache_folder();
   return root.empty() ? root : root / (checksum(key) + ".kernel");
 }
 
@@ -66,6 +54,17 @@ void prune(const fs::path& root) {
 }
 
 }  // namespace
+
+fs::path cache_folder() {
+  if (const auto chosen = environment("ANYATTN_CACHE_DIR"); !chosen.empty()) return to_path(chosen);
+#if defined(_WIN32)
+  if (const auto local = environment("LOCALAPPDATA"); !local.empty()) return to_path(local) / "anyattn";
+#else
+  if (const auto cache = environment("XDG_CACHE_HOME"); !cache.empty()) return fs::path(cache) / "anyattn";
+  if (const auto home = environment("HOME"); !home.empty()) return fs::path(home) / ".cache" / "anyattn";
+#endif
+  return {};
+}
 
 std::string checksum(std::string_view bytes) {
   uint64_t hash = 0xcbf29ce484222325;
@@ -107,19 +106,19 @@ std::optional<Compiled> read_cached(const std::string& key) {
 
 void write_cached(const std::string& key, const Compiled& kernel) {
   const std::string body = key + '\0' + kernel.report + '\0' + kernel.cubin;
-  if (write_whole(path_of(key), checksum(body) + body)) prune(folder());
+  if (write_whole(path_of(key), checksum(body) + body)) prune(cache_folder());
 }
 
 std::string describe_cache() {
   const fs::path probe = path_of(concat("probe ", std::random_device()()));
   if (!write_whole(probe, "")) {
-    fail<std::runtime_error>("cannot write to \"", to_utf8(folder()),
+    fail<std::runtime_error>("cannot write to \"", to_utf8(cache_folder()),
                              "\", so every process compiles its kernels again. ",
                              "Set ANYATTN_CACHE_DIR to a folder that you can write to");
   }
   std::error_code ignored;
   fs::remove(probe, ignored);
-  return to_utf8(folder());
+  return to_utf8(cache_folder());
 }
 
 }  // namespace anyattn::cuda

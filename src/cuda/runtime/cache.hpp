@@ -10,6 +10,9 @@
 
 namespace anyattn::cuda {
 
+/// Empty if the user has none.
+std::filesystem::path cache_folder();
+
 /// FNV-1a, in hexadecimal.
 std::string checksum(std::string_view bytes);
 

@@ -63,6 +63,7 @@ class Driver {
   struct DeviceState {
     int handle = 0;
     Card card{};
+    char name[128] = {};
     std::atomic<void*> primary_context{nullptr};
   };
 
@@ -78,12 +79,14 @@ class Driver {
     Status (*count_devices)(int*) = nullptr;
     Status (*get_device)(int*, int) = nullptr;
     Status (*device_attribute)(int*, int, int) = nullptr;
+    Status (*device_name)(char*, int, int) = nullptr;
     Status (*get_version)(int*) = nullptr;
     library.bind(get_version, "cuDriverGetVersion", remedy);
     library.bind(init, "cuInit", remedy);
     library.bind(count_devices, "cuDeviceGetCount", remedy);
     library.bind(get_device, "cuDeviceGet", remedy);
     library.bind(device_attribute, "cuDeviceGetAttribute", remedy);
+    library.bind(device_name, "cuDeviceGetName", remedy);
     library.bind(error_string_, "cuGetErrorString", remedy);
     library.bind(current_context, "cuCtxGetCurrent", remedy);
     library.bind(context_device, "cuCtxGetDevice", remedy);
@@ -109,6 +112,7 @@ class Driver {
     for (int index = 0; index < count; ++index) {
       DeviceState& state = devices_[index];
       check(get_device(&state.handle, index), "open a device");
+      check(device_name(state.name, sizeof state.name - 1, state.handle), "name a device");
       const auto attribute = [&](int which) {
         int value = 0;
         check(device_attribute(&value, which, state.handle), "describe a device");
@@ -178,6 +182,8 @@ Card find_card(int device_index, int architecture) {
 }
 
 int real_architecture(int device_index) { return driver().device(device_index).card.architecture; }
+
+std::string card_name(int device_index) { return driver().device(device_index).name; }
 
 int device_count() try { return driver().count; } catch (const std::runtime_error&) {
   return 0;

@@ -22,6 +22,9 @@ Card find_card(int device_index, int architecture);
 /// The architecture of the card that runs the kernels, whatever is emulated.
 int real_architecture(int device_index);
 
+/// Such as "NVIDIA GeForce RTX 4090".
+std::string card_name(int device_index);
+
 /// 0 without a driver.
 int device_count();
 

@@ -4,6 +4,7 @@
 #include "cuda/runtime/cache.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/nvrtc.hpp"
+#include "cuda/runtime/tuning_file.hpp"
 
 namespace anyattn::cuda {
 
@@ -30,7 +31,8 @@ std::string status() {
       return concat(name, ": error: ", error.what(), "\n");
     }
   };
-  return line("driver", describe_driver) + line("nvrtc", describe_compiler) + line("cache", describe_cache);
+  return line("driver", describe_driver) + line("nvrtc", describe_compiler) + line("cache", describe_cache) +
+         describe_tuning_files();
 }
 
 }  // namespace anyattn::cuda

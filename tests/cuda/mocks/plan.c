@@ -1,10 +1,14 @@
-/* Prints the back end and precision of a call that allows FP8, the reasons, the compiler's reports and the status. */
+/* Prints the back end and precision of a call, the reasons, the compiler's reports and the status. The arguments may
+ * give its precision, tokens and flags. */
 #include <anyattn/anyattn.h>
 #include <stdio.h>
+#include <stdlib.h>
 
-int main(void) {
-  const anyattn_tensor x = {NULL, ANYATTN_BFLOAT16, ANYATTN_DEVICE_CUDA, 0, {1, 1, 8192, 128}, {0, 0, 128, 1}};
-  const anyattn_problem problem = {sizeof problem, x, x, x, .precision = ANYATTN_PRECISION_INT8_FP8};
+int main(int count, char** arguments) {
+  const int precision = count > 1 ? atoi(arguments[1]) : ANYATTN_PRECISION_INT8_FP8;
+  const int tokens = count > 2 ? atoi(arguments[2]) : 8192, flags = count > 3 ? atoi(arguments[3]) : 0;
+  const anyattn_tensor x = {NULL, ANYATTN_BFLOAT16, ANYATTN_DEVICE_CUDA, 0, {1, 1, tokens, 128}, {0, 0, 128, 1}};
+  const anyattn_problem problem = {sizeof problem, x, x, x, .flags = flags, .precision = precision};
   const char* const precisions[] = {"exact", "int8", "int8_fp8"};
   anyattn_plan plan = {sizeof plan};
   const char* text = NULL;

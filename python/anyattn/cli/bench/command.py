@@ -7,19 +7,17 @@ import fnmatch
 import functools
 import importlib.util
 import itertools
-import math
-import re
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from anyattn._measure import machine, sweep
+from anyattn._measure.batches import Run, measure_all
 from anyattn._measure.cases import CPU_CASES, GPU_CASES, HOST_CASES, OTHER_CASES, SMALL_OTHER_CASES, Case
-from anyattn._measure.measure import Row, Settings, measure, measure_enabled
+from anyattn._measure.measure import Row, Settings, measure_enabled
 from anyattn._measure.packages import PACKAGES
 from anyattn._measure.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn._measure.precompile import BACKENDS, PRECISIONS, compile_all
@@ -28,7 +26,17 @@ from anyattn.cli.bench import report, rowwise
 from anyattn.cli.bench.models import command as models
 from anyattn.cli.destination import Destination, JsonDestination
 from anyattn.cli.errors import UsageError
-from anyattn.cli.options import DTYPES, read_device, read_dtype, read_positive, read_seed, training_dtype
+from anyattn.cli.options import (
+    DTYPES,
+    check_size,
+    read_device,
+    read_dtype,
+    read_positive,
+    read_seed,
+    read_shape,
+    training_dtype,
+)
+from anyattn.cli.progress import progress_bar
 
 _PASSES = {"forward": (False,), "training": (True,), "both": (False, True)}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -37,8 +45,6 @@ _HOST_NOTES = {
     "cpu": "The times are those of an eager call, with its little arithmetic.",
 }
 _ENABLE_NOTE = "Case host is anyattn.attention. Case enable is torch's SDPA under anyattn.enable()."
-# Past these, one call takes many minutes.
-_MOST_SCORES = {"cuda": 2**44, "cpu": 2**40}
 
 
 def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -52,7 +58,14 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
         "--sweep", nargs="?", type=functools.partial(read_positive, most=10_000), const=sweep.CALLS, metavar="CALLS",
         help="random calls instead, with their spread and the worst (default: %(const)s)",
     )  # fmt: skip
-    add("--shape", type=_shape, action="append", default=[], metavar="B,H,L,S,D", help="your own case; may be repeated")
+    add(
+        "--shape",
+        type=read_shape,
+        action="append",
+        default=[],
+        metavar="B,H,L,S,D",
+        help="your own; may be repeated",
+    )
     add("--causal", action="store_true", help="make the --shape cases causal")
     add("--list", action="store_true", help="show the cases and stop")
     add("--size", choices=("full", "small"), help="the set of cases (default: full on a GPU, small on a CPU)")
@@ -109,7 +122,7 @@ def run(arguments: argparse.Namespace) -> int:
     dtypes = list(dict.fromkeys(arguments.dtypes or usual_dtypes))
     runs = [(case, dtype if arguments.dtypes else case.dtype or dtype) for dtype in dtypes for case in cases]
     for case in arguments.shape:
-        _check_size(case, dtypes, settings)
+        check_size(case, dtypes, device, len(peers) + len(settings.precisions))
     plot, json = (
         arguments.plot and _plot_destination(arguments.plot),
         arguments.json and JsonDestination(arguments.json),
@@ -151,10 +164,10 @@ def _measure_all(rows: list[Row], runs: Sequence[tuple[Case, str]], passes: Sequ
     def passes_of(case: Case) -> Sequence[bool]:
         return passes if case.trains else passes[:1]
 
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
-    console = Console(stderr=True)
-    # Refreshing on a timer takes a thread, which would compete with the calls being timed.
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+    def announce(run: Run) -> None:
+        progress.update(task, description=f"{run[0].name}, {run[1]}", refresh=True)
+
+    with progress_bar() as progress:
         jobs = [
             settings.job(case, dtype, *rest)
             for case, dtype in runs
@@ -164,21 +177,9 @@ def _measure_all(rows: list[Row], runs: Sequence[tuple[Case, str]], passes: Sequ
         if settings.device.type == "cuda":
             with contextlib.suppress(RuntimeError, ValueError):  # the call will fail too, and its row says why
                 compile_all(jobs, settings.device)
-        for case, dtype in runs:
-            progress.update(task, description=f"{case.name}, {dtype}", refresh=True)
-            for row in measure(case, dtype, passes_of(case), settings):
-                rows.append(row)
-                progress.update(task, advance=1, refresh=True)
-
-
-def _shape(text: str) -> Case:
-    parts = re.split(r"\s*[,x]\s*", text.strip())
-    if len(parts) != 5:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} should be batch,heads,queries,keys,head size, such as 1,8,4096,77,40"
-        )
-    batch, heads, queries, keys, head_size = (read_positive(part, 2**31 - 1) for part in parts)
-    return Case("x".join(parts), batch, heads, queries, keys, head_size)
+        for row in measure_all([(case, dtype, passes_of(case)) for case, dtype in runs], settings, announce):
+            rows.append(row)
+            progress.update(task, advance=1, refresh=True)
 
 
 def _host_cases(arguments: argparse.Namespace, device: torch.device) -> list[Case]:
@@ -210,18 +211,6 @@ def _cases(arguments: argparse.Namespace, on_gpu: bool) -> list[Case]:
     for case in arguments.shape:
         chosen.append(dataclasses.replace(case, name=f"{case.name}-causal", causal=True) if arguments.causal else case)
     return list(dict.fromkeys(chosen))
-
-
-def _check_size(case: Case, dtypes: Sequence[str], settings: Settings) -> None:
-    scores, most = math.prod(case.shape[:4]), _MOST_SCORES[settings.device.type]
-    candidates, memory = len(settings.peers) + len(settings.precisions), machine.memory_bytes(settings.device)
-    needed = max(case.least_bytes(getattr(torch, dtype), candidates) for dtype in dtypes)
-    if memory and needed > memory:
-        raise UsageError(
-            f"--shape {case.name} needs {needed / 2**30:.3g} GiB; {settings.device} has {memory / 2**30:.3g}"
-        )
-    if scores > most:
-        raise UsageError(f"--shape {case.name} has {scores:.2g} scores; the limit on {settings.device} is {most:.2g}")
 
 
 def _plot_destination(path: Path) -> Destination:

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "cuda/attention/backend.hpp"
-#include "cuda/runtime/tuning.hpp"
 
 namespace anyattn::hopper {
 namespace {
@@ -94,14 +93,21 @@ bool has_half_biases(const Problem& problem) {
   return cuda::wants_staged_biases(problem) && problem.visibility.mask.dtype != DType::float32;
 }
 
+template <class Tuning>
+using Rules = std::span<const Rule<Tuning>>;
+
 /// The rules of the narrowest width that holds the problem.
 template <class Tuning>
-std::span<const Rule<Tuning>> rules_for(std::span<const Rule<Tuning>> rules, const Problem& problem) {
+Rules<Tuning> rules_for(Rules<Tuning> rules, const Problem& problem) {
   const auto from_width = [&](int64_t width) {
     return std::find_if(rules.begin(), rules.end(), [&](const auto& rule) { return rule.max_width >= width; });
   };
   const auto first = from_width(cuda::width_of(problem));
   return {first, from_width(first->max_width + 1)};
+}
+
+auto wide_enough(const Problem& problem) {
+  return [width = cuda::width_of(problem)](const auto& rule) { return rule.max_width >= width; };
 }
 
 int64_t forward_work_tiles(const Problem& problem, const ForwardTuning& tuning) {
@@ -113,6 +119,15 @@ int64_t forward_work_tiles(const Problem& problem, const ForwardTuning& tuning) 
 int last_wave_splits(const Problem& problem, const ForwardTuning& tuning, const cuda::Card& card) {
   const int64_t rest = forward_work_tiles(problem, tuning) % card.multiprocessors;
   return rest == 0 ? 1 : int(std::min<int64_t>(card.multiprocessors / rest, tuning.warpgroups));
+}
+
+Rules<ForwardTuning> forward_rules(const Problem& problem) {
+  const bool slow_mask =
+      problem.has_mask(MaskKind::dense) && !cuda::has_bit_tiles(problem) && !has_half_biases(problem);
+  if (problem.softcap != 0 || slow_mask) return kPerScoreForwardRules;
+  if (has_half_biases(problem)) return kBiasForwardRules;
+  if (cuda::uses_int8(problem)) return kInt8ForwardRules;
+  return kForwardRules;
 }
 
 /// Taller work tiles share each tile of keys among more queries, but leave more of the last wave idle.
@@ -128,12 +143,7 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
     return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kStartCostInKeys) *
            rule.microseconds;
   };
-  const bool slow_mask =
-      problem.has_mask(MaskKind::dense) && !cuda::has_bit_tiles(problem) && !has_half_biases(problem);
-  const auto rules = problem.softcap != 0 || slow_mask ? rules_for<ForwardTuning>(kPerScoreForwardRules, problem)
-                     : has_half_biases(problem)        ? rules_for<ForwardTuning>(kBiasForwardRules, problem)
-                     : cuda::uses_int8(problem)        ? rules_for<ForwardTuning>(kInt8ForwardRules, problem)
-                                                       : rules_for<ForwardTuning>(kForwardRules, problem);
+  const auto rules = rules_for(forward_rules(problem), problem);
   return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
 }
 
@@ -157,15 +167,16 @@ class Hopper final : public cuda::CudaBackend {
 
  private:
   /// The exact forward keeps the tensor cores saturated. In 8 bits, the work on each score sets the pace instead.
-  std::optional<std::string> drawback(const Problem& /*problem*/, int /*architecture*/) const override {
+  std::optional<std::string> usual_drawback(const Problem& /*problem*/, int /*architecture*/) const override {
     return "on this card its exact kernels are faster";
   }
 
-  cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
+  cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card, cuda::Choice& choice) const override {
     ForwardTuning tuning = fastest_forward(problem, card);
     shorten(tuning, problem);
+    tuning = choice.pick(tuning, forward_rules(problem), wide_enough(problem));
     if (cuda::wants_staged_biases(problem)) tuning.bias_stages = std::max(tuning.bias_stages, 2);
-    cuda::apply_overrides("ANYATTN_TUNE_FORWARD", tuning);
+    choice.apply_overrides(tuning);
     if (!cuda::wants_staged_biases(problem)) tuning.bias_stages = 0;
     return {.kernel = cuda::Kernel(kForward, tuning),
             .tile_queries = 64 * tuning.warpgroups,
@@ -178,7 +189,7 @@ class Hopper final : public cuda::CudaBackend {
             .stages_biases = tuning.bias_stages > 0};
   }
 
-  cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/) const override {
+  cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/, cuda::Choice& choice) const override {
     constexpr int64_t kWidestWithBiases = 192;  // wider tiles leave them no room
     const bool staged = cuda::wants_staged_biases(problem) && cuda::width_of(problem) <= kWidestWithBiases;
     // With one score tile, widening float16 weights takes the registers that dropout needs.
@@ -186,14 +197,14 @@ class Hopper final : public cuda::CudaBackend {
         problem.dropout != 0 && problem.dtype() == DType::float16 && cuda::width_of(problem) > 64;
     const bool per_score_work =
         problem.softcap != 0 || problem.mask_gradient || tight_dropout || (staged && !has_half_biases(problem));
-    const auto rules = per_score_work             ? rules_for<BackwardTuning>(kPerScoreBackwardRules, problem)
-                       : staged                   ? rules_for<BackwardTuning>(kBiasBackwardRules, problem)
-                       : cuda::uses_int8(problem) ? rules_for<BackwardTuning>(kInt8BackwardRules, problem)
-                                                  : rules_for<BackwardTuning>(kBackwardRules, problem);
-    BackwardTuning tuning = rules.front().tuning;
+    const auto rules = per_score_work             ? Rules<BackwardTuning>(kPerScoreBackwardRules)
+                       : staged                   ? Rules<BackwardTuning>(kBiasBackwardRules)
+                       : cuda::uses_int8(problem) ? Rules<BackwardTuning>(kInt8BackwardRules)
+                                                  : Rules<BackwardTuning>(kBackwardRules);
+    BackwardTuning tuning = choice.pick(rules_for(rules, problem).front().tuning, rules, wide_enough(problem));
     if (cuda::uses_int8(problem)) tuning.work_stages = 1;  // to make room for the bytes
     if (staged) tuning.bias_stages = std::max(tuning.bias_stages, 2);
-    cuda::apply_overrides("ANYATTN_TUNE_BACKWARD", tuning);
+    choice.apply_overrides(tuning);
     if (!staged) tuning.bias_stages = 0;
     return {.kernel = cuda::Kernel(kBackward, tuning),
             .tile_queries = kernels::kStatisticsRows,

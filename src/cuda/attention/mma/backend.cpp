@@ -7,7 +7,6 @@
 #include "core/error.hpp"
 #include "cuda/attention/backend.hpp"
 #include "cuda/kernels/attention/mma/params.hpp"
-#include "cuda/runtime/tuning.hpp"
 
 namespace anyattn::mma {
 namespace {
@@ -161,10 +160,9 @@ struct Direction {
   const cuda::KernelFile& file;
   std::span<const Rule> half_rules, float_rules;
   int (Tiles::*bytes)() const;
-  const char* variable;
 };
 
-cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda::Card& card) {
+cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda::Card& card, cuda::Choice& choice) {
   // sm_75 has no bfloat16 products, so there it is widened on the way into shared memory.
   const bool floats =
       problem.dtype() == DType::float32 || (problem.dtype() == DType::bfloat16 && card.architecture < 80);
@@ -172,17 +170,22 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   bool wants_biases = cuda::wants_staged_biases(problem);
   const auto tiles = [&](const Tuning& tuning) { return Tiles(tuning, problem, floats ? 4 : 2, wants_biases); };
   const auto bytes = [&](const Tuning& tuning) { return (tiles(tuning).*direction.bytes)(); };
+  const auto fits = [&](const Rule& rule, int warps) {
+    return rule.max_width >= cuda::width_of(problem) &&
+           rule.tuning.warps * blocks_that_fit(rule.tuning, bytes(rule.tuning), card) >= warps;
+  };
   const auto first_with = [&](int warps) {
-    return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) {
-      return rule.max_width >= cuda::width_of(problem) &&
-             rule.tuning.warps * blocks_that_fit(rule.tuning, bytes(rule.tuning), card) >= warps;
-    });
+    return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) { return fits(rule, warps); });
   };
   wants_biases = wants_biases && first_with(1) != rules.end();
   const auto busy = first_with(8);
   Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
+  const int64_t most_splits = ceil_div(cuda::width_of(problem), tuning.split);
+  tuning = choice.pick(tuning, rules, [&](const Rule& rule) {
+    return fits(rule, 1) && ceil_div(cuda::width_of(problem), rule.tuning.split) <= most_splits;
+  });
   tuning.blocks = blocks_that_fit(tuning, bytes(tuning), card);  // fewer blocks get more registers
-  cuda::apply_overrides(direction.variable, tuning);
+  choice.apply_overrides(tuning);
   return tiles(tuning).tiling(direction.file, bytes(tuning), card);
 }
 
@@ -220,7 +223,7 @@ class Mma final : public cuda::CudaBackend {
                      .first_fp8_nvrtc = 1204}) {}
 
  private:
-  std::optional<std::string> drawback(const Problem& problem, int architecture) const override {
+  std::optional<std::string> usual_drawback(const Problem& problem, int architecture) const override {
     constexpr int64_t kWidestUnsplit = 128;
     const BreakEven least = break_even(cuda::find_card(problem.device().index, architecture).architecture);
     if (problem.head_size < least.head_size || problem.head_size > kWidestUnsplit) {
@@ -234,15 +237,14 @@ class Mma final : public cuda::CudaBackend {
     return std::nullopt;
   }
 
-  cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card) const override {
+  cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card, cuda::Choice& choice) const override {
     if (const auto wide = wide_tiling(problem, card)) return *wide;
     if (cuda::uses_int8(problem))
-      return tile({kForward, kInt8Forward, kInt8Forward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
-    return tile({kForward, kHalfForward, kFloatForward, &Tiles::forward_bytes, "ANYATTN_TUNE_FORWARD"}, problem, card);
+      return tile({kForward, kInt8Forward, kInt8Forward, &Tiles::forward_bytes}, problem, card, choice);
+    return tile({kForward, kHalfForward, kFloatForward, &Tiles::forward_bytes}, problem, card, choice);
   }
-  cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& card) const override {
-    return tile({kBackward, kHalfBackward, kFloatBackward, &Tiles::backward_bytes, "ANYATTN_TUNE_BACKWARD"}, problem,
-                card);
+  cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& card, cuda::Choice& choice) const override {
+    return tile({kBackward, kHalfBackward, kFloatBackward, &Tiles::backward_bytes}, problem, card, choice);
   }
 };
 

@@ -1,0 +1,1 @@
+"""What `anyattn tune` measures and stores."""

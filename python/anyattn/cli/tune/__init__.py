@@ -1,0 +1,1 @@
+"""`anyattn tune`."""
