@@ -222,6 +222,20 @@ def test_each_setting_has_its_own_graphs(device, context):
     check_twins(device, program, replays=2)
 
 
+def test_a_first_call_that_changes_a_setting_counts(device):
+    """As torch's first SDPA call on a GPU does."""
+
+    def choose_kernels(_):
+        torch.backends.cuda.enable_flash_sdp(False)
+        return 2
+
+    def program(model):
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            return steps(model, 2)
+
+    check_twins(device, program, Holder(choose_kernels), replays=1)
+
+
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "root", "global"])
 def test_hooks_run_in_each_call(device, kind):
     def program(model):

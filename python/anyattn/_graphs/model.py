@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -134,7 +134,7 @@ class Graphs:
         given, outline = flatten((arguments, keywords))
         device = _device_of(given)
         state = self._state()
-        key = ambient.key, outline, *((x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in given)
+        key = ambient.key, (outline, *((x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in given))
         if len(state.plans) >= _MOST_PLANS:
             state.plans = {key: plan for key, plan in state.plans.items() if plan.recordings}
         plan = state.plans.get(key) or state.plans.setdefault(key, _Plan())
@@ -145,7 +145,7 @@ class Graphs:
             raise Refusal(plan.refusal)
         patience = max(_TIMED_CALLS if all(self.requests) else 1, 2 ** min(self._wasted // 4, 8))
         if plan.findings is None and plan.eager_calls < patience:
-            return lambda: self._observe(state, plan, device, lambda: call(*arguments, **keywords))
+            return lambda: self._observe(state, key, device, lambda: call(*arguments, **keywords))
         with device.lock:
             pool = device.free_pool()
             if pool not in plan.recordings:
@@ -181,8 +181,9 @@ class Graphs:
         if self._pause_reason == reason and self._calls < self._paused_until:
             raise Refusal(reason)
 
-    def _observe(self, state: _State, plan: _Plan, device: Device, call: Callable[[], Any]) -> Any:
+    def _observe(self, state: _State, key: tuple[Hashable, Hashable], device: Device, call: Callable[[], Any]) -> Any:
         """The caller's own eager call. Only one that leaves the model as it was may be tried again."""
+        plan = state.plans[key]
         is_timed = all(self.requests) and plan.eager_calls < _TIMED_CALLS
         start = device.clock() if is_timed else 0.0
         result = call()
@@ -193,6 +194,8 @@ class Graphs:
             plan.eager_calls += 1
         if plan.eager_calls == _TIMED_CALLS and plan.host_seconds < _HOST_SHARE * plan.seconds:
             plan.refusal = _DEVICE_BOUND
+        with suppress(Refusal):  # a process's first SDPA call on a GPU changes the order of torch's kernels
+            state.plans.setdefault((Ambient().key, key[1]), state.plans.pop(key, plan))
         return result
 
     def _record(self, plan: _Plan, program: Program, given: list[Tensor], pool: Pool) -> None:
