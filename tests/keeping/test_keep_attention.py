@@ -265,8 +265,12 @@ def test_a_bad_budget_is_named(budget, error):
 
 def test_it_says_when_nothing_arrived(capsys):
     anyattn._keeping.api._say_unused.cache_clear()
+    blocks, x = make("cpu")
+    with anyattn.keep_attention(), torch.no_grad():
+        loss_of(blocks, x, False), loss_of(blocks, x, True)
+    assert not capsys.readouterr().err  # sampling has nothing to keep
     with anyattn.keep_attention():
-        pass
+        checkpoint(torch.sin, x, use_reentrant=False)
     assert "kept nothing" in capsys.readouterr().err
 
 

@@ -39,10 +39,10 @@ def _install() -> bool:
 
 
 def _say_if_unused(block: scopes.Block) -> None:
-    if not block.was_used and _stats.reporter is None:  # `anyattn run` has many idle processes, and a report
+    if block.saw_checkpoint and not block.was_used and _stats.reporter is None:  # `anyattn run` has its report
         _say_unused()
 
 
 @functools.cache
 def _say_unused() -> None:
-    _stats.say("keep_attention kept nothing, as no call of anyattn's ran inside a checkpoint of torch's")
+    _stats.say("keep_attention kept nothing, as no call of anyattn's ran inside the checkpoints")

@@ -24,7 +24,7 @@ class Block:
     """One `keep_attention`."""
 
     def __init__(self, budget: int | None) -> None:
-        self.budget, self.was_used = budget, False
+        self.budget, self.saw_checkpoint, self.was_used = budget, False, False
 
 
 blocks: list[Block] = []  # the open ones; the last one's budget holds
@@ -102,6 +102,7 @@ def recording(is_reentrant: bool) -> tuple[AbstractContextManager[None], Callabl
     outer = passes.thread.keeper or next(map(_Scope, blocks[-1:]), None)
     if not isinstance(outer, _Scope):
         return None
+    outer.block.saw_checkpoint = True
     calls: _Calls = []
     scope = outer._replace(recording=(*outer.recording, calls), is_reentrant=is_reentrant or outer.is_reentrant)
     return _inside(scope), functools.partial(_replay, scope.block, calls)
