@@ -2,6 +2,7 @@
 
 import functools
 import re
+import weakref
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
-from row_cases import CASES, F16, PLAIN, as_tuple, check, leaves
+from row_cases import BF16, CASES, F16, PLAIN, as_tuple, check, leaves
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 TABLE = torch.linspace(-1, 1, 30, dtype=torch.float64).reshape(5, 1, 6)
@@ -110,6 +111,18 @@ def test_the_residual_takes_the_incoming_gradient_itself(device):
     assert torch.autograd.grad(anyattn.gated_add(**arguments), arguments["x"], incoming)[0].is_set_to(incoming)
 
 
+def test_the_gate_is_freed_by_the_last_backward():
+    arguments = CASES["last-add"].make("cpu")
+    loss, gate = anyattn.gated_add(**arguments).sum(), weakref.ref(arguments.pop("gate"))
+    loss.backward(retain_graph=True)
+    first = arguments["y"].grad.clone()
+    loss.backward()
+    assert gate() is None
+    assert torch.equal(arguments["y"].grad, 2 * first)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
 def test_a_gate_that_changed_before_the_backward_is_an_error():
     arguments = CASES["last-add"].make("cpu")
     output = anyattn.gated_add(**arguments)
@@ -127,16 +140,17 @@ def test_a_sum_of_frozen_tensors_needs_no_gradient(name):
 
 
 @devices
+@pytest.mark.parametrize(("dtype", "other"), [(BF16, F16), (F16, BF16)])
 @pytest.mark.parametrize("name", ["qwen", "autocast", "gelu-behind", "resnet-lora"])
-def test_autocast_changes_nothing(name, device):
+def test_autocast_changes_nothing(name, dtype, other, device):
     case = CASES[name]
-    arguments = case.make(device)
+    arguments = case.make(device, dtype if name == "gelu-behind" else None)
 
     def run():
         results = as_tuple(case.function(**arguments))
         return *results, *torch.autograd.grad(results, leaves(arguments), [result.detach() for result in results])
 
-    with torch.autocast(device, F16):
+    with torch.autocast(device, other):
         found = run()
     torch.testing.assert_close(found, run(), rtol=0, atol=0)
 

@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 from anyattn._native import are_plain
 from anyattn._rowwise import passes
 from anyattn._rowwise.call import Options, Tensors
-from anyattn._torch.private import base_apply, version_of
+from anyattn._torch.private import base_apply, is_graph_retained, version_of
 
 _SAVE_THEIR_INPUTS = "norm_rope", "group_norm"
 
@@ -80,13 +80,18 @@ def _save_modulation(ctx: Any, tensors: Tensors, results: Tensors) -> None:
 
 def _modulation_backward(ctx: Any, grads: Tensors, wanted: Tensors) -> Tensors:
     operation, norm, eps = ctx.options[:3]
-    saved: Tensors = ctx.saved_tensors if ctx.gate is None else (None, None, _unchanged(*ctx.gate), *(None,) * 4)
+    saved: Tensors = ctx.saved_tensors  # it raises in a second backward, unless the graph was retained
+    if ctx.gate is not None:
+        saved = None, None, _unchanged(*ctx.gate), None, None, None, None
+        ctx.gate = ctx.gate if is_graph_retained() else None
     grad_sum = None if operation == "modulate" else grads[0]
     grad_output = None if operation == "gated_add" else grads[-1]
     # A plain sum hands one gradient to both of its terms.
     shares = wanted[1] and saved[2] is None and ctx.y_dtype == (grads[0] if saved[0] is None else saved[0]).dtype
     computed = (True, False, *wanted[2:]) if shares else wanted
     if grad_output is None:
+        if shares and grad_sum is not None and grad_sum.stride()[-1:] > (1,):  # each would transpose it for itself
+            grad_sum = grad_sum.contiguous()
         computed = False, *computed[1:3], False, False, False, False
     found: Tensors = (None,) * 7
     if True in computed:
