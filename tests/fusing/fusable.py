@@ -1,5 +1,6 @@
 """A small model of each kind that has fused blocks, with its variants."""
 
+import contextlib
 import functools
 
 import pytest
@@ -9,6 +10,7 @@ from anyattn import _stats
 
 diffusers = pytest.importorskip("diffusers")
 peft = pytest.importorskip("peft")
+switch = pytest.importorskip("anyattn.integrations.diffusers").switch
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 64}
 AXES = 16, 24, 24
@@ -203,3 +205,29 @@ def outcomes():
     found = {refusal for feature, _, refusal in _stats.notes if feature == "fuse"}
     _stats.notes.clear()
     return found
+
+
+@contextlib.contextmanager
+def fused(model):
+    outcomes()
+    with switch(model, fuse=True):
+        yield
+    assert outcomes() == {""}
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **options):
+        result = function(*arguments, **options)
+        return 2 * result if torch.is_tensor(result) else tuple(2 * it for it in result)
+
+    return wrapper
+
+
+def subclass(thing, method="forward"):
+    kind = type(thing)
+    thing.__class__ = type(kind.__name__, (kind,), {method: doubled(getattr(kind, method))})
+
+
+def double_output(_, __, output):
+    return doubled(lambda: output)()

@@ -1,6 +1,5 @@
 """Fused blocks compute what diffusers' do, at least as accurately and in no more memory."""
 
-import contextlib
 import copy
 import functools
 
@@ -10,18 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from anyattn._measure.memory import peak_bytes
 from anyattn.integrations.diffusers import switch
-from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, diffusers, outcomes, peft, predict, step
+from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, diffusers, fused, peft, predict, step
 from rigs import HOPPER, HOPPER_FLOAT16, Rig, on
 
 CPU_BFLOAT16 = Rig("cpu", "cpu", torch.bfloat16)
-
-
-@contextlib.contextmanager
-def fused(model):
-    outcomes()
-    with switch(model, fuse=True):
-        yield
-    assert outcomes() == {""}
 
 
 def moved(model, inputs, *where):
@@ -146,6 +137,21 @@ def test_the_streams_may_be_written_to_between_blocks():
     wanted = step(model, inputs)
     with fused(model):
         assert_same(step(model, inputs), wanted)
+
+
+def test_a_single_blocks_inputs_may_be_written_to_before_the_backward():
+    block = build("flux")[0].single_transformer_blocks[0]
+    x, embedding = torch.randn(2, 9, 128, requires_grad=True), torch.randn(2, 128)
+
+    def gradient():
+        text, image = (x * 1).tensor_split([3], 1)
+        outputs = block(image, text, embedding)
+        image.zero_()
+        return torch.autograd.grad(torch.cat(outputs, 1).square().sum(), x)
+
+    wanted = gradient()
+    with fused(block):
+        torch.testing.assert_close(gradient(), wanted, rtol=1e-4, atol=1e-4)
 
 
 @on(HOPPER)

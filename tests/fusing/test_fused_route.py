@@ -24,11 +24,14 @@ from fusable import (
     assert_same,
     build,
     diffusers,
+    double_output,
+    doubled,
     gradients,
     loss_of,
     outcomes,
     predict,
     step,
+    subclass,
 )  # fmt: skip
 from whole_models import CountCalls
 
@@ -38,24 +41,6 @@ flux = pytest.importorskip("diffusers.models.transformers.transformer_flux")
 @pytest.fixture(autouse=True)
 def _no_outcomes():
     outcomes()
-
-
-def doubled(function):
-    @functools.wraps(function)
-    def wrapper(*arguments, **options):
-        result = function(*arguments, **options)
-        return 2 * result if torch.is_tensor(result) else tuple(2 * it for it in result)
-
-    return wrapper
-
-
-def subclass(thing, method="forward"):
-    kind = type(thing)
-    thing.__class__ = type(kind.__name__, (kind,), {method: doubled(getattr(kind, method))})
-
-
-def double_output(_, __, output):
-    return doubled(lambda: output)()
 
 
 def edited(function, old, new):

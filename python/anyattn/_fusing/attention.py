@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn._fusing.lora import projected
 from anyattn._rowwise.api import norm_rope
 
 Table = tuple[Tensor | None, Tensor | None]  # cos and sin, as `norm_rope` takes them
@@ -20,17 +21,26 @@ def home(thing: object) -> Any:
 
 def projections(attn: Any, x: Tensor, context: Tensor | None = None) -> list[Tensor]:
     context = x if context is None else context
-    return [attn.to_q(x), attn.to_k(context), attn.to_v(context)]
+    return [projected(attn.to_q, x), projected(attn.to_k, context), projected(attn.to_v, context)]
 
 
 def added_projections(attn: Any, text: Tensor) -> list[Tensor]:
-    return [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
+    return [projected(layer, text) for layer in (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)]
+
+
+def joined_projections(attn: Any, x: Tensor, other: Tensor | None) -> list[Tensor]:
+    """Those of a module that has `fused_projections`."""
+    return [it for it in home(attn.processor)._get_qkv_projections(attn, x, other) if torch.is_tensor(it)]
 
 
 def projected_out(attn: Any, x: Tensor) -> Tensor:
     layers = attn.to_out
-    y: Tensor = layers[0](x.contiguous())
+    y = projected(layers[0], x.contiguous())
     return layers[1](y) if len(layers) > 1 else y
+
+
+def added_out(attn: Any, text: Tensor) -> Tensor:
+    return projected(attn.to_add_out, text.contiguous())
 
 
 def doubled_table(tables: Sequence[Tensor] | None, x: Tensor, size: int) -> Table:

@@ -19,6 +19,7 @@ from anyattn._torch.private import MODULE_CALL
 
 _ROTATE = "apply_rotary_emb"
 _LAYER_NORM = {"torch.nn.functional:layer_norm": None}
+_FLUX_HELPERS = {f":{_ROTATE}": "db8f12a1a8", ":_get_qkv_projections": "af373b8441", ":_get_projections": "a8c6b305c7"}
 
 # By class: its methods, and as "module:name" the functions that they call. An empty module is the class's own.
 FINGERPRINTS: dict[str, dict[str, str | None]] = {
@@ -32,6 +33,7 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "torch.ModuleList": {},
     "torch.GELU": {"forward": None, "torch.nn.functional:gelu": None},
     "torch.SiLU": {"forward": None, "torch.nn.functional:silu": None},
+    "peft.Linear": {"forward": "ba4118d08c", "_check_forward_args": "44b7556ac6", "_cast_input_dtype": "bff0b3ee17"},
     "diffusers.FeedForward": {"forward": "92ea91f520"},
     "diffusers.GELU": {"forward": "d1fba48a79", "gelu": "366e2a4dd0"},
     "diffusers.GEGLU": {"forward": "722b67d595", "gelu": "4191fc199d", "torch.nn.functional:gelu": None},
@@ -48,19 +50,19 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "diffusers.JointAttnProcessor2_0": {"__call__": "ca7cdeb4c0"},
     "diffusers.JointTransformerBlock": {"forward": "72ee6d2afa"},
     "diffusers.FluxAttention": {"forward": "4faeb64554"},
-    "diffusers.FluxAttnProcessor": {"__call__": "06a9b408ce", f":{_ROTATE}": "db8f12a1a8"},
+    "diffusers.FluxAttnProcessor": {"__call__": "06a9b408ce", **_FLUX_HELPERS},
     "diffusers.FluxTransformerBlock": {"forward": "081a801ba8"},
     "diffusers.FluxSingleTransformerBlock": {"forward": "d0d8fd08f7"},
     "diffusers.Flux2FeedForward": {"forward": "5347259b06"},
     "diffusers.Flux2SwiGLU": {"forward": "1d7dcf20c6"},
     "diffusers.Flux2Attention": {"forward": "591dc8d328"},
-    "diffusers.Flux2AttnProcessor": {"__call__": "b11fa4de42", f":{_ROTATE}": "db8f12a1a8"},
+    "diffusers.Flux2AttnProcessor": {"__call__": "b11fa4de42", **_FLUX_HELPERS},
     "diffusers.Flux2ParallelSelfAttention": {"forward": "65b684dea1"},
     "diffusers.Flux2ParallelSelfAttnProcessor": {"__call__": "aba8f6c78d", f":{_ROTATE}": "db8f12a1a8"},
     "diffusers.Flux2TransformerBlock": {"forward": "ebf23d6165"},
     "diffusers.Flux2SingleTransformerBlock": {"forward": "c805cbfc8e"},
     "diffusers.WanAttention": {"forward": "0cc5cef88e"},
-    "diffusers.WanAttnProcessor": {"__call__": "8c2cfa9eb0"},
+    "diffusers.WanAttnProcessor": {"__call__": "8c2cfa9eb0", ":_get_qkv_projections": "23e97263f7"},
     "diffusers.WanTransformerBlock": {"forward": "9dacfef645"},
     "diffusers.QwenDoubleStreamAttnProcessor2_0": {"__call__": "981d16e1f8", f":{_ROTATE}_qwen": "a38ce065c5"},
     "diffusers.QwenImageTransformerBlock": {"forward": "e20b63df8f", "_modulate": "696ad65df7"},

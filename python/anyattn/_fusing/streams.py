@@ -31,6 +31,7 @@ def modulated(
 ) -> tuple[Tensor, Tensor]:
     """x + gate * y, and its modulated layer norm. Unless it `widens` as torch's arithmetic does, x keeps its dtype."""
     x = widened(x, scale, gate, y) if widens else x
+    x = x if x.stride(-1) == 1 else x.contiguous()  # a convolution's result, which each pass would read slowly
     return add_modulate(x, gate, y, scale, shift, eps=norm.eps, weight=norm.weight, bias=norm.bias)
 
 
@@ -92,7 +93,9 @@ def two_streams(
 ) -> tuple[Tensor, Tensor]:
     (x, x_normed), (c, c_normed) = image.start(), text.start()
     x_normed, c_normed = attend(x_normed, c_normed)
-    return finish_both(image, image.add(x, x_normed), text, text.add(c, c_normed))
+    x, x_normed = image.add(x, x_normed)  # which frees attention's result
+    c, c_normed = text.add(c, c_normed)
+    return finish_both(image, (x, x_normed), text, (c, c_normed))
 
 
 def finish_both(

@@ -19,7 +19,7 @@ def _double(
 ) -> tuple[Tensor, Tensor]:
     def attend(x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         c, x = joint_attention(block.attn, x, c, image_rotary_emb)
-        return attention.projected_out(block.attn, x), block.attn.to_add_out(c.contiguous())
+        return attention.projected_out(block.attn, x), attention.added_out(block.attn, c)
 
     image = streams.ada_stream(hidden_states, temb, block.norm1, block.norm2, block.ff)
     text = streams.ada_stream(encoder_hidden_states, temb, block.norm1_context, block.norm2_context, block.ff_context)
@@ -31,8 +31,11 @@ def joint_attention(attn: Any, x: Tensor, c: Tensor, rotary: Any) -> Sequence[Te
     """The text's result and the image's, before their projections."""
     lengths, size = [c.shape[1], x.shape[1]], attn.head_dim
     tables = attention.split_table(attention.doubled_table(rotary, x, size), lengths)
-    text = list(attention.home(attn.processor)._get_qkv_projections(attn, x, c))
-    image = [text.pop(0) for _ in range(3)]
+    if attn.fused_projections:
+        text = attention.joined_projections(attn, x, c)
+        image = [text.pop(0) for _ in range(3)]
+    else:
+        image, text = attention.projections(attn, x), attention.added_projections(attn, c)
     qkv = attention.joint_heads(attn, image, text, size, tables, is_text_first=True)
     return attention.dispatched(attn, qkv).split_with_sizes(lengths, 1)
 
@@ -47,7 +50,7 @@ def _single(
 ) -> tuple[Tensor, Tensor]:
     def attend(x: Tensor) -> Tensor:
         attn = block.attn
-        qkv = list(attention.home(attn.processor)._get_qkv_projections(attn, x, None)[:3])
+        qkv = (attention.joined_projections if attn.fused_projections else attention.projections)(attn, x, None)
         table = attention.doubled_table(image_rotary_emb, x, attn.head_dim)
         return attention.dispatched(attn, attention.heads(attn, qkv, attn.head_dim, table))
 

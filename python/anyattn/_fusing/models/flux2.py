@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from anyattn._fusing import attention, recipe, streams
+from anyattn._fusing.lora import projected
 from anyattn._fusing.models.flux import joint_attention
 from anyattn._fusing.recipe import LAYER_NORM, CosAndSin, NoOptions, OptionalTokens, Part, Recipe, Tokens
 from anyattn._rowwise.api import activate
@@ -32,7 +33,7 @@ def _double(
 ) -> tuple[Tensor, Tensor]:
     def attend(x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         c, x = joint_attention(block.attn, x, c, image_rotary_emb)
-        c = block.attn.to_add_out(c.contiguous())
+        c = attention.added_out(block.attn, c)
         return attention.projected_out(block.attn, x), c
 
     for_image, for_text = iter(_vectors(block, temb_mod_img, 2)), iter(_vectors(block, temb_mod_txt, 2))
@@ -58,11 +59,11 @@ def _single(
     shift, scale, gate = _vectors(block, temb_mod, 1)
     x, hidden = streams.modulated(x, block.norm, shift, scale)
     hidden = _attention_and_mlp(block.attn, hidden, image_rotary_emb)
-    return streams.clipped(streams.added(x, gate, block.attn.to_out(hidden)))
+    return streams.clipped(streams.added(x, gate, projected(block.attn.to_out, hidden)))
 
 
 def _attention_and_mlp(attn: Any, x: Tensor, rotary: Any) -> Tensor:
-    x, mlp_width = attn.to_qkv_mlp_proj(x), attn.mlp_hidden_dim * attn.mlp_mult_factor
+    x, mlp_width = projected(attn.to_qkv_mlp_proj, x), attn.mlp_hidden_dim * attn.mlp_mult_factor
     width = x.shape[2] * attn.inner_dim // (3 * attn.inner_dim + mlp_width)  # tensor parallelism leaves a share
     *qkv, hidden = x.split_with_sizes([width, width, width, x.shape[2] - 3 * width], 2)
     table = attention.doubled_table(rotary, x, attn.head_dim)

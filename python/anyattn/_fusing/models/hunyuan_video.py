@@ -42,7 +42,7 @@ def _double(
         tables = attention.doubled_table(freqs_cis, x, size), attention.NO_TABLE
         qkv = attention.joint_heads(attn, video, text, size, tables, is_text_first=False)
         x, c = attention.dispatched(attn, qkv, attention_mask).split_with_sizes(lengths, 1)
-        return attention.projected_out(attn, x), attn.to_add_out(c.contiguous())
+        return attention.projected_out(attn, x), attention.added_out(attn, c)
 
     vectors = _vectors(block.norm1, 6, hidden_states, temb, token_replace_emb, num_tokens)
     video = streams.Stream(hidden_states, block.norm1.norm, block.norm2, block.ff, vectors)

@@ -32,7 +32,7 @@ def _block(
         image, text = attention.projections(attn, x), attention.added_projections(attn, c)
         qkv = attention.joint_heads(attn, image, text, size, tables, is_text_first=True)
         c, x = attention.dispatched(attn, qkv, mask).split_with_sizes(lengths, 1)
-        return attention.projected_out(attn, x), attn.to_add_out(c.contiguous())
+        return attention.projected_out(attn, x), attention.added_out(attn, c)
 
     for_image = _vectors(block.img_mod(temb), modulate_index)
     for_text = _vectors(block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb), None)

@@ -28,12 +28,15 @@ def _block(
     gate = vectors[2]
     if block.use_dual_attention:
         x, second = streams.modulated(x, block.norm1.norm, *vectors[6:8])
-        x, gate = streams.added(x, gate, y), vectors[8]
-        y = attention.plain_attention(block.attn2, second)
-    image = streams.Stream(x, block.norm1.norm, block.norm2, block.ff, iter((gate, *vectors[3:6])))
+        x, y = streams.added(x, gate, y), second
+        del second
+        gate, y = vectors[8], attention.plain_attention(block.attn2, y)
+    image = streams.Stream(hidden_states, block.norm1.norm, block.norm2, block.ff, iter((gate, *vectors[3:6])))
+    x, y = image.add(x, y)
     if block.context_pre_only:
-        return None, image.finish(*image.add(x, y))
-    return streams.finish_both(image, image.add(x, y), text, text.add(c, c_y))[::-1]
+        return None, image.finish(x, y)
+    c, c_y = text.add(c, c_y)
+    return streams.finish_both(image, (x, y), text, (c, c_y))[::-1]
 
 
 def _joint_attention(attn: Any, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +45,7 @@ def _joint_attention(attn: Any, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     size = image[1].shape[2] // attn.heads
     qkv = attention.joint_heads(attn, image, text, size, [attention.NO_TABLE] * 2, is_text_first=False)
     x, c = attention.through_sdpa(attn, qkv).split_with_sizes(lengths, 1)
-    c = c if attn.context_pre_only else attn.to_add_out(c.contiguous())
+    c = c if attn.context_pre_only else attention.added_out(attn, c)
     return attention.projected_out(attn, x), c
 
 

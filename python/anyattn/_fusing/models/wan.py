@@ -42,18 +42,18 @@ def _vectors(table: Tensor, temb: Tensor) -> Iterator[Tensor]:
 
 
 def _attend(attn: Any, x: Tensor, context: Tensor | None, rotary: Any) -> Tensor:
-    diffusers, picture, table = attention.home(attn.processor), None, attention.NO_TABLE
+    picture, table = None, attention.NO_TABLE
     if context is not None and attn.add_k_proj is not None:
         start = context.shape[1] - _TEXT_TOKENS
         picture, context = context[:, :start], context[:, start:]
-    qkv = list(diffusers._get_qkv_projections(attn, x, context))
+    qkv = (attention.joined_projections if attn.fused_projections else attention.projections)(attn, x, context)
     size = qkv[0].shape[2] // attn.heads
     if rotary is not None:
         table = attention.pair_table(rotary[0][..., ::2], rotary[1][..., 1::2], size)
     qkv = attention.heads(attn, qkv, size, table, "token")
     if picture is None:
         return attention.projected_out(attn, attention.dispatched(attn, qkv, is_split=context is None))
-    key, value = diffusers._get_added_kv_projections(attn, picture)
+    key, value = attention.home(attn.processor)._get_added_kv_projections(attn, picture)
     key = attention.rotated(size, (key, attn.norm_added_k, attention.NO_TABLE), across="token")
     y = attention.dispatched(attn, (qkv[0], key, value.unflatten(2, (-1, size))), is_split=False)
     return attention.projected_out(attn, attention.dispatched(attn, qkv, is_split=False) + y)
