@@ -20,15 +20,16 @@ _AUTOCAST_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 
 def projected(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`, for any layer."""
-    y: Tensor
-    if not decided(layer, _is_plain, x):
-        y = layer(x)
-        return y
+    y: Tensor = _adapted(layer, x) if decided(layer, _is_plain, x) else layer(x)
+    return y
+
+
+def _adapted(layer: Any, x: Tensor) -> Any:
     y = layer.base_layer(x.flatten(0, -2))  # autograd would copy the gradient of a view that is written to
     add = Tensor.addmm_ if is_eager(y) else Tensor.addmm
     for name in _adapters(layer):
         down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-        if type(dropout) is not nn.Identity:  # its mask depends on the dtype. Autocast would undo the cast.
+        if type(dropout) is not nn.Identity:  # only a mask depends on this cast, which autocast undoes
             x = layer._cast_input_dtype(x, down.weight.dtype)
         y = add(y, down(dropout(x)).flatten(0, -2), up.weight.to(y.dtype).T, alpha=layer.scaling[name])
     return y.unflatten(0, x.shape[:-1])
