@@ -44,7 +44,7 @@ class Store:
         self._capacity = self._peak = self._most_in_use = self._largest_call = 0
         self._has_run_out = self._is_default = False
         if device.type == "cuda":
-            before_out_of_memory(lambda index, *_: index == device.index and self._run_out())
+            before_out_of_memory(lambda index, *_: self._run_out() if index == device.index else None)
 
     def enter_forward(self) -> None:
         if not self._is_in_forward:

@@ -4,6 +4,8 @@ Checkpointing requires that it does, but a program may change an adapter's scale
 state. The backward would then pair one call's scores with another's log-sum-exp.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -43,8 +45,12 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and (_stats.is_taping() or bool(torch.cuda.is_current_stream_capturing()))
 
 
+def _tensors(call: Call) -> tuple[Any, ...]:
+    return call[:TENSORS]
+
+
 def _kind(call: Call) -> object:
-    layouts = (x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in call[:TENSORS])
+    layouts = (x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in _tensors(call))
     return call.options._replace(needs_backward=False), *layouts
 
 
@@ -64,7 +70,7 @@ def _checksums(call: Call) -> list[Tensor]:
     """Sums along the tokens and along the channels. Those of the values miss what lies beside an infinity, and those of
     the bits, which wrap around, miss a doubling."""
     sums = []
-    for tensor in (compact(x.detach()).resolve_neg() for x in call[:TENSORS] if x is not None):
+    for tensor in (compact(x.detach()).resolve_neg() for x in _tensors(call) if x is not None):
         bits = tensor.view(_INTEGERS[tensor.itemsize])
         if tensor.ndim < 4:
             sums.append(bits.clone())

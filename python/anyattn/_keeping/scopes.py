@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -127,7 +127,7 @@ def _giving_up(calls: _Calls) -> Iterator[Kept | None]:
 
 @contextmanager
 def _inside(scope: _Scope) -> Iterator[None]:
-    before, passes.thread.keeper = passes.thread.keeper, scope
+    before, passes.thread.keeper = passes.thread.keeper, cast(Any, scope)
     try:
         yield
     finally:
