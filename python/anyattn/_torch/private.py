@@ -217,7 +217,7 @@ def wrap_checkpoints(begin: Callable[[bool], tuple[Any, Callable[..., Any]] | No
     class Hooks(hooks):  # type: ignore[misc, valid-type]
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
-            contexts = vars(self).setdefault("_contexts", {})  # each wrapping has its own
+            contexts = self._contexts = getattr(self, "_contexts", {})  # each wrapping has its own
             contexts[begin] = contextlib.nullcontext()
             if (scope := begin(False)) is not None:
                 contexts[begin], frame.recompute_fn = scope[0], functools.partial(scope[1], frame.recompute_fn)
