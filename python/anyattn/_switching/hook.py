@@ -21,6 +21,7 @@ from anyattn._attention.call import Call, Options
 from anyattn._attention.function import make_shortcut
 from anyattn._attention.layout import autocast, empty_in_order, private_copy
 from anyattn._native import are_plain, explain
+from anyattn._switching import last_resort
 from anyattn._switching.settings import Settings, current
 from anyattn._torch import private
 
@@ -100,6 +101,8 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
         call = read_call(*arguments, **(options if settings is None else options | settings.options()))
         if settings is not None:
             _check_call(call)
+            if is_plain and thread.settings is None and (faster := last_resort.reason(call)):
+                raise _LeftToTorch(faster)
             return _serve_traced(call) if is_traced else _serve(call, is_plain)
     except (_LeftToTorch, ValueError, RuntimeError) as error:
         if not _is_for_torch(error, settings):
@@ -129,6 +132,8 @@ def _read_usual_call(*given: Any) -> Call | None:
         call = read_call(*arguments, **dict(options), **settings.options())
         _check_call(call)
         choice = _choose(call)
+        if last_resort.reason(call):
+            return None
     except (_LeftToTorch, ValueError, RuntimeError):
         return None
     if choice == _EFFICIENT and not empty_in_order(call.query, 1).transpose(1, 2).is_contiguous():
