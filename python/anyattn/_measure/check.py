@@ -64,7 +64,7 @@ class Checker:
         if result.shape != like.shape or result.dtype != like.dtype or not result.isfinite().all():
             return math.inf
         exact = self._exact[index]
-        errors = torch.stack([_rows(result, head, self.inputs) for head in self._heads]).double() - exact
+        errors = _stack(result, self._heads, self.inputs).double() - exact
         if percent is None:
             eps = torch.finfo(like.dtype).eps
             sizes = zip(_sizes(errors), _sizes(self._rounded[index] - exact), _sizes(exact), self._sums, strict=True)
@@ -78,13 +78,17 @@ class Checker:
         )
 
     def _plain(self, dtype: torch.dtype) -> list[Tensor]:
-        by_head = [_plain_head(self.inputs, head, dtype) for head in self._heads]
-        return [torch.stack(tensors).double() for tensors in zip(*by_head, strict=True)]
+        return [tensor.double() for tensor in _plain_heads(self.inputs, self._heads, dtype)]
 
 
 def _rows(tensor: Tensor, head: tuple[int, int], inputs: Inputs) -> Tensor:
     """Those under one key head, one query head after another."""
-    return tensor[head[0]].chunk(inputs.key.shape[1])[head[1]].flatten(0, 1)
+    group = tensor.shape[1] // inputs.key.shape[1]
+    return tensor[head[0], head[1] * group : (head[1] + 1) * group].flatten(0, 1)
+
+
+def _stack(tensor: Tensor, heads: Sequence[tuple[int, int]], inputs: Inputs) -> Tensor:
+    return torch.stack([_rows(tensor, head, inputs) for head in heads])
 
 
 def _sizes(tensor: Tensor) -> tuple[float, float]:
@@ -101,32 +105,34 @@ def _sample_heads(inputs: Inputs, seed: int, most: int) -> list[tuple[int, int]]
 
 
 @torch.enable_grad()
-def _plain_head(inputs: Inputs, head: tuple[int, int], dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _plain_heads(inputs: Inputs, heads: Sequence[tuple[int, int]], dtype: torch.dtype) -> tuple[Tensor, ...]:
     """softmax(q k^T) v and its gradients in `dtype`, a block of rows at a time."""
     # Products are summed in float32 and rounded, as torch's own 16-bit ones are. Those are very slow on many CPUs.
     wide = torch.promote_types(dtype, torch.float32)
-    query, key, value = (_rows(x, head, inputs).detach().to(wide) for x in (inputs.query, inputs.key, inputs.value))
+    query, key, value = (_stack(x, heads, inputs).detach().to(wide) for x in (inputs.query, inputs.key, inputs.value))
     key.requires_grad_()
     value.requires_grad_()
-    queries, keys = len(query), len(key)
-    mask = None if inputs.mask is None else _rows(inputs.mask.expand(*inputs.query.shape[:3], keys), head, inputs)
-    grad_output = _rows(inputs.grad_output, head, inputs)
+    queries, keys = query.shape[1], key.shape[1]
+    whole_mask = None if inputs.mask is None else inputs.mask.expand(*inputs.query.shape[:3], keys)
+    masks = [] if whole_mask is None else [_rows(whole_mask, head, inputs) for head in heads]
+    grad_output = _stack(inputs.grad_output, heads, inputs)
     positions = torch.arange(max(queries, keys), device=query.device)
     outputs, grad_queries = [], []
     grad_key, grad_value = torch.zeros_like(key), torch.zeros_like(value)
-    step = max(1, _BLOCK_SCORES[query.device.type] // keys)
+    step = max(1, _BLOCK_SCORES[query.device.type] // (len(heads) * keys))
     for start in range(0, queries, step):
         rows = slice(start, min(start + step, queries))
-        block = query[rows].requires_grad_()
-        scores = (block @ key.T).to(dtype) * query.shape[-1] ** -0.5
-        if mask is not None:
-            scores = scores.masked_fill(~mask[rows], -math.inf) if mask.dtype == torch.bool else scores + mask[rows]
+        block = query[:, rows].requires_grad_()
+        scores = (block @ key.mT).to(dtype) * query.shape[-1] ** -0.5
+        if masks:
+            mask = torch.stack([of_head[rows] for of_head in masks])
+            scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         if inputs.causal:
             scores = scores.masked_fill(positions[:keys] > positions[rows, None] % inputs.query.shape[2], -math.inf)
         output = (scores.softmax(-1).to(dtype).to(wide) @ value).to(dtype)
-        gradients = torch.autograd.grad(output, (block, key, value), grad_output[rows].to(dtype))
+        gradients = torch.autograd.grad(output, (block, key, value), grad_output[:, rows].to(dtype))
         outputs.append(output.detach())
         grad_queries.append(gradients[0])
         grad_key += gradients[1]
         grad_value += gradients[2]
-    return tuple(x.to(dtype) for x in (torch.cat(outputs), torch.cat(grad_queries), grad_key, grad_value))
+    return tuple(x.to(dtype) for x in (torch.cat(outputs, 1), torch.cat(grad_queries, 1), grad_key, grad_value))
