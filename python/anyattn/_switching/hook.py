@@ -129,7 +129,7 @@ def _read_usual_call(*given: Any) -> Call | None:
     """None unless `_kernel` would serve it, and `_serve` would copy nothing."""
     *arguments, options, settings, _ = given
     try:
-        call = read_call(*arguments, **dict(options), **settings.options())
+        call = read_call(*arguments, **(dict(options) | settings.options()))
         _check_call(call)
         choice = _choose(call)
         if last_resort.reason(call):
