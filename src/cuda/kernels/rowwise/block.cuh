@@ -55,26 +55,42 @@ class GroupSum {
   template <int Count>
   DEVICE void operator()(float (&values)[Count]) {
     static_assert(Count <= kMostValues);
+    if constexpr (Group <= 32) {
 #pragma unroll
-    for (int distance = smaller(Group, 32) / 2; distance > 0; distance /= 2) {
-      ANYATTN_EACH(i, Count) values[i] += __shfl_xor_sync(kAllLanes, values[i], distance);
-    }
-    if constexpr (Group > 32) {
-      // With two buffers, one barrier also keeps a fast warp from overwriting what a slow one has yet to read.
-      auto& sums = buffers()[turn_ ^= 1];
-      if (lane() == 0) {
-        ANYATTN_EACH(i, Count) sums[i][threadIdx.x / 32] = values[i];
+      for (int distance = Group / 2; distance > 0; distance /= 2) {
+        ANYATTN_EACH(i, Count) values[i] += __shfl_xor_sync(kAllLanes, values[i], distance);
       }
+    } else {
+      // With two buffers, one barrier also keeps a fast warp from overwriting what a slow one has yet to read.
+      float* sums = buffers()[turn_ ^= 1][min(lane(), Count - 1)];
+      const float of_warp = one_for_each_lane(values);
+      if (lane() < Count) sums[threadIdx.x / 32] = of_warp;
       __syncthreads();
       const int first = Group == Config::threads ? 0 : int(threadIdx.x / Group) * (Group / 32);
-      ANYATTN_EACH(i, Count) {
-        values[i] = sums[i][first];
-        ANYATTN_EACH(warp, Group / 32 - 1) values[i] += sums[i][first + warp + 1];
-      }
+      float total = sums[first];
+      ANYATTN_EACH(warp, Group / 32 - 1) total += sums[first + warp + 1];
+      ANYATTN_EACH(i, Count) values[i] = Count == 1 ? total : __shfl_sync(kAllLanes, total, i);
     }
   }
 
  private:
+  /// Gives lane i the warp's sum of value i. In each exchange, a lane hands half of its values to its partner.
+  template <int Distance = 1, int Count>
+  static DEVICE float one_for_each_lane(const float (&values)[Count]) {
+    if constexpr (Distance == 32) {
+      static_assert(Count == 1);
+      return values[0];
+    } else {
+      const bool keeps_odd = (lane() & Distance) != 0;
+      float kept[ceil_div(Count, 2)];
+      ANYATTN_EACH(i, ceil_div(Count, 2)) {
+        const float even = values[2 * i], odd = values[smaller(2 * i + 1, Count - 1)];
+        kept[i] = (keeps_odd ? odd : even) + __shfl_xor_sync(kAllLanes, keeps_odd ? even : odd, Distance);
+      }
+      return one_for_each_lane<2 * Distance>(kept);
+    }
+  }
+
   static constexpr int kMostValues = 3 * Config::rows * Config::chunks;
   using Buffers = float[2][kMostValues][round_up(Config::threads / 32, 4)];
 
