@@ -138,7 +138,7 @@ def direct_apply(function: Any, forward: Any = None, backward: Any = None) -> Ca
     """An autograd function's `apply` for use outside torch.func, less the tens of microseconds that only that needs.
 
     Torch inspects the signature of `forward` in each call of a function that has a `setup_context`, so here the two are
-    one. `forward` may replace that one, and `backward` the function's.
+    one. `forward` may replace that one, and `backward` the function's, except under compiled autograd, which traces it.
     """
 
     def both(ctx: Any, *inputs: Any) -> Any:
@@ -146,13 +146,13 @@ def direct_apply(function: Any, forward: Any = None, backward: Any = None) -> Ca
         function.setup_context(ctx, inputs, output)
         return output
 
-    methods = {"forward": forward or both, "backward": backward or function.backward}
+    methods = {"forward": forward or both, "backward": function.backward}
     methods["setup_context"] = torch.autograd.Function.setup_context
     joined: Any = type(function)(
         function.__name__, (function,), {name: staticmethod(it) for name, it in methods.items()}
     )
     if hasattr(joined, "_backward_cls"):  # autograd calls this method, which would look `backward` up each time
-        joined._backward_cls.apply = methods["backward"]
+        joined._backward_cls.apply = backward or function.backward
     return base_apply(joined)
 
 
