@@ -128,12 +128,13 @@ typedef struct anyattn_problem {
   /* Block-sparse attention, if these two are not 0; there is then no mask and no packing. The scores are cut into
    * blocks of this size, of which the last row and column may be short, and blocks that are in neither list are hidden.
    * A block counts once however often it is listed. Counts, columns and tiles that lie out of range are refused on the
-   * CPU. */
+   * CPU, and list nothing on a GPU. */
   int64_t block_queries, block_keys;
   anyattn_block_lists full_blocks, partial_blocks;
   /* Optional; without them, partial blocks hide nothing. Entry e of list n of partial_blocks has the bit tile
-   * first_tiles[n * count_stride] + e. `tiles` is contiguous (tile_count, block_queries, ceil(block_keys / 32)), and a
-   * block's query i sees its key j if bit j % 32 of word j / 32 in row i is set. */
+   * f + e, where f is first_tiles[n * count_stride]. A negative f stands for a tile in every column, which lists can
+   * share: that of column c is -1 - f + c. `tiles` is contiguous (tile_count, block_queries, ceil(block_keys / 32)),
+   * and a block's query i sees its key j if bit j % 32 of word j / 32 in row i is set. */
   const int32_t* first_tiles;
   const uint32_t* tiles;
   int64_t tile_count;

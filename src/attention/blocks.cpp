@@ -1,6 +1,7 @@
 #include "attention/blocks.hpp"
 
 #include <limits>
+#include <utility>
 
 #include "core/error.hpp"
 
@@ -32,9 +33,6 @@ BlockLists read_lists(const char* name, const anyattn_block_lists& raw, const Pr
 }
 
 void check_lists(const char* name, const BlockLists& lists, int64_t columns) {
-  if (lists.size() > 0 && (lists.counts == nullptr || (lists.indices == nullptr && lists.width > 0))) {
-    fail("the lists of ", name, " blocks need both counts and indices, and one is null");
-  }
   for (int64_t list = 0; list < lists.size(); ++list) {
     const int32_t count = lists.count(list);
     if (count < 0 || count > lists.width) {
@@ -74,18 +72,27 @@ std::optional<Blocks> read_blocks(const anyattn_problem& raw, const Problem& pro
                 .tile_count = raw.tile_count};
 }
 
-void check_entries(const Blocks& blocks) {
-  check_lists("full", blocks.full, blocks.columns);
-  check_lists("partial", blocks.partial, blocks.columns);
+void check_arrays(const Blocks& blocks) {
+  for (const auto& [name, lists] : {std::pair{"full", blocks.full}, std::pair{"partial", blocks.partial}}) {
+    if (lists.size() > 0 && (lists.counts == nullptr || (lists.indices == nullptr && lists.width > 0))) {
+      fail("the lists of ", name, " blocks need both counts and indices, and one is null");
+    }
+  }
   if (blocks.tile_count == 0 && blocks.first_tiles == nullptr && blocks.tiles == nullptr) return;
   if (blocks.first_tiles == nullptr || (blocks.tiles == nullptr && blocks.tile_count > 0)) {
     fail("bit tiles need both first_tiles and tiles, and one is null");
   }
-  for (int64_t list = 0; list < blocks.partial.size(); ++list) {
-    const int64_t first = blocks.first_tile(list), count = blocks.partial.count(list);
-    if (count > 0 && (first < 0 || first + count > blocks.tile_count)) {
-      fail("row ", list % blocks.rows, " of the block mask has ", count, " bit tiles from tile ", first,
-           " on, but there are ", blocks.tile_count);
+}
+
+void check_entries(const Blocks& blocks) {
+  check_lists("full", blocks.full, blocks.columns);
+  check_lists("partial", blocks.partial, blocks.columns);
+  for (int64_t list = 0; blocks.first_tiles != nullptr && list < blocks.partial.size(); ++list) {
+    for (int32_t entry = 0; entry < blocks.partial.count(list); ++entry) {
+      if (const int64_t tile = blocks.tile_of(list, entry); tile >= blocks.tile_count) {
+        fail("row ", list % blocks.rows, " of the block mask has the bit tile ", tile, ", but there are ",
+             blocks.tile_count);
+      }
     }
   }
 }

@@ -11,7 +11,10 @@ namespace anyattn {
 /// Reads no list's data.
 std::optional<Blocks> read_blocks(const anyattn_problem& raw, const Problem& problem);
 
-/// Refuses null arrays, and counts, columns and tiles that lie out of range. The lists must be in the CPU's memory.
+/// Refuses null arrays.
+void check_arrays(const Blocks& blocks);
+
+/// Refuses counts, columns and tiles that lie out of range. The lists must be in the CPU's memory.
 void check_entries(const Blocks& blocks);
 
 }  // namespace anyattn

@@ -52,7 +52,10 @@ struct Blocks {
   /// The samples and the heads that may differ.
   int64_t batch() const { return std::max({full.batch, partial.batch, int64_t{1}}); }
   int64_t heads() const { return std::max({full.heads, partial.heads, int64_t{1}}); }
-  int32_t first_tile(int64_t list) const { return first_tiles[list * partial.count_stride]; }
+  int64_t tile_of(int64_t list, int32_t entry) const {
+    const int64_t first = first_tiles[list * partial.count_stride];
+    return first >= 0 ? first + entry : ~first + partial.column(list, entry);
+  }
   const uint32_t* bits(int64_t tile, int64_t query) const {
     return tiles + (tile * queries + query) * ceil_div(keys, 32);
   }

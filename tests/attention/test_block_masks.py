@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn._attention import blocks, sliced
+from anyattn._attention import blocks, mask_mod, sliced
 from anyattn._attention.explain import explain_for
 from block_masks import make_mask, random_mask
 from exactness import assert_exact, plain_attention, run_both_ways
@@ -54,7 +54,7 @@ def test_8_bits_when_they_are_named():
 def test_where_the_counts_cannot_be_read(rig, monkeypatch):
     """As on a GPU, and in several steps and slices."""
     monkeypatch.setattr(blocks, "is_eager", lambda _: False)
-    monkeypatch.setattr(blocks, "_CPU_SCORES", 5000)
+    monkeypatch.setattr(mask_mod, "_CPU_SCORES", 5000)
     monkeypatch.setattr(sliced, "CPU_SCORES", 5000)
     check(rig, rig.inputs(2, 3, 90, 130, 8), *random_mask((1, 3), (90, 130), (20, 40), (2, 1), rig.device))
 

@@ -80,7 +80,7 @@ TEST(Blocks, BadListsAreRefused) {
       {"one is null", [](auto& p) { p.first_tiles = nullptr; }},
       {"has room for 0", [](auto& p) { p.full_blocks.width = 0; }},
       {"blocks of keys", [](auto& p) { p.block_keys *= 2; }},
-      {"bit tiles from tile", [](auto& p) { --p.tile_count; }},
+      {"has the bit tile", [](auto& p) { --p.tile_count; }},
   };
   for (const auto& [message, spoil] : faults) {
     TestCall call(ANYATTN_FLOAT32, {.heads = 2, .queries = 64, .keys = 64, .head_size = 8});

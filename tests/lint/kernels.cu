@@ -40,7 +40,7 @@ unsigned __ballot_sync(unsigned, bool);
 int __syncthreads_or(int), __syncthreads_count(int), __float_as_int(float);
 unsigned __byte_perm(unsigned, unsigned, unsigned), __vminu2(unsigned, unsigned);
 int __float2int_rn(float);
-int __popc(unsigned);
+int __popc(unsigned), __clz(int), atomicMax(int*, int);
 void __syncwarp(), __threadfence();
 unsigned long __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(unsigned long);
@@ -117,9 +117,11 @@ struct RowConfig {
 #include "attention/visibility/copy_finite.cuh"
 #include "attention/visibility/find_row_tops.cuh"
 #include "attention/visibility/find_spans.cuh"
+#include "attention/visibility/map_blocks.cuh"
 #include "attention/visibility/map_mask.cuh"
 #include "attention/visibility/measure_norms.cuh"
 #include "attention/visibility/scan_tiles.cuh"
+#include "attention/visibility/tabulate_blocks.cuh"
 #include "common/repack.cuh"
 
 #define Config HopperForwardConfig

@@ -1,17 +1,15 @@
-"""Turns FlexAttention's BlockMask into the lists and bit tiles of a call, and those into a slice's dense mask.
+"""Turns FlexAttention's BlockMask into the lists and bit tiles of a call, and those into a slice's dense mask."""
 
-include/anyattn/anyattn.h defines the tiles. Nothing is kept between calls, as `mask_mod` may read anything.
-"""
-
+import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode
 
+from anyattn._attention import mask_mod
 from anyattn._attention.call import Call
+from anyattn._attention.kept_tiles import Recorder
 from anyattn._torch.private import is_eager
 
 if TYPE_CHECKING:
@@ -20,30 +18,19 @@ if TYPE_CHECKING:
 # Importing it takes seconds, and no BlockMask can exist before something else has.
 FLEX = "torch.nn.attention.flex_attention"
 
-# Scores for which `mask_mod` runs at once.
-_CPU_SCORES = 1 << 20
-_ACCELERATOR_SCORES = 1 << 25
+_FEWEST_KEPT_SCORES = 1 << 22  # fewer take no longer to evaluate than to look up
+_KEEPING_GAIN = 8  # tiles that can be kept may be this many times as many as those that cannot
 _HIDDEN, _FULL = -1, -2
 
 _Lists = tuple[Tensor, Tensor]  # counts and indices, each with four axes
 
 
-class _ScalarIndices(TorchFunctionMode):
-    """`mask_mod` indexes tensors with scalar ones, which torch would read as numbers. Under vmap they have many."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:
-            tensor, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
-            if indices and all(isinstance(index, (Tensor, int)) for index in indices):
-                given = [x if isinstance(x, Tensor) else torch.full((), x, device=tensor.device) for x in indices]
-                # Traced, vmap's rule fails on indices with no axis.
-                found = torch.ops.aten.index.Tensor(tensor, [x if x.ndim else x.unsqueeze(0) for x in given])
-                return found if any(x.ndim for x in given) else found.squeeze(0)
-        return func(*args, **(kwargs or {}))
-
-
 def is_block_mask(mask: object) -> bool:
     return not isinstance(mask, Tensor) and FLEX in sys.modules and isinstance(mask, sys.modules[FLEX].BlockMask)
+
+
+def has_mask_mod(mask: "BlockMask") -> bool:
+    return mask.mask_mod is not sys.modules[FLEX].noop_mask
 
 
 def misfit(mask: "BlockMask", query: Tensor, key: Tensor, value: Tensor) -> str:
@@ -84,13 +71,10 @@ def with_blocks(call: Call, mask: "BlockMask") -> Call:
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         full = torch.cat(_read_lists(mask.full_kv_num_blocks, mask.full_kv_indices), 3)
     counts, indices = _read_lists(mask.kv_num_blocks, mask.kv_indices)
-    first_tiles = counts
-    if mask.mask_mod is not sys.modules[FLEX].noop_mask and 0 not in (*indices.shape, *query.shape[:2], lengths[1]):
-        spread = _spread(mask.mask_mod, counts, *_samples_and_heads(query, key, value))
-        counts, indices = counts.expand(*spread, -1, -1), indices.expand(*spread, -1, -1)
-        first_tiles, places = _number_tiles(counts, indices)
-        tiles = _evaluate(mask.mask_mod, places, size, lengths)
-    partial = torch.cat((counts, first_tiles, indices), 3)
+    if has_mask_mod(mask) and 0 not in (*indices.shape, *query.shape[:2], lengths[1]):
+        partial, tiles = _with_tiles(mask, (counts, indices), _samples_and_heads(query, key, value), size, lengths)
+    else:
+        partial = torch.cat((counts, counts, indices), 3)
     *given, _, _, backward, mask_gradient = options  # torch 2.6 cannot compile `_replace`
     options = type(options)(*given, *size, backward, mask_gradient)
     return Call(query, key, value, None, None, None, None, full, partial, tiles, options)
@@ -107,7 +91,8 @@ def outside_blocks(call: Call, queries: tuple[slice, slice, slice], keys: slice)
         lists = lists[samples if len(lists) > 1 else slice(None), heads if lists.shape[1] > 1 else slice(None), rows]
         indices, entries = lists[..., header:].long(), torch.arange(lists.shape[3] - header, device=device)
         places = indices.where((entries < lists[..., :1]) & (indices >= 0) & (indices < columns), columns)
-        kinds = lists[..., 1:2] + entries if has_tiles else torch.full_like(places, _FULL)
+        first = lists[..., 1:2]
+        kinds = (first + entries).where(first >= 0, ~first + places) if has_tiles else torch.full_like(places, _FULL)
         return places.new_full((*places.shape[:3], columns + 1), _HIDDEN).scatter(3, places, kinds)[..., :columns]
 
     kinds = table(call.partial_blocks, 2, call.tiles is not None)
@@ -133,6 +118,10 @@ def _can_read(counts: Tensor) -> bool:
     return counts.is_cpu and is_eager(counts)
 
 
+def _keeps_tiles(counts: Tensor) -> bool:
+    return counts.is_cuda and is_eager(counts)
+
+
 def _read_lists(counts: Tensor, indices: Tensor) -> _Lists:
     if _can_read(counts) and counts.numel() > 0:
         indices = indices[..., : max(int(counts.max()), 0)]
@@ -145,55 +134,36 @@ def _narrowed(numbers: Tensor) -> Tensor:
     return numbers if numbers.dtype == torch.int32 else numbers.clamp(-1, 2**31 - 1).int()
 
 
-def _spread(mask_mod: Any, counts: Tensor, batch: int, heads: int) -> tuple[int, int]:
-    """The samples and heads that need tiles of their own. Those that share lists may still differ in `mask_mod`."""
-    if counts.shape[0] == batch and counts.shape[1] == heads:
-        return batch, heads
-    samples, each_head, first = (torch.arange(size, device=counts.device) for size in (batch, heads, 1))
-    of_sample = torch.vmap(mask_mod, (None, 0, None, None))
-    with _ScalarIndices():  # vmap expands its result along an argument that the function does not use
-        strides = torch.vmap(of_sample, (0, None, None, None))(samples, each_head, first[0], first[0]).stride()
-    return counts.shape[0] if strides[0] == 0 else batch, counts.shape[1] if strides[1] == 0 else heads
+def _with_tiles(
+    mask: "BlockMask", lists: _Lists, spread: tuple[int, int], size: tuple[int, int], lengths: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
+    """The partial lists and their tiles. Samples and heads that share lists may still differ in `mask_mod`."""
+    (counts, indices), device = lists, lists[0].device
+    is_worth_keeping = _keeps_tiles(counts) and lengths[0] * lengths[1] > _FEWEST_KEPT_SCORES
+    recorder = Recorder(mask.mask_mod) if is_worth_keeping else None
+    apart = mask_mod.spread(mask.mask_mod if recorder is None else recorder.run, *spread, device)
+    shape = max(apart[0], counts.shape[0]), max(apart[1], counts.shape[1]), counts.shape[2]
+    counts, indices = counts.expand(*shape, -1), indices.expand(*shape, -1)
+    grid = *apart, shape[2], -(-lengths[1] // size[1])
 
+    def evaluate(places: list[Tensor]) -> Tensor:
+        return mask_mod.evaluate(mask.mask_mod, places, size, lengths)
 
-def _number_tiles(counts: Tensor, indices: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Gives each list's first tile, and each tile's sample, head, row and column.
+    def evaluate_grid() -> Tensor:
+        return evaluate(mask_mod.every_place(grid, device))
 
-    Where the counts cannot be read, every entry that the lists have room for gets a tile.
-    """
-    entries = torch.arange(indices.shape[3], device=counts.device)
-    if _can_read(counts):
-        counts = counts.clamp(0, indices.shape[3])
-        *places, entry = (entries < counts).nonzero().unbind(1)
-        first_tiles = counts.flatten().cumsum(0, dtype=torch.int32).view(counts.shape) - counts
-        return first_tiles, [*places, indices[(*places, entry)].long()]
-    axes = [torch.arange(size, device=counts.device) for size in counts.shape[:3]]
-    places = [place.flatten() for place in torch.meshgrid(*axes, entries, indexing="ij")[:3]]
-    first_tiles = torch.arange(counts.numel(), dtype=torch.int32, device=counts.device) * indices.shape[3]
-    return first_tiles.view(counts.shape), [*places, indices.flatten().long()]
+    def numbered(sizes: tuple[int, ...]) -> Tensor:
+        return torch.arange(math.prod(sizes[:3]), dtype=torch.int32, device=device).view(*sizes[:3], 1) * sizes[3]
 
-
-def _evaluate(mask_mod: Any, places: list[Tensor], size: tuple[int, int], lengths: tuple[int, int]) -> Tensor:
-    """`mask_mod` sees no position outside the tensors, as it may index others with them."""
-    width, device = -(-size[1] // 32) * 32, places[0].device
-    in_tile = torch.vmap(torch.vmap(mask_mod, (None, None, None, 0)), (None, None, 0, None))
-
-    def tiles_at(sample: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        queries = (row[:, None] * size[0] + torch.arange(size[0], device=device)).clamp(0, lengths[0] - 1)
-        keys = (column[:, None] * size[1] + torch.arange(width, device=device)).clamp(0, lengths[1] - 1)
-        with _ScalarIndices():
-            visible = torch.vmap(in_tile)(sample, head, queries, keys)
-        return _pack(visible.bool())
-
-    if is_compiling():  # the compiler fuses it all, and stores only the bits
-        return tiles_at(*places)
-    step = max(1, (_CPU_SCORES if device.type == "cpu" else _ACCELERATOR_SCORES) // (size[0] * width))
-    return torch.cat([tiles_at(*part) for part in zip(*(place.split(step) for place in places), strict=True)])
-
-
-def _pack(visible: Tensor) -> Tensor:
-    if not (visible.is_cpu and is_eager(visible)):
-        bits = (1 << torch.arange(32, device=visible.device)).int()
-        return (visible.unflatten(2, (-1, 32)) * bits).sum(3, dtype=torch.int32)
-    # Ten times as fast: the product gathers the lowest bits of eight bytes in its highest byte.
-    return ((visible.contiguous().view(torch.int64) * 0x0102040810204080) >> 56).to(torch.int8).view(torch.int32)
+    if _can_read(counts):  # a tile for each entry
+        listed = counts.clamp(0, indices.shape[3])
+        *places, entry = (torch.arange(indices.shape[3], device=device) < listed).nonzero().unbind(1)
+        first_tiles = listed.flatten().cumsum(0, dtype=torch.int32).view(listed.shape) - listed
+        tiles = evaluate([*places, indices[(*places, entry)].long()])
+    elif math.prod(grid) <= indices.numel() * (1 if recorder is None else _KEEPING_GAIN):  # one for each block
+        first_tiles = ~numbered(grid).expand(*shape, 1)
+        tiles = evaluate_grid() if recorder is None else recorder.tiles(mask, (grid, size, lengths), device, evaluate_grid)
+    else:  # one for each entry that the lists have room for
+        first_tiles = numbered(indices.shape)
+        tiles = evaluate([*mask_mod.every_place(indices.shape, device)[:3], indices.flatten().long()])
+    return torch.cat((counts, first_tiles, indices), 3), tiles

@@ -56,7 +56,7 @@ const int32_t* map_blocks(const Problem& problem, const Executor& executor, Work
         if (lists.size() == 0) return;
         const int64_t list = lists.list_of(matrix / blocks.heads(), matrix % blocks.heads(), row);
         for (int32_t entry = 0; entry < lists.count(list); ++entry) {
-          entries[lists.column(list, entry)] = has_tiles ? blocks.first_tile(list) + entry : kFull;
+          entries[lists.column(list, entry)] = has_tiles ? int32_t(blocks.tile_of(list, entry)) : kFull;
         }
       };
       enter(blocks.partial, blocks.first_tiles != nullptr);

@@ -38,7 +38,7 @@ std::optional<std::string> refusal_in_8_bits(const Problem& problem) {
     return concat("its 8-bit kernels take head sizes up to ", kMaxHeadSize, ", not ", width);
   }
   if (problem.softcap != 0 || problem.dropout != 0) return "its 8-bit kernels have no softcap and no dropout";
-  if (problem.precision == Precision::int8_fp8 && problem.has_mask(MaskKind::dense)) {
+  if (problem.precision == Precision::int8_fp8 && (problem.has_mask(MaskKind::dense) || problem.visibility.blocks)) {
     return "FP8 scales cannot leave out the keys that a mask hides, unless it is the same for every query";
   }
   return std::nullopt;
@@ -65,7 +65,6 @@ size_t measure_and_enqueue(const Problem& problem, const Tensors& tensors, const
 }  // namespace
 
 std::optional<std::string> CudaBackend::refusal(const Problem& problem, int architecture) const {
-  if (problem.visibility.blocks) return "it has no kernel for a block mask";
   if (problem.dtype() == DType::float64 || (problem.dtype() == DType::float32 && !limits_.takes_float32)) {
     return concat("it takes bfloat16 and float16", limits_.takes_float32 ? " and float32" : "", ", not ",
                   problem.dtype());

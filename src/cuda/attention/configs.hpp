@@ -49,11 +49,13 @@ inline PrecisionConfig precision_config(const Problem& problem, Pass pass) {
 inline MaskConfig raw_mask_config(const Problem& problem) {
   const Visibility& visibility = problem.visibility;
   return {.key_mask = problem.has_mask(MaskKind::key),
-          .dense_mask = problem.has_mask(MaskKind::dense),
+          .dense_mask = problem.has_mask(MaskKind::dense) || visibility.blocks,
           .mask_element = visibility.mask.present() ? visibility.mask.dtype : DType::boolean,
           .bit_tiles = has_bit_tiles(problem),
           .packed = visibility.packing.has_value(),
-          .banded = true};
+          .banded = true,
+          .block_mask = visibility.blocks.has_value(),
+          .whole_blocks = false};
 }
 
 }  // namespace anyattn::cuda

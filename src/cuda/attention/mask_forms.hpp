@@ -52,4 +52,19 @@ inline bool has_map(const Problem& problem) {
   return std::min(problem.queries, problem.keys) >= 1024 && readers * problem.head_size >= 512;
 }
 
+/// The longest side for tiles under blocks with such a side: a longer one would take in many hidden scores.
+inline int longest_tile_side(int64_t block, int64_t blocks) {
+  return blocks == 1 || block % 128 == 0 || block > 512 ? 128 : 64;
+}
+
+/// Whether each tile lies within one block, which is then hidden or full.
+inline bool has_whole_blocks(const Problem& problem, int tile_queries, int tile_keys) {
+  const auto& blocks = problem.visibility.blocks;
+  return blocks && blocks->tile_count == 0 && (blocks->rows == 1 || blocks->queries % tile_queries == 0) &&
+         (blocks->columns == 1 || blocks->keys % tile_keys == 0);
+}
+
+/// A plan cannot read the lists. Where it counts costs, it takes one block in this many to be listed.
+inline int64_t assumed_sparsity(const Problem& problem) { return problem.visibility.blocks ? 8 : 1; }
+
 }  // namespace anyattn::cuda

@@ -20,14 +20,15 @@ void specialise(Tiling& tiling, const Problem& problem, Pass pass, bool aligned)
   MaskConfig mask = raw_mask_config(problem);
   if (mask.key_mask) mask.mask_element = DType::boolean;  // a main kernel reads only its biases
   mask.banded = !mask.packed && !problem.visibility.band.open();
+  mask.whole_blocks = has_whole_blocks(problem, tiling.tile_queries, tiling.tile_keys);
   tiling.kernel.add(head_config(problem), mask, precision_config(problem, pass),
                     ScoreConfig{.softcap = problem.softcap != 0, .dropout = problem.dropout != 0},
                     TileConfig{tiling.tile_queries, tiling.tile_keys, pass == Pass::backward, aligned});
 }
 
 Geometry geometry(int64_t work_tiles, const Tiling& tiling, const Card& card) {
-  const int64_t blocks =
-      tiling.persistent ? std::min<int64_t>(work_tiles, card.multiprocessors) : work_tiles * tiling.head_splits;
+  const int64_t blocks = tiling.persistent ? std::min<int64_t>(work_tiles, resident_blocks(tiling, card))
+                                           : work_tiles * tiling.head_splits;
   return {blocks, tiling.threads, tiling.shared_bytes};
 }
 
@@ -41,7 +42,7 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
 
   const int64_t wave = std::max(resident_blocks(tiling, card) / tiling.head_splits, 1);
   const int64_t key_tiles = ceil_div(problem.keys, tiling.tile_keys);
-  const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries);
+  const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries * assumed_sparsity(problem));
   const int64_t work_tiles = problem.batch * problem.heads * key_tiles;
   const bool grouped = problem.group() > 1;
   const int64_t rest = grouped ? work_tiles : work_tiles % wave;
@@ -88,6 +89,7 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {
   const bool visits_every_query = problem.visibility.band.open() && !problem.visibility.packing &&
+                                  !problem.visibility.blocks &&
                                   !(problem.has_mask(MaskKind::dense) && has_map(problem));
   const CentringConfig centring{.centred_keys = uses_int8(problem) || (problem.centre_keys && tiling.can_centre_keys),
                                 .sums_rows = samples_centres(problem) && !tiling.can_centre_keys};

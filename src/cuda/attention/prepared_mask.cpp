@@ -7,6 +7,8 @@ namespace {
 
 constexpr KernelFile kMapMask{"attention/visibility/map_mask.cuh", "anyattn_map_mask"};
 constexpr KernelFile kScanTiles{"attention/visibility/scan_tiles.cuh", "anyattn_scan_tiles"};
+constexpr KernelFile kTabulateBlocks{"attention/visibility/tabulate_blocks.cuh", "anyattn_tabulate_blocks"};
+constexpr KernelFile kMapBlocks{"attention/visibility/map_blocks.cuh", "anyattn_map_blocks"};
 constexpr KernelFile kMeasureNorms{"attention/visibility/measure_norms.cuh", "anyattn_measure_norms"};
 constexpr KernelFile kFindRowTops{"attention/visibility/find_row_tops.cuh", "anyattn_find_row_tops"};
 constexpr KernelFile kFindSpans{"attention/visibility/find_spans.cuh", "anyattn_find_spans"};
@@ -39,6 +41,16 @@ TileConfig tile_config(const Tiling& tiling, Pass pass) {
 }
 Kernel norms_kernel(const Problem& problem) { return Kernel(kMeasureNorms, head_config(problem)); }
 
+kernels::BlockListView view_of_lists(const BlockLists& lists) {
+  return {.counts = lists.size() > 0 ? lists.counts : nullptr,
+          .indices = lists.indices,
+          .batch_stride = lists.batch > 1 ? int(lists.heads) : 0,
+          .head_stride = lists.heads > 1 ? 1 : 0,
+          .width = int(lists.width),
+          .count_stride = int(lists.count_stride),
+          .index_stride = int(lists.index_stride)};
+}
+
 }  // namespace
 
 PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace)
@@ -61,6 +73,7 @@ PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pa
   }
   if (has_map(problem) || has_bit_tiles(problem)) lay_out_tiles(workspace);
   if (tiling.stages_biases) lay_out_biases(workspace);
+  if (problem.visibility.blocks) lay_out_blocks(workspace);
   if (finds_negligible_keys(problem)) {
     map_.norms = norms_ = workspace.take<kernels::Norms>(kNormBlocks);
     map_.norm_count = kNormBlocks;
@@ -107,6 +120,49 @@ void PreparedMask::lay_out_biases(Workspace& workspace) {
                              distinct_elements(mask) * size_of(mask.dtype) > kCachedMaskBytes;
 }
 
+void PreparedMask::lay_out_blocks(Workspace& workspace) {
+  const Blocks& blocks = problem_.visibility.blocks.value();
+  const int64_t matrices = blocks.batch() * blocks.heads();
+  const int batch_stride = blocks.batch() > 1 ? int(blocks.heads()) : 0;
+  const int head_stride = blocks.heads() > 1 ? 1 : 0;
+  map_.scoring.blocks = {.kinds = workspace.take<int>(matrices * (blocks.rows + 1) * blocks.columns),
+                         .tiles = blocks.tiles,
+                         .drawn = workspace.take<int>(1),
+                         .queries = kernels::Divisor(blocks.queries),
+                         .keys = kernels::Divisor(blocks.keys),
+                         .rows = int(blocks.rows),
+                         .columns = int(blocks.columns),
+                         .batch_stride = batch_stride,
+                         .head_stride = head_stride};
+  const int query_tiles = int(ceil_div(problem_.queries, tiles_.tile_queries));
+  const int key_tiles = int(ceil_div(problem_.keys, tiles_.tile_keys));
+  const int tiles = tiles_.backward ? query_tiles : key_tiles;
+  map_.lines = tiles_.backward ? key_tiles : query_tiles;
+  map_.scoring.map = {workspace.take<int>(matrices * map_.lines * (2 * tiles + 1)), tiles, batch_stride * map_.lines,
+                      head_stride * map_.lines};
+}
+
+void PreparedMask::map_blocks(Launcher& launcher) const {
+  const Blocks& blocks = problem_.visibility.blocks.value();
+  const bool finds_centres = uses_int8(problem_) || (tiles_.backward && problem_.centre_keys);
+  const kernels::MapBlocksParams params{.scoring = scoring(),
+                                        .full = view_of_lists(blocks.full),
+                                        .partial = view_of_lists(blocks.partial),
+                                        .first_tiles = blocks.first_tiles,
+                                        .tile_count = int(blocks.tile_count),
+                                        .heads = int(blocks.heads()),
+                                        .lines = map_.lines,
+                                        .witnesses = finds_centres ? int(blocks.columns) : 0,
+                                        .tile_queries = tiles_.tile_queries,
+                                        .tile_keys = tiles_.tile_keys,
+                                        .backward = tiles_.backward};
+  const auto geometry = [&](int64_t warps) {
+    return Geometry{blocks.batch() * blocks.heads() * ceil_div(warps, kernels::kBlockWarps), 32 * kernels::kBlockWarps};
+  };
+  launcher.launch(Kernel(kTabulateBlocks), geometry(blocks.rows), params);
+  launcher.launch(Kernel(kMapBlocks), geometry(params.lines + params.witnesses), params);
+}
+
 kernels::TensorMap PreparedMask::bias_map() const {
   Tensor pairs = biases_.value().tensor();  // TMA is told of 16-bit elements only
   const int64_t factor = size_of(pairs.dtype) / 2;
@@ -116,6 +172,7 @@ kernels::TensorMap PreparedMask::bias_map() const {
 }
 
 std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem, const Tiling& tiling, Pass pass) {
+  if (problem.visibility.blocks) return {Kernel(kTabulateBlocks), Kernel(kMapBlocks)};
   std::vector<Kernel> list;
   if (problem.visibility.packing) list.emplace_back(kFindSpans);
   if (finds_negligible_keys(problem)) list.push_back(norms_kernel(problem));
@@ -127,6 +184,7 @@ std::vector<Kernel> PreparedMask::kernels_for(const Problem& problem, const Tili
 }
 
 void PreparedMask::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key) const {
+  if (problem_.visibility.blocks) return map_blocks(launcher);
   if (problem_.visibility.packing) {
     launcher.launch(Kernel(kFindSpans), {ceil_div(problem_.queries + problem_.keys, 256), 256},
                     kernels::FindSpansParams{scoring(), spans_, sequence_of_});

@@ -1,4 +1,5 @@
-// Brings masks and packed sequences into the form that the kernels read, on the device and with no synchronisation.
+// Brings masks, block lists and packed sequences into the form that the kernels read, on the device and with no
+// synchronisation.
 #pragma once
 
 #include <optional>
@@ -24,6 +25,8 @@ class PreparedMask {
  private:
   void lay_out_tiles(Workspace& workspace);
   void lay_out_biases(Workspace& workspace);
+  void lay_out_blocks(Workspace& workspace);
+  void map_blocks(Launcher& launcher) const;
 
   const Problem& problem_;
   TileConfig tiles_;

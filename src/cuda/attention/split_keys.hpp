@@ -13,7 +13,7 @@ inline bool can_pack_heads(const Problem& problem) {
   constexpr int64_t kFewQueries = 32;
   const Extents& strides = problem.query.strides;
   const Tensor& mask = problem.visibility.mask;
-  return problem.group() > 1 && problem.queries <= kFewQueries && problem.dropout == 0 &&
+  return problem.group() > 1 && problem.queries <= kFewQueries && problem.dropout == 0 && !problem.visibility.blocks &&
          (problem.queries == 1 || strides[1] == problem.queries * strides[2]) &&
          (!mask.present() || (problem.has_mask(MaskKind::key) && mask.strides[1] == 0));
 }

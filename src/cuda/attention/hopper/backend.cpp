@@ -75,6 +75,18 @@ constexpr Rule<BackwardTuning> kBiasBackwardRules[] = {
     {256,    {64,   128,     1,          false, false,              true,  2}},
 };
 
+// Under a block mask. `fit_blocks` halves the forward's tiles for blocks of 64.
+constexpr Rule<ForwardTuning> kBlockForwardRules[] = {
+    {128,    {2,          128,  128,     2,            true,         true,  4}},
+    {256,    {2,          64,   128,     1,            false,        true,  8}},
+};
+
+constexpr Rule<BackwardTuning> kNarrowBlockBackwardRules[] = {
+    {128,    {64,   128,     2,          true,  false,              false}},
+    {160,    {64,   64,      1,          true,  false,              true}},
+    {256,    {64,   128,     1,          false, false,              true}},
+};
+
 constexpr Rule<ForwardTuning> kInt8ForwardRules[] = {
     {128,    {2,          128,  128,     2,            true,         true,  4}},
     {256,    {2,          64,   128,     1,            false,        true,  8}},
@@ -118,7 +130,8 @@ int64_t forward_work_tiles(const Problem& problem, const ForwardTuning& tuning) 
 /// tiles.
 int last_wave_splits(const Problem& problem, const ForwardTuning& tuning, const cuda::Card& card) {
   const int64_t rest = forward_work_tiles(problem, tuning) % card.multiprocessors;
-  return rest == 0 ? 1 : int(std::min<int64_t>(card.multiprocessors / rest, tuning.warpgroups));
+  if (rest == 0 || problem.visibility.blocks) return 1;
+  return int(std::min<int64_t>(card.multiprocessors / rest, tuning.warpgroups));
 }
 
 Rules<ForwardTuning> forward_rules(const Problem& problem) {
@@ -126,6 +139,7 @@ Rules<ForwardTuning> forward_rules(const Problem& problem) {
       problem.has_mask(MaskKind::dense) && !cuda::has_bit_tiles(problem) && !has_half_biases(problem);
   if (problem.softcap != 0 || slow_mask) return kPerScoreForwardRules;
   if (has_half_biases(problem)) return kBiasForwardRules;
+  if (problem.visibility.blocks) return kBlockForwardRules;
   if (cuda::uses_int8(problem)) return kInt8ForwardRules;
   return kForwardRules;
 }
@@ -155,6 +169,19 @@ void shorten(ForwardTuning& tuning, const Problem& problem) {
   tuning = {1, int(round_up(problem.keys, 32)), 128, 4, true, false, 4, cuda::width_of(problem) <= 64 ? 4 : 2};
 }
 
+/// A lone warpgroup has no partner for ping-pong, so a second block takes that place.
+void fit_blocks(ForwardTuning& tuning, const Problem& problem) {
+  constexpr int64_t kWidestPaired = 128;
+  const auto& blocks = problem.visibility.blocks;
+  if (!blocks) return;
+  tuning.keys = std::min(tuning.keys, cuda::longest_tile_side(blocks->keys, blocks->columns));
+  if (cuda::longest_tile_side(blocks->queries, blocks->rows) == 128) return;
+  tuning.warpgroups = 1;
+  tuning.ping_pong = false;
+  tuning.paired = cuda::width_of(problem) <= kWidestPaired && tuning.keys <= 64;
+  if (tuning.paired) tuning.query_stages = 1;
+}
+
 class Hopper final : public cuda::CudaBackend {
  public:
   Hopper()
@@ -175,6 +202,7 @@ class Hopper final : public cuda::CudaBackend {
     ForwardTuning tuning = fastest_forward(problem, card);
     shorten(tuning, problem);
     tuning = choice.pick(tuning, forward_rules(problem), wide_enough(problem));
+    fit_blocks(tuning, problem);
     if (cuda::wants_staged_biases(problem)) tuning.bias_stages = std::max(tuning.bias_stages, 2);
     choice.apply_overrides(tuning);
     if (!cuda::wants_staged_biases(problem)) tuning.bias_stages = 0;
@@ -182,7 +210,8 @@ class Hopper final : public cuda::CudaBackend {
             .tile_queries = 64 * tuning.warpgroups,
             .tile_keys = tuning.keys,
             .threads = 128 * (tuning.warpgroups + 1),
-            .shared_bytes = kernels::kHopperSharedBytes,
+            .shared_bytes = tuning.paired ? kernels::kPairedSharedBytes : kernels::kHopperSharedBytes,
+            .blocks_per_multiprocessor = tuning.paired ? 2 : 1,
             .splits = last_wave_splits(problem, tuning, card),
             .persistent = true,
             .tma_swizzle = tuning.swizzle,
@@ -197,7 +226,10 @@ class Hopper final : public cuda::CudaBackend {
         problem.dropout != 0 && problem.dtype() == DType::float16 && cuda::width_of(problem) > 64;
     const bool per_score_work =
         problem.softcap != 0 || problem.mask_gradient || tight_dropout || (staged && !has_half_biases(problem));
+    const auto& blocks = problem.visibility.blocks;
+    const bool narrow_blocks = blocks && cuda::longest_tile_side(blocks->keys, blocks->columns) == 64;
     const auto rules = per_score_work             ? Rules<BackwardTuning>(kPerScoreBackwardRules)
+                       : narrow_blocks            ? Rules<BackwardTuning>(kNarrowBlockBackwardRules)
                        : staged                   ? Rules<BackwardTuning>(kBiasBackwardRules)
                        : cuda::uses_int8(problem) ? Rules<BackwardTuning>(kInt8BackwardRules)
                                                   : Rules<BackwardTuning>(kBackwardRules);

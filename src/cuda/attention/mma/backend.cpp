@@ -1,6 +1,7 @@
 #include "cuda/attention/mma/backend.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <span>
 
@@ -156,6 +157,19 @@ class Tiles {
   int element_bytes_, head_splits_, key_row_, value_row_, bias_stages_;
 };
 
+/// Shrinks the tiles until they divide a block mask's blocks. A warp keeps at least 16 rows.
+Tuning fit_blocks(Tuning tuning, const Problem& problem, bool backward) {
+  const auto& blocks = problem.visibility.blocks;
+  if (!blocks) return tuning;
+  const auto fit = [](int side, int longest) { return std::min(int(std::bit_floor(unsigned(side))), longest); };
+  tuning.queries = fit(tuning.queries, cuda::longest_tile_side(blocks->queries, blocks->rows));
+  tuning.keys = fit(tuning.keys, cuda::longest_tile_side(blocks->keys, blocks->columns));
+  const int warps = std::min(tuning.warps, (backward ? tuning.keys : tuning.queries) / 16);
+  tuning.blocks *= tuning.warps / warps;
+  tuning.warps = warps;
+  return tuning;
+}
+
 struct Direction {
   const cuda::KernelFile& file;
   std::span<const Rule> half_rules, float_rules;
@@ -170,16 +184,18 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   bool wants_biases = cuda::wants_staged_biases(problem);
   const auto tiles = [&](const Tuning& tuning) { return Tiles(tuning, problem, floats ? 4 : 2, wants_biases); };
   const auto bytes = [&](const Tuning& tuning) { return (tiles(tuning).*direction.bytes)(); };
+  const auto fitted = [&](const Rule& rule) { return fit_blocks(rule.tuning, problem, &direction.file == &kBackward); };
   const auto fits = [&](const Rule& rule, int warps) {
+    const Tuning tuning = fitted(rule);
     return rule.max_width >= cuda::width_of(problem) &&
-           rule.tuning.warps * blocks_that_fit(rule.tuning, bytes(rule.tuning), card) >= warps;
+           tuning.warps * blocks_that_fit(tuning, bytes(tuning), card) >= warps;
   };
   const auto first_with = [&](int warps) {
     return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) { return fits(rule, warps); });
   };
   wants_biases = wants_biases && first_with(1) != rules.end();
   const auto busy = first_with(8);
-  Tuning tuning = (busy != rules.end() ? busy : first_with(1))->tuning;
+  Tuning tuning = fitted(*(busy != rules.end() ? busy : first_with(1)));
   const int64_t most_splits = ceil_div(cuda::width_of(problem), tuning.split);
   tuning = choice.pick(tuning, rules, [&](const Rule& rule) {
     return fits(rule, 1) && ceil_div(cuda::width_of(problem), rule.tuning.split) <= most_splits;
@@ -230,7 +246,7 @@ class Mma final : public cuda::CudaBackend {
       return concat("8-bit products pay only at head sizes from ", least.head_size, " to ", kWidestUnsplit, ", not ",
                     problem.head_size);
     }
-    if (const int64_t tokens = problem.tokens_met(); tokens < least.tokens) {
+    if (const int64_t tokens = problem.tokens_met() / cuda::assumed_sparsity(problem); tokens < least.tokens) {
       return concat("8-bit products pay only if each token meets ", least.tokens, " others, and here it meets ",
                     tokens);
     }

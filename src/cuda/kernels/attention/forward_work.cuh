@@ -37,7 +37,8 @@ struct ForwardWork {
       head = int(matrix / params.scoring.sizes.batch);
       batch = int(matrix % params.scoring.sizes.batch);
     }
-    first_query = int(Config::banded ? params.query_tiles.value - 1 - position : position) * Config::tile_queries;
+    constexpr bool kLastFirst = Config::banded || Config::block_mask;
+    first_query = int(kLastFirst ? params.query_tiles.value - 1 - position : position) * Config::tile_queries;
   }
 
   DEVICE ElementMask<Config> mask(const ForwardParams& params) const { return {params.scoring, batch, head}; }

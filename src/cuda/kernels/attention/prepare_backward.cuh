@@ -28,7 +28,7 @@ constexpr int kResidentBlocks = kArchitecture != 90 ? 4 : kVectors <= 8 ? 6 : 5;
 extern "C" __global__ void __launch_bounds__(kPrepareThreads, kResidentBlocks)
     anyattn_prepare_backward(const __grid_constant__ BackwardParams params) {
   ptx::let_next_kernel_start();
-  if (params.statistics_wait) ptx::await_previous_kernel();
+  if (params.statistics_wait || (Config::block_mask && blockIdx.x < params.centre_blocks)) ptx::await_previous_kernel();
   if (blockIdx.x < params.centre_blocks)
     return sample_centre<kPrepareThreads>(params.key, params.scoring, blockIdx.x, params.key_centres);
 

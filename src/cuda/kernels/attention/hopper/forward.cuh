@@ -16,9 +16,12 @@ struct Forward {
   static constexpr int kKeys = Config::tile_keys;
   static constexpr int kThreads = 128 * (kWarpgroups + 1);
 
-  static constexpr int kLaunchRegisters = launch_registers(kWarpgroups + 1);
+  static constexpr int kBlocks = Config::paired ? 2 : 1;
+  static constexpr int kSharedBytes = Config::paired ? kPairedSharedBytes : kHopperSharedBytes;
+
+  static constexpr int kLaunchRegisters = launch_registers(kBlocks * (kWarpgroups + 1));
   static constexpr int kConsumerRegisters =
-      smaller(((kWarpgroups + 1) * kLaunchRegisters - 24) / kWarpgroups / 8 * 8, 240);
+      smaller(((kWarpgroups + 1) * kLaunchRegisters - (Config::paired ? 40 : 24)) / kWarpgroups / 8 * 8, 240);
   static constexpr int kProducerRegisters =
       smaller((kWarpgroups + 1) * kLaunchRegisters - kWarpgroups * kConsumerRegisters, 40);
 
@@ -35,7 +38,7 @@ struct Forward {
   static constexpr bool kOnesInValues =
       Work::kSumsRounded && (kColumns + 8) / 2 + kKeys * 3 / 4 + kOtherRegisters <= kConsumerRegisters &&
       kQueryStages * sizeof(QueryTile) + 2 * (sizeof(KeyTile) + sizeof(Tile<kKeys, kColumns + 8, Config::swizzle>)) <=
-          kHopperSharedBytes - 3072 - Biases::kBytes;
+          kSharedBytes - 3072 - Biases::kBytes;
   static constexpr bool kSumsApart = Work::kSumsRounded && !kOnesInValues;
 
   using Output = Fragment<kColumns + (kOnesInValues ? 8 : 0)>;
@@ -51,11 +54,16 @@ struct Forward {
 
   // Keys and values take the memory that the queries leave. Keys get the odd stage, as they are held through the
   // softmax.
-  static constexpr int kRoom = kHopperSharedBytes - (Config::int8 ? 3072 : 1024) - Biases::kBytes -
+  static constexpr int kRoom = kSharedBytes - (Config::int8 ? 3072 : 1024) - Biases::kBytes -
                                kQueryStages * int(sizeof(QueryTile)) - (Config::float8 ? int(sizeof(SecondLevel)) : 0);
   static constexpr int kValueStages = smaller(kRoom / int(sizeof(KeyTile) + sizeof(ValueTile)), 4);
   static constexpr int kKeyStages = smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTile)), 4);
   static_assert(kValueStages >= 2, "the tiles do not fit in shared memory");
+
+  struct Drawn {
+    Ring<1> ring;
+    u32 index;
+  };
 
   struct Shared : Biases::Tiles {
     QueryTile query[kQueryStages];
@@ -67,8 +75,9 @@ struct Forward {
     alignas(16) float key_scales[kKeyStages][Config::int8 ? kKeys : 1];
     Either<Config::float8, SecondLevel, Nothing> second_level;
     typename Biases::Barriers bias_ring;
+    Either<Config::block_mask, Drawn, Nothing> drawn;
   };
-  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+  static_assert(sizeof(Shared) <= kSharedBytes);
 
   DEVICE static void produce(const TmaForwardParams& params, Shared& shared) {
     Cursor<kQueryStages> query_at;
@@ -80,7 +89,18 @@ struct Forward {
       tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes + more_bytes), batch, head, token);
       at.advance();
     };
-    for (u32 index = blockIdx.x; index < params.scheduler.count; index += gridDim.x) {
+    Cursor<1> drawn_at;
+    const auto after = [&](u32 index) {
+      if constexpr (Config::block_mask) {
+        index = atomicAdd(params.scoring.blocks.drawn, 1);
+        shared.drawn.ring.wait_empty(drawn_at);
+        shared.drawn.index = index + gridDim.x;
+        shared.drawn.ring.full[0].arrive();
+        drawn_at.advance();
+      }
+      return index + gridDim.x;
+    };
+    for (u32 index = blockIdx.x; index < params.scheduler.count; index = after(index)) {
       const Work work(params.scheduler.work(index), params);
       const auto walk = work.walk(params);
       const int key_head = work.key_head(params);
@@ -138,9 +158,9 @@ struct Forward {
         : params_(params), shared_(shared), warpgroup_(warpgroup), ping_pong_(warpgroup) {}
 
     DEVICE void run() {
-      for (u32 index = blockIdx.x; index < params_.scheduler.count; index += gridDim.x) {
+      for (u32 index = blockIdx.x; index < params_.scheduler.count; index = after(index)) {
         const Work work(params_.scheduler.work(index), params_);
-        if (!params_.scheduler.includes(index, warpgroup_)) return stand_by(work);
+        if (!Config::block_mask && !params_.scheduler.includes(index, warpgroup_)) return stand_by(work);
         Output output{};
         RowSoftmax softmax;
         float rounded_sum = 0;
@@ -161,6 +181,16 @@ struct Forward {
     static constexpr int kOverlapped = Scores::size * Config::overlapped_eighths / 8 / kAtOnce * kAtOnce;
 
     DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
+
+    DEVICE u32 after(u32 index) {
+      if constexpr (Config::block_mask) {
+        shared_.drawn.ring.wait_full(drawn_at_);
+        index = uniform(int(shared_.drawn.index));
+        release(shared_.drawn.ring, drawn_at_);
+        return index;
+      }
+      return index + gridDim.x;
+    }
 
     /// Lets the tiles and the ping-pong of the block's last work tile go by.
     DEVICE void stand_by(const Work& work) {
@@ -339,6 +369,7 @@ struct Forward {
     Cursor<kQueryStages> query_at_;
     Cursor<kKeyStages> key_at_;
     Cursor<kValueStages> value_at_;
+    Cursor<1> drawn_at_;
   };
 
   DEVICE static void run(const TmaForwardParams& params) {
@@ -351,6 +382,7 @@ struct Forward {
       shared.query_ring.init(1, 4 * kWarpgroups);
       shared.key_ring.init(1, 4 * kWarpgroups);
       shared.value_ring.init(1, 4 * kWarpgroups);
+      if constexpr (Config::block_mask) shared.drawn.ring.init(1, 4 * kWarpgroups);
       Biases::init(shared, params.bias_map, 4 * kWarpgroups);
       ptx::fence_async();
     }
@@ -374,7 +406,7 @@ struct Forward {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(Forward<Config>::kThreads, 1)
+extern "C" __global__ void __launch_bounds__(Forward<Config>::kThreads, Forward<Config>::kBlocks)
     anyattn_hopper_forward(const __grid_constant__ TmaForwardParams params) {
   Forward<Config>::run(params);
 }

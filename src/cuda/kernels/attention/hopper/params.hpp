@@ -11,7 +11,8 @@
   X(bool, query_in_registers, true)                                                          \
   X(bool, ping_pong, true)                                                                   \
   X(int, overlapped_eighths, 4) /* the share of exponentials that run beside the last P V */ \
-  X(int, bias_stages, 0)        /* with none, an additive dense mask is read in place */
+  X(int, bias_stages, 0)        /* with none, an additive dense mask is read in place */     \
+  X(bool, paired, false)        /* two blocks share a multiprocessor */
 
 #define ANYATTN_HOPPER_BACKWARD_FIELDS(X)                                                \
   X(int, keys, 128) /* or 64, where one warpgroup cannot hold both gradients */          \
@@ -25,7 +26,8 @@
 namespace anyattn::kernels {
 
 /// A persistent block takes every gridDim.x-th index. The first `unsplit` work tiles have one index each. Those of the
-/// last wave have `splits`, whose blocks share out the work tile's warpgroups.
+/// last wave have `splits`, whose blocks share out the work tile's warpgroups. Under a block mask work
+/// tiles differ in length, so none is split, and a block draws each index after its first from a counter.
 struct TileScheduler {
   unsigned count, unsplit;
   Divisor splits;
@@ -51,7 +53,7 @@ struct TmaBackwardParams : BackwardParams {
 /// The swizzle for a tile whose rows must fill its chunks: that of biases, or the transposed one of FP8 values.
 constexpr int widest_swizzle(int row_bytes) { return row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 ? 64 : 32; }
 
-/// The shared memory that a block may use on sm_90.
-constexpr int kHopperSharedBytes = 227 * 1024;
+/// The shared memory that a block may use on sm_90, alone and as one of two.
+constexpr int kHopperSharedBytes = 227 * 1024, kPairedSharedBytes = 113 * 1024;
 
 }  // namespace anyattn::kernels

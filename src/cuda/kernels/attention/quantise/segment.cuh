@@ -7,6 +7,18 @@
 
 namespace anyattn::kernels {
 
+/// Whether one of a few queries in the row of its column's witness sees the key.
+DEVICE bool is_witnessed(const Scoring& scoring, int batch, int head, int key) {
+  const BlockMatrix matrix(scoring, batch, head);
+  const int row = matrix.witnesses()[scoring.blocks.keys.quotient(key)];
+  if (row < 0) return false;
+  const int height = int(scoring.blocks.queries.value);
+  const int last = min(height, scoring.sizes.queries - row * height) - 1;
+  u32 bits[3];
+  matrix.read(bits, {row * height, row * height + last / 2, row * height + last}, key, 1);
+  return ((bits[0] | bits[1] | bits[2]) & 1) != 0;
+}
+
 /// The largest bias with which a query under this key head sees the key; -inf if none does. Under a dense mask only a
 /// few queries are asked.
 DEVICE float largest_bias(const Scoring& scoring, int batch, int key_head, int key) {
@@ -14,6 +26,12 @@ DEVICE float largest_bias(const Scoring& scoring, int batch, int key_head, int k
   const Span queries = ElementMask<Config>(scoring, batch, first_head).queries_of(key);
   if (queries.first >= queries.end) return -infinity();
   if constexpr (!Config::key_mask && !Config::dense_mask) return 0;
+  if constexpr (Config::block_mask) {
+    for (int head = 0; head < (scoring.blocks.head_stride != 0 ? scoring.sizes.gqa_group : 1); ++head) {
+      if (is_witnessed(scoring, batch, first_head + head, key)) return 0;
+    }
+    return -infinity();
+  }
   float bias = -infinity();
   for (int head = 0; head < (scoring.mask.head_stride != 0 ? scoring.sizes.gqa_group : 1); ++head) {
     const ElementMask<Config> mask(scoring, batch, first_head + head);

@@ -1,7 +1,7 @@
 // Which scores of a visited tile are hidden or biased.
 #pragma once
 
-#include "attention/visibility/dense_tile.cuh"
+#include "attention/visibility/block_tile.cuh"
 #include "attention/visibility/score_transform.cuh"
 #include "attention/visibility/tile_walk.cuh"
 
@@ -30,7 +30,7 @@ class ElementMask : public TileWalk<Config> {
 
   /// Whether a key may be hidden from only some queries. Those that see a NaN have it in their lse, so the backward
   /// reads all keys `made_finite`.
-  static constexpr bool kCleansKeys = Config::dense_mask || Config::packed;
+  static constexpr bool kCleansKeys = (Config::dense_mask && !Config::whole_blocks) || Config::packed;
 
   /// Whether a hidden pair's P and dS must be 0 even if its query or its value holds a NaN.
   static constexpr bool kIsolates = Config::packed;
@@ -59,8 +59,13 @@ class ElementMask : public TileWalk<Config> {
     constexpr bool kTransposed = Config::backward;
     constexpr int kRows = kTransposed ? Config::tile_keys : Config::tile_queries;
     constexpr int kColumns = kTransposed ? Config::tile_queries : Config::tile_keys;
-    if constexpr (!Config::dense_mask) {
+    if constexpr (!Config::dense_mask || Config::whole_blocks) {
       return NoDenseTile{};
+    } else if constexpr (Config::block_mask) {
+      const int own = first_token + row;
+      const int other = visit.tile * kColumns;
+      return BlockTile<kColumns, kTransposed>(any_lane(visit.partial), scoring_, batch_, head_,
+                                              kTransposed ? other : own, kTransposed ? own : other);
     } else if constexpr (Config::bit_tiles) {
       const u32 tile = u32(line(int(u32(first_token) / kRows))) * scoring_.map.tiles + visit.tile;
       return BitTile<kColumns>(any_lane(visit.partial), scoring_.bit_tiles, i64(tile) * (kRows / 16) + u32(row) / 16);

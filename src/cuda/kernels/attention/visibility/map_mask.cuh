@@ -3,6 +3,7 @@
 
 #include "attention/visibility/dense_tile.cuh"
 #include "attention/visibility/negligible.cuh"
+#include "attention/visibility/tile_walk.cuh"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels {
@@ -22,7 +23,7 @@ class MaskMapper {
       for (int tile = int(threadIdx.x / 32); tile < tiles_; tile += int(blockDim.x / 32)) classify(tile, cutoff);
       __syncthreads();
     }
-    if (threadIdx.x < 32) compact();
+    if (threadIdx.x < 32) write_line(counts_, tiles_, [&](int tile) { return counts_[tile]; });
   }
 
  private:
@@ -49,18 +50,6 @@ class MaskMapper {
     }
     const int entry = any_lane(visible) ? 2 * tile + int(any_lane(partial)) : kHiddenTile;
     if (lane() == 0) counts_[tile] = entry;
-  }
-
-  DEVICE void compact() {
-    int before = 0;
-    for (int tile = lane(); tile - lane() <= tiles_; tile += 32) {
-      const int entry = tile < tiles_ ? counts_[tile] : kHiddenTile;
-      const u32 visible = __ballot_sync(kAllLanes, entry != kHiddenTile);
-      const int count = before + __popc(visible & ((1U << lane()) - 1));
-      if (tile <= tiles_) counts_[tile] = count;
-      if (entry != kHiddenTile) counts_[tiles_ + 1 + count] = entry;
-      before += __popc(visible);
-    }
   }
 
   const MapMaskParams& params_;

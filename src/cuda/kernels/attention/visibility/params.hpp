@@ -9,13 +9,15 @@
   X(int, head_size, 72)              \
   X(int, value_size, 72)
 
-#define ANYATTN_MASK_FIELDS(X)           \
-  X(bool, key_mask, true)                \
-  X(bool, dense_mask, false)             \
-  X(DType, mask_element, DType::boolean) \
-  X(bool, bit_tiles, false)              \
-  X(bool, packed, false)                 \
-  X(bool, banded, true)
+#define ANYATTN_MASK_FIELDS(X)                                      \
+  X(bool, key_mask, true)                                           \
+  X(bool, dense_mask, false)                                        \
+  X(DType, mask_element, DType::boolean)                            \
+  X(bool, bit_tiles, false)                                         \
+  X(bool, packed, false)                                            \
+  X(bool, banded, true)                                             \
+  X(bool, block_mask, false)   /* the dense mask is a BlockTable */ \
+  X(bool, whole_blocks, false) /* and no tile is partial */
 
 #define ANYATTN_SCORE_FIELDS(X) \
   X(bool, softcap, false)       \
@@ -45,6 +47,20 @@ constexpr int bit_words(int columns) { return (columns + 63) / 64; }
 
 constexpr int kScanThreads = 256;
 
+/// A block mask, as one matrix for each sample and head that may differ. Its `rows` say of each block that it is hidden
+/// or full, or give its bit tile. One more row has each column's witness: a row that lists it, or -1.
+struct BlockTable {
+  int* kinds = nullptr;
+  const unsigned* tiles = nullptr;  // the caller's, as anyattn.h lays them out
+  int* drawn = nullptr;             // counts the forward's work tiles, from 0
+  Divisor queries{1}, keys{1};      // in a block
+  int rows = 0, columns = 0;
+  int batch_stride = 0, head_stride = 0;  // in matrices
+};
+
+constexpr int kHiddenBlock = -1, kFullBlock = -2;
+constexpr int kBlockWarps = 8;
+
 /// The caller's offsets of packed sequences, and the faults that turn results into NaN.
 struct Packing {
   const int* query_starts;
@@ -71,6 +87,7 @@ struct Scoring {
   unsigned* bit_tiles;  // [line][tile]
   View biases;          // an additive dense mask, in rows aligned to 16 bytes
   bool heads_outer;     // whether the forward takes all of a head's batch together, for its biases to stay in L2
+  BlockTable blocks;
 };
 
 /// The largest squared lengths of a query and of a key that one block has seen.
@@ -92,6 +109,24 @@ struct MapMaskParams {
   const Norms* norms;  // if not null, a key whose bias leaves it no weight counts as hidden
   int norm_count;
   float* row_tops;  // with norms and a dense mask: [batch][heads][queries]
+};
+
+/// See anyattn_block_lists.
+struct BlockListView {
+  const int* counts;  // null without lists
+  const int* indices;
+  int batch_stride, head_stride;  // in matrices
+  int width, count_stride, index_stride;
+};
+
+struct MapBlocksParams {
+  Scoring scoring;
+  BlockListView full, partial;
+  const int* first_tiles;
+  int tile_count;
+  int heads, lines, witnesses;  // the last two for each matrix
+  int tile_queries, tile_keys;
+  bool backward;
 };
 
 struct CopyFiniteParams {

@@ -19,11 +19,26 @@ struct Walk {
   const int* entries;  // null for a dense mask that has no map
 
   DEVICE Visit operator[](int position) const {
-    if (!Mapped || (Config::dense_mask && entries == nullptr)) return {position, Mapped};
+    if (!Mapped || (Config::dense_mask && !Config::block_mask && entries == nullptr)) return {position, Mapped};
     const int entry = entries[position];
     return {entry >> 1, (entry & 1) != 0};
   }
 };
+
+/// A warp writes one line of a TileMap. `entry_of(tile)` gives a tile's entry or kHiddenTile, and may read the place of
+/// that tile's count.
+template <class EntryOf>
+DEVICE void write_line(int* counts, int tiles, const EntryOf& entry_of) {
+  int before = 0;
+  for (int tile = lane(); tile - lane() <= tiles; tile += 32) {
+    const int entry = tile < tiles ? entry_of(tile) : kHiddenTile;
+    const u32 visible = __ballot_sync(kAllLanes, entry != kHiddenTile);
+    const int count = before + __popc(visible & ((1U << lane()) - 1));
+    if (tile <= tiles) counts[tile] = count;
+    if (entry != kHiddenTile) counts[tiles + 1 + count] = entry;
+    before += __popc(visible);
+  }
+}
 
 /// For one batch and head.
 template <class Config>
@@ -117,7 +132,7 @@ class TileWalk {
     const int first = none ? 0 : int(u32(tokens.first) / TileSize);
     const int end = none ? 0 : int(u32(tokens.end + TileSize - 1) / TileSize);
     const TileMap& map = scoring_.map;
-    if (!Mapped || (Config::dense_mask && map.lines == nullptr)) return {first, end, nullptr};
+    if (!Mapped || (Config::dense_mask && !Config::block_mask && map.lines == nullptr)) return {first, end, nullptr};
     const int* counts = map.lines + i64(line(line_index)) * (2 * map.tiles + 1);
     return {counts[first], counts[end], counts + map.tiles + 1};
   }
