@@ -34,6 +34,7 @@ class Call:
     tokens: tuple[int, int] = (150, 270)
     mask: str | None = None  # "keys", "finite", "dense", "bias", "gradient" or "packed"
     options: dict[str, Any] = field(default_factory=dict)
+    blocks: tuple[int, int] | None = None  # the size of a block mask's; with a "dense" mask, half of them are partial
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ _CENTRED = (  # each way of centring the keys
     Call(128, 128, tokens=(400, 530), mask="keys", options={"deterministic": True}),
     Call(128, 128, tokens=(150, 77)),
     Call(64, 64, mask="dense", options={"precision": "int8", "is_causal": True}),
+)
+_BLOCKS = (
+    Call(128, 128, heads=(50, 25), tokens=(330, 400), blocks=(64, 64)),  # blocks draw further work tiles
+    Call(128, 128, tokens=(330, 700), mask="dense", blocks=(128, 128), options={"deterministic": True}),
+    Call(64, 64, mask="dense", blocks=(7, 33)),
 )
 GROUPS = {
     "hopper": Group("hopper", _PLAIN),
@@ -120,6 +126,8 @@ GROUPS = {
     ),
     "sm86": Group("mma", (Call(64, 64), _OPTIONS[1], Call(512, 512, heads=(1, 1))), architecture=86),
     "rowwise": Group("rowwise", ()),
+    "hopper-blocks": Group("hopper", _BLOCKS),
+    "mma-blocks": Group("mma", _BLOCKS),
 }
 _CLEAN = {"memcheck": r"ERROR SUMMARY: 0 errors", "racecheck": r"RACECHECK SUMMARY: 0 hazards"}
 _FINISHED = "every call finished"
@@ -132,6 +140,8 @@ def make_arguments(call: Call, device: str) -> "list[Tensor]":
     dtype, (heads, kv_heads), (queries, keys) = getattr(torch, call.dtype), call.heads, call.tokens
     shapes = (heads, queries, call.head_size), (kv_heads, keys, call.head_size), (kv_heads, keys, call.value_size)
     tensors = [torch.randn(1, *shape, dtype=dtype).to(device).requires_grad_() for shape in shapes]
+    if call.blocks is not None:
+        return [*tensors, make_block_mask(call.blocks, call, device)]
     if call.mask in (None, "packed"):
         return tensors
     mask = torch.rand(queries if call.mask in ("dense", "bias", "gradient") else 1, keys) < 0.8
@@ -139,6 +149,19 @@ def make_arguments(call: Call, device: str) -> "list[Tensor]":
     if call.mask in ("finite", "bias", "gradient"):
         mask = torch.where(mask, 0, -10000 if call.mask == "finite" else -math.inf).to(dtype)
     return [*tensors, mask.to(device).requires_grad_(call.mask == "gradient")]
+
+
+def make_block_mask(size: tuple[int, int], call: Call, device: str) -> Any:
+    """On a GPU, some of its counts and indices lie out of range."""
+    import torch
+    from torch.nn.attention.flex_attention import BlockMask, noop_mask
+
+    rows, columns = (-(-tokens // side) for tokens, side in zip(call.tokens, size, strict=True))
+    past, shape = 0 if device == "cpu" else 2, (2, 1, call.heads[0], rows)
+    counts = torch.randint(-past, columns + 1 + past, shape, dtype=torch.int32).to(device)
+    indices = torch.randint(-past, columns + past, (*shape, columns), dtype=torch.int32).to(device)
+    mask_mod = (lambda sample, head, query, key: query > key) if call.mask else noop_mask
+    return BlockMask(call.tokens, counts[0], indices[0], counts[1], indices[1], None, None, None, None, size, mask_mod)
 
 
 def run_call(call: Call, backend: str, device: str) -> None:
@@ -159,7 +182,7 @@ def run_call(call: Call, backend: str, device: str) -> None:
         outputs = [anyattn.attention(query, key, value, mask[0] if mask else None, **options)]
     for index, output in enumerate(outputs):
         grad_output = torch.randn(output.shape, dtype=output.dtype).to(device)
-        gradients = torch.autograd.grad(output, [tensor for tensor in tensors if tensor.requires_grad], grad_output)
+        gradients = torch.autograd.grad(output, [x for x in tensors if getattr(x, "requires_grad", False)], grad_output)
         sound, what = (torch.isnan, "NaN, with bad offsets") if index > 0 else (torch.isfinite, "finite")
         if not all(sound(result.cpu()).all() for result in (output.detach(), *gradients)):
             raise RuntimeError(f"a result of {call} is not {what}")

@@ -212,7 +212,7 @@ Problem validate(const anyattn_problem& raw) {
 }
 
 void check_offsets(const Problem& problem) {
-  if (problem.visibility.blocks) check_arrays(*problem.visibility.blocks);
+  if (problem.visibility.blocks && problem.device().type != DeviceType::other) check_arrays(*problem.visibility.blocks);
   if (problem.device().type != DeviceType::cpu) return;
   if (problem.visibility.blocks) check_entries(*problem.visibility.blocks);
   const auto& packing = problem.visibility.packing;

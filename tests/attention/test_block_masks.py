@@ -12,9 +12,9 @@ from anyattn._attention import blocks, mask_mod, sliced
 from anyattn._attention.explain import explain_for
 from block_masks import make_mask, random_mask
 from exactness import assert_exact, plain_attention, run_both_ways
-from rigs import ALL_CPUS, CPU, CPU_INT8, SLICED, SLICED_GPU, Rig, needs_vnni, on
+from rigs import ALL_CPUS, CPU, CPU_INT8, HOPPER, MMA, SLICED, SLICED_GPU, Rig, needs_vnni, on
 
-BOTH = on(CPU, SLICED, SLICED_GPU)
+BOTH = on(CPU, SLICED, HOPPER, SLICED_GPU)
 CPU_BFLOAT16 = Rig("cpu", "cpu", torch.bfloat16)
 
 
@@ -33,7 +33,7 @@ def test_random_patterns(rig):
         check(rig, inputs, mask, dense, enable_gqa=True, lse_gradient=True)
 
 
-@BOTH
+@on(CPU, SLICED, SLICED_GPU, in_turn=(HOPPER, MMA))
 @pytest.mark.parametrize(
     "options", [{"is_causal": True}, {"window": (70, 9)}, {"dropout_p": 0.3}, {"softcap": 2.0}, {"centre_keys": True}]
 )
@@ -79,16 +79,19 @@ def test_threads_give_the_same_bits_in_every_run(threads):
     assert all(torch.equal(runs[0][name], runs[1][name]) for name in runs[0])
 
 
+@on(CPU_BFLOAT16, HOPPER, MMA)
 @pytest.mark.parametrize("hidden", [1e3, float("nan")])
-def test_an_offset_in_the_keys_costs_no_accuracy(hidden):
+def test_an_offset_in_the_keys_costs_no_accuracy(rig, hidden):
     """The centre must come from the visible keys alone."""
-    query, key, value = CPU_BFLOAT16.inputs(1, 2, 256, 512)
-    mask = create_block_mask(lambda b, h, query, key: key < 200, None, None, 256, 512, "cpu", 64)
-    key, grad_output = key + 30, CPU_BFLOAT16.randn(1, 2, 256, 64)
+    query, key, value = rig.inputs(1, 2, 256, 512)
+    mask = create_block_mask(lambda b, h, query, key: key < 200, None, None, 256, 512, rig.device, 64)
+    key, grad_output = key + 30, rig.randn(1, 2, 256, 64)
     visible = (tensor.double() for tensor in (query, key[:, :, :200], value[:, :, :200], grad_output))
     wanted = run_both_ways(*visible, attend=lambda *inputs: plain_attention(*inputs)[0])["grad_query"]
     key[:, :, 200:] = hidden
-    error = run_both_ways(query, key, value, grad_output, attend=lambda *x: anyattn.attention(*x[:3], mask))
+    error = run_both_ways(
+        query, key, value, grad_output, attend=lambda *x: anyattn.attention(*x[:3], mask, **rig.options)
+    )
     assert (error["grad_query"] - wanted).norm() < 0.005 * wanted.norm()
 
 
@@ -178,19 +181,18 @@ def test_a_mask_for_another_call_is_refused():
 def test_plans():
     inputs, (mask, _) = CPU_BFLOAT16.inputs(1, 1, 70, 70), random_mask((1, 1), (70, 70), (64, 64))
     assert "64 queries by 64 keys, in the listed blocks only" in str(anyattn.explain(*inputs, mask))
-    plan = explain_for(90, *inputs, mask)
-    assert plan.backend == "sliced"
-    assert plan.reasons[:2] == tuple(f"not {name}: it has no kernel for a block mask" for name in ("hopper", "mma"))
+    assert [explain_for(card, *inputs, mask).backend for card in (90, 86)] == ["hopper", "mma"]
     with pytest.raises(NotImplementedError, match="it takes no block mask"):
         anyattn.attention(*inputs, mask, backend="vendor")
 
 
-def test_compiled_masks_may_change():
+@on(CPU, HOPPER)
+def test_compiled_masks_may_change(rig):
     torch.compiler.reset()
     compiled = torch.compile(anyattn.attention, backend="aot_eager", fullgraph=True)
-    inputs, grad_output = CPU.inputs(2, 2, 70, 90, 8), CPU.randn(2, 2, 70, 8)
+    inputs, grad_output = rig.inputs(2, 2, 70, 90, 8), rig.randn(2, 2, 70, 8)
     for _ in range(2):
-        mask, dense = random_mask((1, 1), (70, 90), (32, 32), (2, 1))
+        mask, dense = random_mask((1, 1), (70, 90), (32, 32), (2, 1), rig.device)
         results = run_both_ways(*inputs, grad_output, attend=lambda *x, mask=mask: compiled(*x[:3], mask))
         assert_exact(results, (*inputs, dense), grad_output)
 

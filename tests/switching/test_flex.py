@@ -12,10 +12,10 @@ import anyattn
 from anyattn._switching import flex as served
 from block_masks import random_mask
 from exactness import assert_exact, run_both_ways
-from rigs import CPU
+from rigs import CPU, HOPPER, on
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(flex_attention called without|return_lse is deprecated)")
-OURS, TORCH = ("cpu", "exact"), ("torch", "exact")
+OURS = "cpu", "exact"
 
 
 @pytest.fixture(autouse=True)
@@ -86,10 +86,11 @@ def test_compiled_calls_follow_the_settings():
     assert not anyattn.stats()
 
 
-@pytest.mark.gpu
-def test_a_gpu_leaves_block_masks_to_torch(monkeypatch):
-    inputs = [tensor.cuda() for tensor in CPU.inputs(1, 2, 8, 8, 64)]
+@on(HOPPER)
+def test_a_gpu_serves_block_masks(rig):
+    inputs, grad_output = rig.inputs(1, 2, 256, 512), rig.randn(1, 2, 256, 64)
+    mask, dense = random_mask((1, 2), (256, 512), (64, 64), (1, 1), rig.device)
     with anyattn.enable():
-        monkeypatch.setattr(served, "_torch_function", lambda *_, **__: "torch's")
-        assert flex_attention(*inputs, block_mask=random_mask((1, 1), (8, 8), (4, 4), device="cuda")[0]) == "torch's"
-    assert anyattn.stats() == {TORCH: 1}
+        results = run_both_ways(*inputs, grad_output, attend=lambda *x: flex_attention(*x[:3], block_mask=mask))
+    assert_exact(results, (*inputs, dense), grad_output)
+    assert anyattn.stats() == {("hopper", "exact"): 1}

@@ -162,7 +162,9 @@ def _with_tiles(
         tiles = evaluate([*places, indices[(*places, entry)].long()])
     elif math.prod(grid) <= indices.numel() * (1 if recorder is None else _KEEPING_GAIN):  # one for each block
         first_tiles = ~numbered(grid).expand(*shape, 1)
-        tiles = evaluate_grid() if recorder is None else recorder.tiles(mask, (grid, size, lengths), device, evaluate_grid)
+        tiles = (
+            evaluate_grid() if recorder is None else recorder.tiles(mask, (grid, size, lengths), device, evaluate_grid)
+        )
     else:  # one for each entry that the lists have room for
         first_tiles = numbered(indices.shape)
         tiles = evaluate([*mask_mod.every_place(indices.shape, device)[:3], indices.flatten().long()])
