@@ -140,6 +140,7 @@ def test_no_call_waits_and_kept_tiles_serve_a_graph(rig):
 
     torch.cuda.set_sync_debug_mode("error")
     try:
+        run(sparse.top_p(*inputs[:2], 0.3, block_size=128, always=mask))
         *_, eager = run(mask), run(captured), run(captured)
     finally:
         torch.cuda.set_sync_debug_mode("default")

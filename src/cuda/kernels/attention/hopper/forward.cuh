@@ -60,9 +60,24 @@ struct Forward {
   static constexpr int kKeyStages = smaller((kRoom - kValueStages * int(sizeof(ValueTile))) / int(sizeof(KeyTile)), 4);
   static_assert(kValueStages >= 2, "the tiles do not fit in shared memory");
 
+  /// Under a block mask, the producer draws each work tile after the block's first, and hands it to the consumers.
   struct Drawn {
     Ring<1> ring;
     u32 index;
+
+    DEVICE u32 draw(const Cursor<1>& at, int* counter) {
+      const u32 next = gridDim.x + atomicAdd(counter, 1);
+      ring.wait_empty(at);
+      index = next;
+      ring.full[0].arrive();
+      return next;
+    }
+    DEVICE u32 take(const Cursor<1>& at) {
+      ring.wait_full(at);
+      const u32 next = uniform(int(index));
+      ring.release(at);
+      return next;
+    }
   };
 
   struct Shared : Biases::Tiles {
@@ -75,7 +90,7 @@ struct Forward {
     alignas(16) float key_scales[kKeyStages][Config::int8 ? kKeys : 1];
     Either<Config::float8, SecondLevel, Nothing> second_level;
     typename Biases::Barriers bias_ring;
-    Either<Config::block_mask, Drawn, Nothing> drawn;
+    Drawn drawn;
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -89,18 +104,8 @@ struct Forward {
       tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes + more_bytes), batch, head, token);
       at.advance();
     };
-    Cursor<1> drawn_at;
-    const auto after = [&](u32 index) {
-      if constexpr (Config::block_mask) {
-        index = atomicAdd(params.scoring.blocks.drawn, 1);
-        shared.drawn.ring.wait_empty(drawn_at);
-        shared.drawn.index = index + gridDim.x;
-        shared.drawn.ring.full[0].arrive();
-        drawn_at.advance();
-      }
-      return index + gridDim.x;
-    };
-    for (u32 index = blockIdx.x; index < params.scheduler.count; index = after(index)) {
+    for (u32 index = blockIdx.x, turn = 0; index < params.scheduler.count;
+         index = Config::block_mask ? shared.drawn.draw({turn++}, params.scoring.blocks.drawn) : index + gridDim.x) {
       const Work work(params.scheduler.work(index), params);
       const auto walk = work.walk(params);
       const int key_head = work.key_head(params);
@@ -158,7 +163,8 @@ struct Forward {
         : params_(params), shared_(shared), warpgroup_(warpgroup), ping_pong_(warpgroup) {}
 
     DEVICE void run() {
-      for (u32 index = blockIdx.x; index < params_.scheduler.count; index = after(index)) {
+      for (u32 index = blockIdx.x, turn = 0; index < params_.scheduler.count;
+           index = Config::block_mask ? shared_.drawn.take({turn++}) : index + gridDim.x) {
         const Work work(params_.scheduler.work(index), params_);
         if (!Config::block_mask && !params_.scheduler.includes(index, warpgroup_)) return stand_by(work);
         Output output{};
@@ -181,16 +187,6 @@ struct Forward {
     static constexpr int kOverlapped = Scores::size * Config::overlapped_eighths / 8 / kAtOnce * kAtOnce;
 
     DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
-
-    DEVICE u32 after(u32 index) {
-      if constexpr (Config::block_mask) {
-        shared_.drawn.ring.wait_full(drawn_at_);
-        index = uniform(int(shared_.drawn.index));
-        release(shared_.drawn.ring, drawn_at_);
-        return index;
-      }
-      return index + gridDim.x;
-    }
 
     /// Lets the tiles and the ping-pong of the block's last work tile go by.
     DEVICE void stand_by(const Work& work) {
@@ -369,7 +365,6 @@ struct Forward {
     Cursor<kQueryStages> query_at_;
     Cursor<kKeyStages> key_at_;
     Cursor<kValueStages> value_at_;
-    Cursor<1> drawn_at_;
   };
 
   DEVICE static void run(const TmaForwardParams& params) {
