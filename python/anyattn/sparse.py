@@ -136,7 +136,7 @@ def _of_chosen(chosen: Tensor, query: Tensor, key: Tensor, block_size: int, alwa
                 f"but the call has {lengths} in blocks of {block_size}"
             )
         chosen = chosen | always.to_dense()[..., : chosen.shape[3]].bool()
-    return _block_mask(None, chosen, block_size, lengths, noop_mask)
+    return _block_mask(torch.zeros_like(chosen), chosen, block_size, lengths, noop_mask)
 
 
 def _tiles(grid: Sequence[int], tile: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -167,15 +167,11 @@ def _of_groups(groups: Tensor, sees: Tensor, block_size: int, device: _Device) -
 
 
 def _block_mask(
-    partial: Tensor | None, full: Tensor, block_size: int, lengths: tuple[int, int], mask_mod: Callable[..., Tensor]
+    partial: Tensor, full: Tensor, block_size: int, lengths: tuple[int, int], mask_mod: Callable[..., Tensor]
 ) -> BlockMask:
     def lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
         blocks = blocks.to(torch.int8).contiguous()
         return blocks.sum(3, dtype=torch.int32), blocks.argsort(dim=3, descending=True, stable=True).int()
 
-    def both(turn: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
-        of_full = lists(turn(full))
-        return *(map(torch.zeros_like, of_full) if partial is None else lists(turn(partial))), *of_full
-
-    by_query, by_key = both(lambda blocks: blocks), both(lambda blocks: blocks.mT)
+    by_query, by_key = (*lists(partial), *lists(full)), (*lists(partial.mT), *lists(full.mT))
     return BlockMask(lengths, *by_query, *by_key, (block_size, block_size), mask_mod)
