@@ -76,7 +76,7 @@ def with_blocks(call: Call, mask: "BlockMask") -> Call:
     else:
         partial = torch.cat((counts, counts, indices), 3)
     *given, _, _, backward, mask_gradient = options  # torch 2.6 cannot compile `_replace`
-    options = type(options)(*given, *size, backward, mask_gradient)
+    options = type(options)(*given, *size, backward, mask_gradient)  # type: ignore[arg-type, call-arg]
     return Call(query, key, value, None, None, None, None, full, partial, tiles, options)
 
 

@@ -69,6 +69,6 @@ def evaluate(mask_mod: MaskMod, places: list[Tensor], size: tuple[int, int], len
 def _pack(visible: Tensor) -> Tensor:
     if not ((visible.is_cpu or visible.is_cuda) and is_eager(visible)):
         bits = (1 << torch.arange(32, device=visible.device)).int()
-        return (visible.unflatten(2, (-1, 32)) * bits).sum(3, dtype=torch.int32)
+        return torch.sum(visible.unflatten(2, (-1, 32)) * bits, 3, dtype=torch.int32)
     # Ten times as fast: the product gathers the lowest bits of eight bytes in its highest byte.
     return ((visible.contiguous().view(torch.int64) * 0x0102040810204080) >> 56).to(torch.int8).view(torch.int32)

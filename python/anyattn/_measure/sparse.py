@@ -111,7 +111,8 @@ def measure(
     heads, tokens = SIZES[size]
     inputs = make_inputs(Case("", 1, heads, tokens, tokens, pattern.head_size), dtype, device, torch.initial_seed())
     mask, dense = make_mask(pattern, heads, tokens, device)
-    checker = Checker(Inputs(*_ends((inputs.query, inputs.key, inputs.value, inputs.grad_output)), mask=dense))
+    query, key, value, grad_output = _ends((inputs.query, inputs.key, inputs.value, inputs.grad_output))
+    checker = Checker(Inputs(query, key, value, grad_output, dense))
     ours = functools.partial(anyattn.attention, **options)
     candidates: dict[str, Attention] = {OURS: ours, DENSE: ours}
     if device.type == "cuda" and _mask_mod(pattern.kind, tokens, device):
@@ -152,5 +153,5 @@ def _compiled_flex(pattern: Pattern) -> Attention:
 
     torch.compiler.reset()  # past its limit of recompilations, it would run uncompiled
     mode = None if pattern.block == 128 else "max-autotune-no-cudagraphs"
-    flex = torch.compile(flex_attention, fullgraph=True, dynamic=False, mode=mode)
-    return lambda *tensors, attn_mask, **_: flex(*tensors, block_mask=attn_mask)  # type: ignore[return-value]
+    flex: Attention = torch.compile(flex_attention, fullgraph=True, dynamic=False, mode=mode)
+    return lambda *tensors, attn_mask, **_: flex(*tensors, block_mask=attn_mask)

@@ -72,7 +72,7 @@ def _serve(
     precision, backend, centre_keys = settings
     given = {"precision": precision, "backend": backend, "centre_keys": centre_keys}
     wants_lse = bool(return_lse) or (return_aux is not None and return_aux.lse)
-    results = attention(query, key, value, block_mask, scale=scale, enable_gqa=True, return_lse=wants_lse, **given)  # type: ignore[call-overload]
+    results = attention(query, key, value, block_mask, scale=scale, enable_gqa=True, return_lse=wants_lse, **given)  # type: ignore[arg-type]
     if return_aux is None:
         return results
     output, lse = results if wants_lse else (results, None)
