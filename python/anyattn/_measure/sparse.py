@@ -40,7 +40,7 @@ PATTERNS = (
     Pattern("random-128-d64", "random", head_size=64),
     Pattern("random-64-d64", "random", block=64, head_size=64),
 )
-SIZES = {"full": (12, 32768), "small": (2, 4096)}  # heads and tokens
+SIZES = {"full": (12, 32768), "small": (2, 8192)}  # heads and tokens
 
 
 @dataclass(frozen=True)

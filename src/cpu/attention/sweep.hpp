@@ -60,10 +60,12 @@ void sweep(const CpuTiling& tiling, int64_t kv_group, TileRange queries, TileRan
         }
         const TileVisibility visibility = find_visibility(tiling, query_tile, key_tile);
         if (visibility.keys > 0) {
+          // Under block lists the last query tile seldom sees these keys, so the first that does fetches the next.
+          const bool fetches_keys = tiling.block_map != nullptr ? !packed : position == last;
           if (!packed) steps.pack(key_tile);
           packed = true;
           lookahead.count = 0;
-          if (position == last && pass + 1 < keys.count) {
+          if (fetches_keys && pass + 1 < keys.count) {
             const Tile next = tiling.key_tile(kv_group, keys[pass + 1]);
             expect(tiling.problem.value, next);
             expect(tiling.problem.key, next);
