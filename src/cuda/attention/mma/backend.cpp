@@ -162,8 +162,10 @@ Tuning fit_blocks(Tuning tuning, const Problem& problem, bool backward) {
   const auto& blocks = problem.visibility.blocks;
   if (!blocks) return tuning;
   const auto fit = [](int side, int longest) { return std::min(int(std::bit_floor(unsigned(side))), longest); };
+  const Tuning before = tuning;
   tuning.queries = fit(tuning.queries, cuda::longest_tile_side(blocks->queries, blocks->rows));
   tuning.keys = fit(tuning.keys, cuda::longest_tile_side(blocks->keys, blocks->columns));
+  if (backward && tuning.keys == before.keys) return tuning;
   const int warps = std::min(tuning.warps, (backward ? tuning.keys : tuning.queries) / 16);
   tuning.blocks *= tuning.warps / warps;
   tuning.warps = warps;
