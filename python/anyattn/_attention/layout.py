@@ -109,7 +109,8 @@ def split_into_calls(call: Call) -> tuple[list[Call], tuple[int, ...]]:
     parts = _flatten_batch(query, key, value, mask)
     seeds = [call.seed + index if index and call.seed is not None else call.seed for index in range(len(parts))]
     options = call.options._replace(enable_gqa=True)  # a broadcast key head is now a group's
-    calls = [Call(*part, *call[4:6], seed, *call[7:TENSORS], options) for part, seed in zip(parts, seeds, strict=True)]
+    starts, blocks = (call.query_starts, call.key_starts), (call.full_blocks, call.partial_blocks, call.tiles)
+    calls = [Call(*part, *starts, seed, *blocks, options) for part, seed in zip(parts, seeds, strict=True)]
     leading = (*batch, query.shape[-3])
     return calls, leading[len(leading) + 2 - rank :]
 
