@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyattn._attention import mask_mod
 from anyattn._attention.call import Call
-from anyattn._attention.kept_tiles import Recorder
+from anyattn._attention.kept_tiles import Keeper
 from anyattn._torch.private import is_eager
 
 if TYPE_CHECKING:
@@ -27,10 +27,6 @@ _Lists = tuple[Tensor, Tensor]  # counts and indices, each with four axes
 
 def is_block_mask(mask: object) -> bool:
     return not isinstance(mask, Tensor) and FLEX in sys.modules and isinstance(mask, sys.modules[FLEX].BlockMask)
-
-
-def has_mask_mod(mask: "BlockMask") -> bool:
-    return mask.mask_mod is not sys.modules[FLEX].noop_mask
 
 
 def misfit(mask: "BlockMask", query: Tensor, key: Tensor, value: Tensor) -> str:
@@ -71,10 +67,11 @@ def with_blocks(call: Call, mask: "BlockMask") -> Call:
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         full = torch.cat(_read_lists(mask.full_kv_num_blocks, mask.full_kv_indices), 3)
     counts, indices = _read_lists(mask.kv_num_blocks, mask.kv_indices)
-    if has_mask_mod(mask) and 0 not in (*indices.shape, *query.shape[:2], lengths[1]):
-        partial, tiles = _with_tiles(mask, (counts, indices), _samples_and_heads(query, key, value), size, lengths)
-    else:
-        partial = torch.cat((counts, counts, indices), 3)
+    first_tiles = counts
+    if mask.mask_mod is not sys.modules[FLEX].noop_mask and 0 not in (*indices.shape, *query.shape[:2], lengths[1]):
+        first_tiles, tiles = _make_tiles(mask, (counts, indices), _samples_and_heads(query, key, value), size, lengths)
+        counts, first_tiles = torch.broadcast_tensors(counts, first_tiles)
+    partial = torch.cat((counts, first_tiles, indices.expand(*counts.shape[:3], -1)), 3)
     *given, _, _, backward, mask_gradient = options  # torch 2.6 cannot compile `_replace`
     options = type(options)(*given, *size, backward, mask_gradient)  # type: ignore[arg-type, call-arg]
     return Call(query, key, value, None, None, None, None, full, partial, tiles, options)
@@ -134,38 +131,36 @@ def _narrowed(numbers: Tensor) -> Tensor:
     return numbers if numbers.dtype == torch.int32 else numbers.clamp(-1, 2**31 - 1).int()
 
 
-def _with_tiles(
+def _make_tiles(
     mask: "BlockMask", lists: _Lists, spread: tuple[int, int], size: tuple[int, int], lengths: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """The partial lists and their tiles. Samples and heads that share lists may still differ in `mask_mod`."""
+    """Each partial list's first tile, and the tiles. Samples and heads that share lists may differ in `mask_mod`."""
     (counts, indices), device = lists, lists[0].device
     is_worth_keeping = _keeps_tiles(counts) and lengths[0] * lengths[1] > _FEWEST_KEPT_SCORES
-    recorder = Recorder(mask.mask_mod) if is_worth_keeping else None
-    apart = mask_mod.spread(mask.mask_mod if recorder is None else recorder.run, *spread, device)
+    keeper = Keeper(mask, (spread, size, lengths), device) if is_worth_keeping else None
+    if keeper is not None and (kept := keeper.find()) is not None:
+        return kept
+    apart = mask_mod.spread(mask.mask_mod, *spread, device)
     shape = max(apart[0], counts.shape[0]), max(apart[1], counts.shape[1]), counts.shape[2]
     counts, indices = counts.expand(*shape, -1), indices.expand(*shape, -1)
     grid = *apart, shape[2], -(-lengths[1] // size[1])
 
-    def evaluate(places: list[Tensor]) -> Tensor:
+    def evaluate(*places: Tensor) -> Tensor:
         return mask_mod.evaluate(mask.mask_mod, places, size, lengths)
-
-    def evaluate_grid() -> Tensor:
-        return evaluate(mask_mod.every_place(grid, device))
 
     def numbered(sizes: tuple[int, ...]) -> Tensor:
         return torch.arange(math.prod(sizes[:3]), dtype=torch.int32, device=device).view(*sizes[:3], 1) * sizes[3]
 
     if _can_read(counts):  # a tile for each entry
-        listed = counts.clamp(0, indices.shape[3])
-        *places, entry = (torch.arange(indices.shape[3], device=device) < listed).nonzero().unbind(1)
-        first_tiles = listed.flatten().cumsum(0, dtype=torch.int32).view(listed.shape) - listed
-        tiles = evaluate([*places, indices[(*places, entry)].long()])
-    elif math.prod(grid) <= indices.numel() * (1 if recorder is None else _KEEPING_GAIN):  # one for each block
-        first_tiles = ~numbered(grid).expand(*shape, 1)
-        tiles = (
-            evaluate_grid() if recorder is None else recorder.tiles(mask, (grid, size, lengths), device, evaluate_grid)
-        )
-    else:  # one for each entry that the lists have room for
-        first_tiles = numbered(indices.shape)
-        tiles = evaluate([*mask_mod.every_place(indices.shape, device)[:3], indices.flatten().long()])
-    return torch.cat((counts, first_tiles, indices), 3), tiles
+        counts = counts.clamp(0, indices.shape[3])
+        *places, entry = (torch.arange(indices.shape[3], device=device) < counts).nonzero().unbind(1)
+        first_tiles = counts.flatten().cumsum(0, dtype=torch.int32).view(counts.shape) - counts
+        return first_tiles, evaluate(*places, indices[(*places, entry)].long())
+    gain = _KEEPING_GAIN if keeper is not None and keeper.can_keep else 1
+    if math.prod(grid) > gain * indices.numel():  # one for each entry that the lists have room for
+        places = mask_mod.every_place(indices.shape, device)[:3]
+        return numbered(indices.shape), evaluate(*places, indices.flatten().long())
+    tiles = ~numbered(grid), evaluate(*mask_mod.every_place(grid, device))  # one for each block, whatever the lists
+    if keeper is not None:
+        keeper.keep(tiles)
+    return tiles

@@ -5,19 +5,20 @@ with the same numbers, and with the same tensors at the same versions.
 """
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anyattn._attention.mask_mod import MaskMod
+from anyattn._attention.mask_mod import MaskMod, ScalarIndices
 from anyattn._torch.private import is_eager, probe, version_of
 
 _PLAIN = bool, int, float, str, type(None), type(...), torch.dtype, torch.device
 _CHANGED = "anyattn: a tensor that mask_mod reads was changed behind its version counter; make the BlockMask again"
 _assert_async = probe("._assert_async")
+
+_Tiles = tuple[Tensor, Tensor]  # each row's first, and all of them
 
 
 class _Kept(NamedTuple):
@@ -25,34 +26,71 @@ class _Kept(NamedTuple):
     stream: object
     captured: list[Tensor]  # held, so that no other tensor takes their ids
     copies: list[Tensor]
-    tiles: Tensor
+    tiles: _Tiles
 
 
-constant: "weakref.WeakSet[MaskMod]" = weakref.WeakSet()  # those whose tensors nobody else can reach
+constant: "weakref.WeakSet[MaskMod]" = weakref.WeakSet()  # those that read nothing that anyone can change
 _kept: "weakref.WeakKeyDictionary[MaskMod, _Kept]" = weakref.WeakKeyDictionary()
 _in_graphs: set[Tensor] = set()  # nothing tells when a CUDA graph that reads them is gone
 
 
-class Recorder(TorchFunctionMode):
-    """Stands in for a `mask_mod`, for one call."""
+class Keeper:
+    """For one call. `layout` is all that the tiles depend on, beside the mask's `mask_mod`."""
 
-    def __init__(self, mask_mod: MaskMod) -> None:
+    def __init__(self, mask: Any, layout: object, device: torch.device) -> None:
+        self._mask_mod = mask_mod = mask.mask_mod
+        self._stream, self._capturing = _stream_state(device)
+        record = _Record()
+        self.can_keep = type(mask_mod).__weakrefoffset__ != 0 and type(mask_mod).__hash__ is not None
+        if self.can_keep and mask_mod not in constant:
+            record.run(mask_mod, device)
+        self._captured = record.captured
+        # Replays would not notice a change, and tensors of inference mode have no versions.
+        can_watch = not self._capturing and _assert_async is not None
+        self.can_keep &= record.is_plain and all(
+            can_watch and is_eager(x) and not x.is_inference() for x in self._captured
+        )
+        self._steps = [*record.steps, layout, device, torch.is_inference_mode_enabled(), _arithmetic(device)]
+        for x in self._captured if self.can_keep else ():
+            self._steps.append((weakref.ref(mask), id(x), version_of(x), x.data_ptr(), x.shape, x.stride()))
+
+    def find(self) -> _Tiles | None:
+        kept = _kept.get(self._mask_mod) if self.can_keep else None
+        if kept is None or kept.steps != self._steps or not (self._capturing or kept.stream == self._stream):
+            return None
+        pairs = list(zip(map(_bytes, self._captured), kept.copies, strict=True))
+        if not all(torch.equal(now, then) for now, then in pairs if now.is_cpu):
+            return None
+        for now, then in pairs:  # `.data` and collectives raise no version, and asking would wait
+            _assert_async((now == then).all(), _CHANGED)
+        if self._capturing:
+            _in_graphs.update(kept.tiles)
+        return kept.tiles
+
+    def keep(self, tiles: _Tiles) -> None:
+        """Not where the copies would take more than a byte for each score."""
+        if self.can_keep and not self._capturing and sum(x.nbytes for x in self._captured) <= 8 * tiles[1].nbytes:
+            copies = [_bytes(x).clone() for x in self._captured]
+            _kept[self._mask_mod] = _Kept(self._steps, self._stream, self._captured, copies, tiles)
+
+
+class _Record(TorchFunctionMode):
+    """The torch functions that a `mask_mod` calls, with their arguments. A tensor stands as its number."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self._mask_mod = mask_mod
-        self._steps: list[object] = []
+        self.steps: list[object] = []
+        self.captured: list[Tensor] = []
+        self.is_plain = True  # whether every other argument is a value that cannot change
         self._tensors: list[Tensor] = []
-        self._captured: list[Tensor] = []
-        self._is_known = type(mask_mod).__weakrefoffset__ != 0 and type(mask_mod).__hash__ is not None
 
-    def run(self, *positions: Tensor) -> Tensor:
-        self._tensors += positions
-        with self:
-            result = self._mask_mod(*positions)
-        self._note(result)
-        return result
+    def run(self, mask_mod: MaskMod, device: torch.device) -> None:
+        self._tensors += torch.zeros(4, dtype=torch.int64, device=device).unbind()
+        with ScalarIndices(), self:
+            self._note(mask_mod(*self._tensors))
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._steps.append(func)
+        self.steps.append(func)
         self._note((args, tuple((kwargs or {}).items())))
         result = func(*args, **(kwargs or {}))
         self._tensors += [x for x in (result if isinstance(result, (tuple, list)) else [result]) if torch.is_tensor(x)]
@@ -63,42 +101,16 @@ class Recorder(TorchFunctionMode):
             place = next((place for place, known in enumerate(self._tensors) if known is value), None)
             if place is None:
                 self._tensors.append(value)
-                self._captured.append(value)
-            self._steps.append(place)
+                self.captured.append(value)
+            self.steps.append(place)
         elif isinstance(value, (tuple, list, slice)):
             parts = (value.start, value.stop, value.step) if isinstance(value, slice) else value
-            self._steps.append((type(value), len(parts)))
+            self.steps.append((type(value), len(parts)))
             for part in parts:
                 self._note(part)
         else:
-            self._is_known &= isinstance(value, _PLAIN)
-            self._steps.append((type(value), value))
-
-    def tiles(self, mask: object, layout: object, device: torch.device, evaluate: Callable[[], Tensor]) -> Tensor:
-        """After `run`. `layout` is all else that `evaluate` depends on."""
-        if not self._is_known:
-            return evaluate()
-        captured = [] if self._mask_mod in constant else self._captured
-        stream, capturing = _stream_state(device)
-        # Replays would not notice a change, and tensors of inference mode have no versions.
-        if captured and (capturing or not _assert_async or any(not is_eager(x) or x.is_inference() for x in captured)):
-            return evaluate()
-        steps = [*self._steps, layout, device, torch.is_inference_mode_enabled(), _arithmetic(device)]
-        steps += [(weakref.ref(mask), id(x), version_of(x), x.data_ptr(), x.shape, x.stride()) for x in captured]
-        kept = _kept.get(self._mask_mod)
-        if kept is not None and kept.steps == steps and (capturing or kept.stream == stream):
-            pairs = list(zip(map(_bytes, captured), kept.copies, strict=True))
-            if all(torch.equal(now, then) for now, then in pairs if now.is_cpu):
-                for now, then in pairs:  # `.data` and collectives raise no version, and asking would wait
-                    _assert_async((now == then).all(), _CHANGED)
-                _in_graphs.update([kept.tiles] if capturing else [])
-                return kept.tiles
-        del kept
-        _kept.pop(self._mask_mod, None)
-        tiles = evaluate()
-        if not capturing and sum(x.numel() * x.element_size() for x in captured) <= 32 * tiles.numel():
-            _kept[self._mask_mod] = _Kept(steps, stream, captured, [_bytes(x).clone() for x in captured], tiles)
-        return tiles
+            self.is_plain &= isinstance(value, _PLAIN)
+            self.steps.append((type(value), value))
 
 
 def _stream_state(device: torch.device) -> tuple[object, bool]:

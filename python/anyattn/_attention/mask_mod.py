@@ -17,7 +17,7 @@ _CPU_SCORES = 1 << 20
 _ACCELERATOR_SCORES = 1 << 25
 
 
-class _ScalarIndices(TorchFunctionMode):
+class ScalarIndices(TorchFunctionMode):
     """`mask_mod` indexes tensors with scalar ones, which torch would read as numbers. Under vmap they have many."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,7 +35,7 @@ def spread(mask_mod: MaskMod, batch: int, heads: int, device: torch.device) -> t
     """Runs it once, for the samples and the heads that it tells apart: all, or 1."""
     numbers = torch.arange(max(batch, heads), device=device)
     of_sample = torch.vmap(mask_mod, (None, 0, None, None))
-    with _ScalarIndices():  # vmap expands its result along an argument that the function does not use
+    with ScalarIndices():  # vmap expands its result along an argument that the function does not use
         found = torch.vmap(of_sample, (0, None, None, None))(numbers[:batch], numbers[:heads], numbers[0], numbers[0])
     return batch if found.stride(0) else 1, heads if found.stride(1) else 1
 
@@ -45,7 +45,7 @@ def every_place(sizes: Sequence[int], device: torch.device) -> list[Tensor]:
     return [place.flatten() for place in torch.meshgrid(*axes, indexing="ij")]
 
 
-def evaluate(mask_mod: MaskMod, places: list[Tensor], size: tuple[int, int], lengths: tuple[int, int]) -> Tensor:
+def evaluate(mask_mod: MaskMod, places: Sequence[Tensor], size: tuple[int, int], lengths: tuple[int, int]) -> Tensor:
     """`places` are each tile's sample, head, row and column.
 
     `mask_mod` sees no position outside the tensors, as it may index others with them.
@@ -56,7 +56,7 @@ def evaluate(mask_mod: MaskMod, places: list[Tensor], size: tuple[int, int], len
     def tiles_at(sample: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         queries = (row[:, None] * size[0] + torch.arange(size[0], device=device)).clamp(0, lengths[0] - 1)
         keys = (column[:, None] * size[1] + torch.arange(width, device=device)).clamp(0, lengths[1] - 1)
-        with _ScalarIndices():
+        with ScalarIndices():
             visible = torch.vmap(in_tile)(sample, head, queries, keys)
         return _pack(visible.bool())
 
