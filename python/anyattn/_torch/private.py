@@ -96,8 +96,12 @@ math_for_mps = probe(":ops.aten._scaled_dot_product_attention_math_for_mps")
 overrideable = probe(":ops.aten._scaled_dot_product_fused_attention_overrideable")
 
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_global_hooks = [probe(f".nn.modules.module:_global{name}", True) for name in _HOOKS]
+_global_hooks = (
+    probe(".nn.modules.module:_global_forward_hooks", True),
+    probe(".nn.modules.module:_global_forward_pre_hooks", True),
+    probe(".nn.modules.module:_global_backward_hooks", True),
+    probe(".nn.modules.module:_global_backward_pre_hooks", True),
+)
 
 
 def has_global_hooks() -> bool:
