@@ -48,7 +48,7 @@ wheel-linux-%: $(BUILD_TOOLS)
 	rm $(call wheel,linux_x86_64)
 
 wheel-windows-%: $(BUILD_TOOLS) $(TOOLCHAINS)/windows-%/installed
-	$(call build_wheel,windows,win_amd64,.cp$(digits)-win_amd64.pyd,include, \
+	$(call build_wheel,windows,win_amd64,.cp$(digits)-win_amd64.pyd,include,-Ccmake.define.NB_SUFFIX_S=.pyd \
 	  -Ccmake.define.Python_LIBRARY=$(TOOLCHAINS)/windows-$*/libs/python$(digits).lib \
 	  -Ccmake.define.Python_SABI_LIBRARY=$(TOOLCHAINS)/windows-$*/libs/python3.lib)
 
