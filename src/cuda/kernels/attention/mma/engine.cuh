@@ -134,28 +134,40 @@ struct Tf32Engine : FloatOperands {
     small = __float_as_uint(x - __uint_as_float(large));
   }
 
+  /// A step's three products depend on each other, and the assembler keeps close to this order. So several steps take
+  /// turns.
   template <bool Transposed, int Depth, int Pitch, int Count, int Columns>
   DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const float* right, int skip) {
+    constexpr int kAtOnce = 4 / Count;  // blocks of 8 columns
+    const int offset = Transposed ? thread_column() * Pitch + thread_row() : thread_row() * Pitch + thread_column();
+    const float* own = right + ptx::indivisible(u32(offset)) + skip;
+    u32 a[Count][2][4];
 #pragma unroll
-    for (int column = 0; column < Columns; column += 8) {
-      const float2 pair = load_pair<Transposed, Pitch>(right + skip, column + thread_row(), thread_column());
-      u32 b_large[2], b_small[2];
-      split(pair.x, b_large[0], b_small[0]);
-      split(pair.y, b_large[1], b_small[1]);
+    for (int i = 0; i < 4 * Count; ++i) {
+      // The instruction takes lane c's elements for those at depths c and c + 4. Any order does, if both sides agree.
+      split(left[i / 4][i % 2 * 2 + i % 4 / 2], a[i / 4][0][i % 4], a[i / 4][1][i % 4]);
+    }
 #pragma unroll
-      for (int m = 0; m < Count; ++m) {
-        // The instruction takes lane c's elements for those at depths c and c + 4. Any order does, if both sides agree.
-        u32 a_large[4], a_small[4];
+    for (int first = 0; first < Columns / 8; first += kAtOnce) {
+      const int blocks = smaller(kAtOnce, Columns / 8 - first);
+      u32 b[kAtOnce][2][2];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) split(left[m][i % 2 * 2 + i / 2], a_large[i], a_small[i]);
-        float step[4] = {};
-        // The backward has the factors the other way round, and must get the very same scores.
-        ptx::mma<DType::float32, 8>(step, Config::backward ? a_large : a_small, Config::backward ? b_small : b_large);
-        ptx::mma<DType::float32, 8>(step, Config::backward ? a_small : a_large, Config::backward ? b_large : b_small);
-        ptx::mma<DType::float32, 8>(step, a_large, b_large);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[m][column / 2 + i] += step[i];
+      for (int j = 0; j < blocks; ++j) {
+        const float2 pair = load_pair<Transposed, Pitch>(own, 8 * (first + j), 0);
+        split(pair.x, b[j][0][0], b[j][1][0]);
+        split(pair.y, b[j][0][1], b[j][1][1]);
       }
+      float steps[kAtOnce * Count][4] = {};
+#pragma unroll
+      for (int product = 0; product < 3; ++product) {
+        // The backward has the factors the other way round, and must get the very same scores.
+        const int small_a = int(product == int(Config::backward)), small_b = int(product == int(!Config::backward));
+#pragma unroll
+        for (int i = 0; i < blocks * Count; ++i)
+          ptx::mma<DType::float32, 8>(steps[i], a[i % Count][small_a], b[i / Count][small_b]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * blocks * Count; ++i) sums[i / 4 % Count][4 * (first + i / 4 / Count) + i % 4] += steps[i / 4][i % 4];
     }
   }
 };

@@ -27,13 +27,15 @@ struct WideForward {
   using RowTile = Tile<DType::float32, kWideTile, kWideChunk, kWideRowBytes>;
   using ValueTile = Tile<DType::float32, kWideTile, kWideChunk>;
 
+  using SharedScores = float4[kWideTile / 8][32];
+
   struct Shared {
     RowTile query[kKeyChunks];
     union {
       RowTile key;
       ValueTile value;
     } stages[2];
-    float4 scores[kWideWarps / 2][kWideTile / 8][32];
+    SharedScores scores[kWideWarps / 2];  // and then the weights
   };
   static_assert(sizeof(Shared) == wide_shared_bytes(Config::head_size));
 
@@ -46,6 +48,16 @@ struct WideForward {
       const Engine::Left left[1] = {
           Engine::load_left<false, Engine::depth, RowTile::pitch>(queries.at(row, 0), column)};
       Engine::add<false, Engine::depth, RowTile::pitch>(&x, left, keys.at(key, 0), column);
+    }
+  }
+
+  /// Weights held in registers would leave room for only one chain of dependent products at a time.
+  DEVICE static void add_values(Output& x, const SharedScores& weights, const ValueTile& values, int channel) {
+#pragma unroll 2
+    for (int key = 0; key < kWideTile; key += Engine::depth) {
+      const float4 four = weights[key / 8][lane()];
+      const Engine::Left left[1] = {{{four.x, four.y, four.z, four.w}}};
+      Engine::add<true, Engine::depth, ValueTile::pitch>(&x, left, values.at(0, channel), key * ValueTile::pitch);
     }
   }
 
@@ -104,17 +116,19 @@ struct WideForward {
       float rescale[2];
       work.to_weights(scores, softmax, rescale, params, row, visit.tile, dense,
                       any_lane(TileWalk<Config>::needs_mask(visit, common)));
+      __syncthreads();
+#pragma unroll
+      for (int j = 0; j < kWideTile / 8; ++j) {
+        if (j / (kWideTile / 16) == side) shared.scores[pair][j][lane()] = scores.block(j);
+      }
+      __syncthreads();
+
 #pragma unroll
       for (int chunk = 0; chunk < kValueChunks; ++chunk, pipeline.end()) {
         if (chunk > 0) pipeline.begin();
         output[chunk].scale_rows(rescale);
         second_level.scale_rows(chunk, rescale);
-        const float* values = shared.stages[pipeline.stage()].value.at(0, side * kWideChunk / 2);
-#pragma unroll
-        for (int key = 0; key < kWideTile; key += Engine::depth) {
-          const Engine::Left left[1] = {Engine::round_left(scores, key)};
-          Engine::add<true, Engine::depth, ValueTile::pitch>(output + chunk, left, values, key * ValueTile::pitch);
-        }
+        add_values(output[chunk], shared.scores[pair], shared.stages[pipeline.stage()].value, side * kWideChunk / 2);
       }
       second_level.template flush_if_due<kWideTile>(position, output);
     }
