@@ -77,3 +77,10 @@ def test_a_green_context_with_fewer_multiprocessors_than_a_group_has_blocks(rig)
 def test_many_short_sequences(rig, tokens, head_size, feature):
     mask = {"plain": None, "key_mask": rig.keep(300, 1, 1, tokens), "bias": rig.randn(3, tokens, tokens)}[feature]
     rig.check(*rig.inputs(300, 3, tokens, tokens, head_size), mask)
+
+
+@on(HOPPER, MMA)
+@pytest.mark.parametrize(("heads", "key_heads"), [(29, 29), (58, 29)])
+def test_causal_heads_take_turns_in_groups_of_two_sizes(rig, heads, key_heads):
+    query = rig.inputs(1, heads, 2500, 2500)[0]
+    rig.check(query, *rig.inputs(1, key_heads, 2500, 2500)[1:], is_causal=True, enable_gqa=True)

@@ -57,7 +57,8 @@ void ForwardCall::enqueue(Launcher& launcher) const {
                                     .heads = kernels::Divisor(problem_.heads),
                                     .quantised = inputs_.quantised.params(),
                                     .centres = inputs_.centres.centres(),
-                                    .partials = partials_},
+                                    .partials = partials_,
+                                    .band_order = plan_.band_order},
                                    plan_.scheduler};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {

@@ -32,6 +32,30 @@ Geometry geometry(int64_t work_tiles, const Tiling& tiling, const Card& card) {
   return {blocks, tiling.threads, tiling.shared_bytes};
 }
 
+/// The heads that take turns, so that causal work tiles start longest first. Two waves of them even out the lengths,
+/// and still fit in L2. The last group decides when the kernel ends, so it is no smaller.
+int64_t causal_group(const Problem& problem, int64_t tiles_of_head, int64_t wave) {
+  const Band& band = problem.visibility.band;
+  if (band.left != Band::kOpen || band.open() || problem.visibility.packing || tiles_of_head == 1) return 1;
+  const int64_t heads = problem.batch * problem.heads, fewest = ceil_div(2 * wave, tiles_of_head);
+  int64_t group = std::min(fewest, heads);
+  while (heads % group != 0 && heads % group < fewest) ++group;
+  return group;
+}
+
+kernels::BandOrder band_order(const Problem& problem, const Card& card, const Tiling& tiling, int64_t query_tiles) {
+  using kernels::Divisor;
+  const int64_t wave = std::max(resident_blocks(tiling, card) / tiling.head_splits, 1);
+  const int64_t heads = problem.batch * problem.heads, group = causal_group(problem, query_tiles, wave);
+  const int64_t last_group = (heads - 1) / group;
+  return {Divisor(wave),
+          Divisor(group * query_tiles),
+          Divisor(group),
+          Divisor(heads - last_group * group),
+          unsigned(tiling.persistent && group > 1 ? heads * query_tiles / wave * wave : 0),
+          unsigned(last_group)};
+}
+
 /// Splits the work tiles of the last wave along the queries if that fills the card enough to pay for summing their
 /// parts. With GQA every work tile adds into sums anyway.
 kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& card, const Tiling& tiling,
@@ -45,7 +69,9 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
   const int64_t query_tiles = ceil_div(problem.queries, tiling.tile_queries * assumed_sparsity(problem));
   const int64_t work_tiles = problem.batch * problem.heads * key_tiles;
   const bool grouped = problem.group() > 1;
-  const int64_t rest = grouped ? work_tiles : work_tiles % wave;
+  // Taken longest first, causal work tiles end with short ones, which need no splits.
+  const int64_t causal_heads = causal_group(problem, key_tiles, wave);
+  const int64_t rest = grouped ? work_tiles : causal_heads > 1 && work_tiles >= wave ? 0 : work_tiles % wave;
   const auto cost = [&](int64_t splits) {
     const int64_t work = ceil_div(query_tiles, splits) * tiling.tile_queries + kStartCost;
     return splits == 1 && !grouped ? work : ceil_div(rest * splits, wave) * (work + kSumCost) + kConvertCost;
@@ -68,7 +94,7 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
           .unsplit = int(best == 1 && !grouped ? work_tiles : work_tiles - rest),
           .splits = int(best),
           .copies = problem.deterministic ? int(problem.group() * best) : 1,
-          .interleaved_heads = int(ceil_div(heads, groups))};
+          .interleaved_heads = int(may_split ? causal_heads : ceil_div(heads, groups))};
 }
 
 }  // namespace
@@ -82,9 +108,13 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
   const int64_t rest = work_tiles % card.multiprocessors;
   const kernels::TileScheduler scheduler{unsigned(work_tiles + rest * (tiling.splits - 1)), unsigned(work_tiles - rest),
                                          kernels::Divisor(tiling.splits)};
-  return {tiling,      geometry(scheduler.count, tiling, card),
-          query_tiles, scheduler,
-          key_splits,  Kernel(kCombineSplits, head_config(problem), residual)};
+  return {tiling,
+          geometry(scheduler.count, tiling, card),
+          query_tiles,
+          scheduler,
+          key_splits,
+          Kernel(kCombineSplits, head_config(problem), residual),
+          band_order(problem, card, tiling, query_tiles)};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {

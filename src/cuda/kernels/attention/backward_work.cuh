@@ -31,7 +31,7 @@ struct BackwardWork {
 
     const bool is_split = index >= unsplit;
     const u32 position = is_split ? unsplit + (index - unsplit) % split_tiles : index;
-    const u32 work_tile = Config::ordered ? interleaved(position, schedule) : position;
+    const u32 work_tile = Config::ordered || Config::banded ? interleaved(position, schedule) : position;
     const u32 split = is_split ? (index - unsplit) / split_tiles : 0;
     const u32 matrix = work_tile / schedule.key_tiles;
     const int key_tile = int(work_tile % schedule.key_tiles);
@@ -131,7 +131,7 @@ struct BackwardWork {
   }
 
   /// An ordered work tile runs some steps behind the one with the key tile before, and none is split. Taking
-  /// several heads in turn lets that much time pass between the two.
+  /// several heads in turn lets that much time pass between the two. It also starts long causal work tiles first.
   DEVICE static u32 interleaved(u32 position, const BackwardSchedule& schedule) {
     const u32 group = schedule.interleaved_heads;
     const u32 tiles = schedule.key_tiles;

@@ -29,8 +29,9 @@ struct ForwardWork {
       split = params.partials.splits.remainder(index);
       index = params.partials.splits.quotient(index);
     }
-    const u32 matrix = params.query_tiles.quotient(index);
-    const u32 position = params.query_tiles.remainder(index);
+    const auto [matrix, position] =
+        Config::banded ? params.band_order[index]
+                       : BandOrder::Place{params.query_tiles.quotient(index), params.query_tiles.remainder(index)};
     batch = int(params.heads.quotient(matrix));
     head = int(params.heads.remainder(matrix));
     if (Config::bias_stages > 0 && params.scoring.heads_outer) {

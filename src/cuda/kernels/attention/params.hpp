@@ -50,6 +50,24 @@ constexpr int kCombineThreads = 128;
 
 /// A work tile is one tile of queries under one head, against all keys or one split of them. In 8 bits, the inputs are
 /// the quantised ones.
+/// The order of a forward's work tiles under a band. The heads of a group take turns, so that causal tiles run from the
+/// longest to the shortest. Persistent blocks take a tile of each wave, so for them every other wave is reversed.
+struct BandOrder {
+  Divisor wave, group_tiles, group_heads, last_group_heads;
+  unsigned whole_waves_end, last_group;
+
+  struct Place {
+    unsigned matrix, position;
+  };
+  Place operator[](unsigned index) const {
+    if (index < whole_waves_end && wave.quotient(whole_waves_end - 1 - index) % 2 == 0)
+      index += wave.value - 1 - 2 * wave.remainder(index);
+    const unsigned group = group_tiles.quotient(index), offset = group_tiles.remainder(index);
+    const Divisor& heads = group == last_group ? last_group_heads : group_heads;
+    return {group * group_heads.value + heads.remainder(offset), heads.quotient(offset)};
+  }
+};
+
 struct ForwardParams {
   View query, key, value, output;
   float* lse;
@@ -60,6 +78,7 @@ struct ForwardParams {
   Quantised quantised;
   Centres centres;
   Partials partials;
+  BandOrder band_order;
 };
 
 /// The queries that one RowStatistics covers.
@@ -81,7 +100,7 @@ struct BackwardSchedule {
   int key_tiles;
   int work_tiles, unsplit, splits;
   int copies;             // of the key and value sums: in deterministic mode, one for each work tile that adds to them
-  int interleaved_heads;  // where work tiles are ordered
+  int interleaved_heads;  // where work tiles are ordered or causal
 };
 
 constexpr int kGroupCounters = 2;

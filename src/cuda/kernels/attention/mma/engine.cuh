@@ -167,7 +167,8 @@ struct Tf32Engine : FloatOperands {
           ptx::mma<DType::float32, 8>(steps[i], a[i % Count][small_a], b[i / Count][small_b]);
       }
 #pragma unroll
-      for (int i = 0; i < 4 * blocks * Count; ++i) sums[i / 4 % Count][4 * (first + i / 4 / Count) + i % 4] += steps[i / 4][i % 4];
+      for (int i = 0; i < 4 * blocks * Count; ++i)
+        sums[i / 4 % Count][4 * (first + i / 4 / Count) + i % 4] += steps[i / 4][i % 4];
     }
   }
 };
