@@ -80,7 +80,21 @@ def test_many_short_sequences(rig, tokens, head_size, feature):
 
 
 @on(HOPPER, MMA)
-@pytest.mark.parametrize(("heads", "key_heads"), [(29, 29), (58, 29)])
+@pytest.mark.parametrize(("heads", "key_heads"), [(29, 29), (44, 11)])
 def test_causal_heads_take_turns_in_groups_of_two_sizes(rig, heads, key_heads):
-    query = rig.inputs(1, heads, 2500, 2500)[0]
-    rig.check(query, *rig.inputs(1, key_heads, 2500, 2500)[1:], is_causal=True, enable_gqa=True)
+    rig.check(*rig.inputs(1, heads, 2500, 2500, kv_heads=key_heads), is_causal=True, enable_gqa=True)
+
+
+@on(MMA)
+@pytest.mark.parametrize("feature", ["bias", "dropout", "deterministic", "packed"])
+def test_paired_warps_with_an_odd_number_of_steps(rig, feature):
+    inputs = rig.inputs(1, 4, 350, 450, 200, value_size=136, kv_heads=2)
+    if feature == "packed":
+        rig.check_packed(*inputs, rig.starts(0, 90, 350), rig.starts(0, 200, 450))
+        return
+    options = {
+        "bias": {"attn_mask": rig.randn(1, 4, 350, 450).requires_grad_()},
+        "dropout": {"dropout_p": 0.2},
+        "deterministic": {"deterministic": True, "is_causal": True},
+    }
+    rig.check(*inputs, enable_gqa=True, **options[feature])

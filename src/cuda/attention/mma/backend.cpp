@@ -20,7 +20,7 @@ ANYATTN_CONFIG(Tuning, ANYATTN_MMA_TUNING_FIELDS);
 ANYATTN_CONFIG(LayoutConfig, ANYATTN_MMA_LAYOUT_FIELDS);
 
 /// A problem takes the first rule that is wide enough and whose shared memory leaves a multiprocessor two warps for
-/// each of its schedulers; failing that, the first that fits at all. The last fits every card.
+/// each of its schedulers; failing that, the first that fits at all. One fits every card.
 using Rule = cuda::Rule<Tuning>;
 
 // clang-format off
@@ -38,6 +38,10 @@ constexpr Rule kHalfForward[] = {
     {512,    {8,     128,     32,   256,   2,      1}},
     {512,    {8,     128,     32,   256,   1,      1}},
     {512,    {8,     128,     48,   128,   1,      1}},
+    // Smaller tiles, for `anyattn tune` to try.
+    {128,    {4,     128,     32,   128,   2,      2}},
+    {128,    {4,     64,      64,   128,   2,      3}},
+    {256,    {4,     64,      32,   256,   2,      2}},
 };
 constexpr Rule kHalfBackward[] = {
     {80,     {4,     32,      128,  128,   2,      2}},
@@ -46,6 +50,7 @@ constexpr Rule kHalfBackward[] = {
     {128,    {8,     32,      128,  128,   1,      1}},
     {128,    {8,     16,      128,  128,   1,      1}},
     {160,    {4,     32,      64,   160,   2,      2}},
+    {256,    {8,     32,      64,   256,   2,      1}},
     {512,    {8,     64,      128,  128,   2,      1}},
     {512,    {8,     32,      128,  128,   1,      1}},
     {512,    {4,     32,      64,   128,   1,      2}},
@@ -107,10 +112,12 @@ class Tiles {
     constexpr int kIndexBytes = 16;
     const int factors = tuning_.keys * (byte_row() + kScaleBytes) +
                         tuning_.stages * (tuning_.queries * byte_row() + kernels::kStatisticsRows * kScaleBytes);
+    const int score_tiles = kernels::mma::pairs_warps(tuning_.warps, tuning_.keys)              ? 4
+                            : kernels::mma::makes_grad_query_late(tuning_.stages, head_splits_) ? 2
+                                                                                                : 1;
     return (cuda::uses_int8(problem_) ? factors : 0) +
            (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
-           (kernels::mma::makes_grad_query_late(tuning_.stages, head_splits_) ? 2 : 1) * tuning_.keys *
-               row_bytes(tuning_.queries) +
+           score_tiles * tuning_.keys * row_bytes(tuning_.queries) +
            tuning_.stages * int(sizeof(kernels::RowStatistics)) + kIndexBytes + bias_bytes();
   }
 

@@ -17,8 +17,8 @@ class Backward {
   static constexpr int kCount = Block::kCount;
 
   static constexpr int kFlushTokens = Config::element == DType::float32 ? kFloatFlushTokens : 0;
-  using KeyLevel = LocalAccumulators<kFlushTokens, kCount, Block::KeyTile::columns>;
-  using ValueLevel = LocalAccumulators<kFlushTokens, kCount, Block::ValueTile::columns>;
+  using KeyLevel = LocalAccumulators<kFlushTokens, kCount, Block::kKeySums>;
+  using ValueLevel = LocalAccumulators<kFlushTokens, kCount, Block::kValueSums>;
 
  public:
   DEVICE static void run(const BackwardParams& params) {
@@ -47,6 +47,8 @@ class Backward {
     };
     if constexpr (Block::kSplitHead) {
       sum_split(block, sums, after_step, {index, params.buffers.groups});
+    } else if constexpr (Block::kPaired) {
+      sum_paired(block, sums);
     } else {
       sum_whole(block, sums, after_step);
     }
@@ -99,6 +101,46 @@ class Backward {
     if (kLate && steps > 0) {
       __syncthreads();
       block.add_grad_query(steps - 1, 0);
+    }
+  }
+
+  /// A round is two steps. Each warp of a pair makes the weights of one, and then sums half of the channels for both.
+  DEVICE static void sum_paired(Block& block, Sums& sums) {
+    const int steps = block.work().steps;
+    const int side = Block::side();
+    const auto load_round = [&](int first) {
+#pragma unroll 1
+      for (int step = first; step < min(first + 2, steps); ++step) block.load_queries(step % 2, step, 0, true);
+    };
+    if (steps > 0) {
+      block.load_keys(0, 0);
+      block.load_values(0, 0);
+    }
+    load_round(0);
+
+#pragma unroll 1
+    for (int first = 0; first < steps; first += 2) {
+      const int end = min(first + 2, steps);
+      const auto dense = block.dense_tiles(min(first + side, end - 1), side);
+      if constexpr (kArchitecture >= 80) ptx::wait_copies();
+      __syncthreads();
+      block.signal_added(first - 1);
+      if (first + side < end) {
+        Scores scores[kCount];
+        Scores grad_scores[kCount] = {};
+        clear_scores(scores);
+        block.add_scores(scores, side);
+        block.share(block.differentiate(scores, grad_scores, dense, first + side, side), side);
+      }
+      __syncthreads();
+      if (ElementMask<Config>::kCleansKeys && first == 0 && side == 0) block.make_keys_finite(0);
+#pragma unroll 1
+      for (int step = first; step < end; ++step) block.add_shared_sums(sums, step % 2);
+      block.await_order(end - 1);
+      __syncthreads();
+      load_round(end);
+#pragma unroll 1
+      for (int step = first; step < end; ++step) block.add_grad_query(step, 0);
     }
   }
 

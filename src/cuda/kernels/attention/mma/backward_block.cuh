@@ -13,7 +13,9 @@ template <class Config>
 class BackwardBlock {
  public:
   static constexpr int kThreads = 32 * Config::warps;
-  static constexpr int kCount = Config::tile_keys / 16 / Config::warps;
+  static constexpr bool kPaired = pairs_warps(Config::warps, Config::tile_keys);
+  static constexpr int kKeyWarps = Config::warps / (kPaired ? 2 : 1);
+  static constexpr int kCount = Config::tile_keys / 16 / kKeyWarps;
   static constexpr int kHeadSplits = Config::head_splits;
   static constexpr bool kSplitHead = kHeadSplits > 1;
   static constexpr bool kLate = makes_grad_query_late(Config::stages, kHeadSplits);
@@ -31,9 +33,11 @@ class BackwardBlock {
     LeftOperand<EngineFor<Config::element>, kCount, Config::tile_queries> of_values, of_keys;
   };
 
+  static constexpr int kKeySums = split_width(KeyTile::columns, kPaired ? 2 : 1);
+  static constexpr int kValueSums = split_width(ValueTile::columns, kPaired ? 2 : 1);
   struct Sums {
-    Fragment<KeyTile::columns> keys[kCount];
-    Fragment<ValueTile::columns> values[kCount];
+    Fragment<kKeySums> keys[kCount];
+    Fragment<kValueSums> values[kCount];
   };
 
   // For dQ the warps form a grid, with as square a piece each as the tile allows. The last piece of a row may reach
@@ -53,12 +57,19 @@ class BackwardBlock {
     alignas(16) float query_scales[Config::stages][kStatisticsRows];
   };
 
-  struct Shared : Either<Config::int8, Factors, Nothing>, BiasStages<Config> {
+  using ScoreTile = Tile<Config::element, Config::tile_keys, Config::tile_queries>;
+  struct PairedWeights {
+    ScoreTile weights[2];
+  };
+  struct Unpaired {};
+  static_assert(!kPaired || kLate, "each warp of a pair has a stage and a tile of dS");
+
+  struct Shared : Either<Config::int8, Factors, Nothing>, BiasStages<Config>, Either<kPaired, PairedWeights, Unpaired> {
     KeyTile key[kSplitHead ? Config::stages : 1];
     ValueTile value[kSplitHead ? Config::stages : 1];
     Tile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
     Tile<Config::element, Config::tile_queries, ValueTile::columns> grad_output[Config::stages];
-    Tile<Config::element, Config::tile_keys, Config::tile_queries> grad_scores[kLate ? 2 : 1];
+    ScoreTile grad_scores[kLate ? 2 : 1];
     RowStatistics statistics[Config::stages];
     alignas(16) u32 index;
   };
@@ -203,6 +214,20 @@ class BackwardBlock {
     add_products(sums.keys, weights.of_keys, shared_.query[stage]);
   }
 
+  /// Which warp of its pair this is.
+  DEVICE static int side() { return int(threadIdx.x / 32 / kKeyWarps); }
+
+  /// Paired warps call this instead, and after a barrier `add_shared_sums` for each stage.
+  DEVICE void share(const Weights& weights, int stage) const {
+    shared_.weights[stage].store(first_row(), weights.of_values);
+    shared_.grad_scores[stage].store(first_row(), weights.of_keys);
+  }
+  DEVICE void add_shared_sums(Sums& sums, int stage) const {
+    add_stored_products(sums.values, shared_.weights[stage], first_row(), shared_.grad_output[stage],
+                        side() * kValueSums);
+    add_stored_products(sums.keys, shared_.grad_scores[stage], first_row(), shared_.query[stage], side() * kKeySums);
+  }
+
   /// Where work tiles are ordered: a barrier must follow `await_order` before the step's `add_grad_query`, and one must
   /// follow that before `signal_added`.
   DEVICE void await_order(int step) {
@@ -260,13 +285,18 @@ class BackwardBlock {
     }
 #pragma unroll
     for (int m = 0; m < kCount; ++m) {
-      work_.deliver_grad_key(sums.keys[m], first_row(m), key_channels(split_), params_);
-      work_.deliver_grad_value(sums.values[m], first_row(m), value_channels(split_), params_);
+      work_.deliver_grad_key(sums.keys[m], first_row(m),
+                             kPaired ? split_channels<Config::head_size, 2>(side()) : key_channels(split_), params_);
+      work_.deliver_grad_value(sums.values[m], first_row(m),
+                               kPaired ? split_channels<Config::value_size, 2>(side()) : value_channels(split_),
+                               params_);
     }
   }
 
  private:
-  DEVICE static int first_row(int m = 0) { return (int(threadIdx.x / 32) * kCount + m) * 16; }
+  DEVICE static int first_row(int m = 0) {
+    return (int(kPaired ? threadIdx.x / 32 % kKeyWarps : threadIdx.x / 32) * kCount + m) * 16;
+  }
   DEVICE static int piece_column() { return int(threadIdx.x / 32) / kWarpsDown * kPieceColumns; }
   DEVICE static Span key_channels(int split) { return split_channels<Config::head_size, kHeadSplits>(split); }
   DEVICE static Span value_channels(int split) { return split_channels<Config::value_size, kHeadSplits>(split); }

@@ -33,6 +33,9 @@ constexpr int wide_shared_bytes(int head_size) {
   return ((head_size + kWideChunk - 1) / kWideChunk + 2) * kWideTile * kWideRowBytes + 4 * kWideTile * kWideTile;
 }
 
+/// Whether two warps of the backward share each 16 keys, as one lacks the registers for all channels of their sums.
+constexpr bool pairs_warps(int warps, int keys) { return 16 * warps > keys; }
+
 /// Whether the backward makes each step's dQ during the next step. That takes a second tile of dS, and saves a barrier.
 constexpr bool makes_grad_query_late(int stages, int head_splits) { return stages == 2 && head_splits == 1; }
 

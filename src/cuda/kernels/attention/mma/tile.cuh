@@ -188,8 +188,21 @@ DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOper
   }
 }
 
-/// The same in FP8, where `right` holds the transpose. The tensor cores keep only 13 bits of these sums, so each tile's
-/// is added outside them.
+/// sums[0] += (16 rows of left, from first_row on) (right's columns from right_column on)
+template <int Columns, class Left, class Right>
+DEVICE void add_stored_products(Fragment<Columns> (&sums)[1], const Left& left, int first_row, const Right& right,
+                                int right_column) {
+  using Engine = typename Left::Engine;
+#pragma unroll
+  for (int i = 0; i < Right::rows; i += Engine::depth) {
+    const typename Engine::Left a[1] = {
+        Engine::template load_left<false, Engine::depth, Left::pitch>(left.at(first_row, 0), i)};
+    Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(0, right_column), i * Right::pitch);
+  }
+}
+
+/// `add_products` in FP8, where `right` holds the transpose. The tensor cores keep only 13 bits of these sums, so each
+/// tile's is added outside them.
 template <class Engine, int Count, class Right>
 DEVICE void add_float8_products(Fragment<Right::rows> (&sums)[Count],
                                 const LeftOperand<Engine, Count, Right::columns>& left, const Right& right) {
