@@ -78,3 +78,12 @@ def test_the_sweep_prints_its_spread_and_the_worst_call(tmp_path, capsys):
 def test_the_sweep_takes_no_cases(option, capsys):
     assert main([*BENCH, "--sweep", *option]) == 2
     assert "cannot be used with" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_cases_are_timed_in_order_on_the_threads_that_prepared_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyattn._measure.batches.compiler_threads", lambda: 2)
+    shapes = [f"--shape=1,2,{tokens},256,64" for tokens in (200, 300, 400)]
+    assert main(["bench", *shapes, "--peers", "torch", "--rounds", "1", "--json", str(tmp_path / "b.json")]) == 0
+    rows = json.loads((tmp_path / "b.json").read_text())["rows"]
+    assert [row["case"]["queries"] for row in rows if row["speedup"]] == [200, 200, 300, 300, 400, 400]

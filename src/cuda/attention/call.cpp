@@ -58,7 +58,7 @@ void ForwardCall::enqueue(Launcher& launcher) const {
                                     .quantised = inputs_.quantised.params(),
                                     .centres = inputs_.centres.centres(),
                                     .partials = partials_,
-                                    .band_order = plan_.band_order},
+                                    .causal_order = plan_.causal_order},
                                    plan_.scheduler};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {

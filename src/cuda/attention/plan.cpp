@@ -43,7 +43,7 @@ int64_t causal_group(const Problem& problem, int64_t tiles_of_head, int64_t wave
   return group;
 }
 
-kernels::BandOrder band_order(const Problem& problem, const Card& card, const Tiling& tiling, int64_t query_tiles) {
+kernels::CausalOrder causal_order(const Problem& problem, const Card& card, const Tiling& tiling, int64_t query_tiles) {
   using kernels::Divisor;
   const int64_t wave = std::max(resident_blocks(tiling, card) / tiling.head_splits, 1);
   const int64_t heads = problem.batch * problem.heads, group = causal_group(problem, query_tiles, wave);
@@ -52,7 +52,7 @@ kernels::BandOrder band_order(const Problem& problem, const Card& card, const Ti
           Divisor(group * query_tiles),
           Divisor(group),
           Divisor(heads - last_group * group),
-          unsigned(tiling.persistent && group > 1 ? heads * query_tiles / wave * wave : 0),
+          unsigned(tiling.persistent ? heads * query_tiles / wave * wave : 0),
           unsigned(last_group)};
 }
 
@@ -114,7 +114,7 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
           scheduler,
           key_splits,
           Kernel(kCombineSplits, head_config(problem), residual),
-          band_order(problem, card, tiling, query_tiles)};
+          causal_order(problem, card, tiling, query_tiles)};
 }
 
 BackwardPlan plan_backward(const Problem& problem, const Card& card, Tiling tiling, const Given& given) {

@@ -44,7 +44,7 @@ struct ForwardPlan {
   kernels::TileScheduler scheduler;
   int key_splits;  // unless it is 0, all of the above is for `with_packed_heads`; see split_keys.hpp
   Kernel combine;
-  kernels::BandOrder band_order;
+  kernels::CausalOrder causal_order;
 };
 
 struct BackwardPlan {

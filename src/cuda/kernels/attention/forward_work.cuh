@@ -29,9 +29,10 @@ struct ForwardWork {
       split = params.partials.splits.remainder(index);
       index = params.partials.splits.quotient(index);
     }
+    const bool takes_turns = Config::banded && params.causal_order.group_heads.value > 1;
     const auto [matrix, position] =
-        Config::banded ? params.band_order[index]
-                       : BandOrder::Place{params.query_tiles.quotient(index), params.query_tiles.remainder(index)};
+        takes_turns ? params.causal_order[index]
+                    : CausalOrder::Place{params.query_tiles.quotient(index), params.query_tiles.remainder(index)};
     batch = int(params.heads.quotient(matrix));
     head = int(params.heads.remainder(matrix));
     if (Config::bias_stages > 0 && params.scoring.heads_outer) {

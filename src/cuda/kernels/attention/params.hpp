@@ -48,13 +48,11 @@ struct Partials {
 
 constexpr int kCombineThreads = 128;
 
-/// A work tile is one tile of queries under one head, against all keys or one split of them. In 8 bits, the inputs are
-/// the quantised ones.
-/// The order of a forward's work tiles under a band. The heads of a group take turns, so that causal tiles run from the
-/// longest to the shortest. Persistent blocks take a tile of each wave, so for them every other wave is reversed.
-struct BandOrder {
-  Divisor wave, group_tiles, group_heads, last_group_heads;
-  unsigned whole_waves_end, last_group;
+/// The order of a causal forward's work tiles, if a group has several heads. They take turns, so that tiles run from
+/// the longest to the shortest. Persistent blocks take a tile of each wave, so for them every other wave is reversed.
+struct CausalOrder {
+  Divisor wave{1}, group_tiles{1}, group_heads{1}, last_group_heads{1};
+  unsigned whole_waves_end = 0, last_group = 0;
 
   struct Place {
     unsigned matrix, position;
@@ -68,6 +66,8 @@ struct BandOrder {
   }
 };
 
+/// A work tile is one tile of queries under one head, against all keys or one split of them. In 8 bits, the inputs are
+/// the quantised ones.
 struct ForwardParams {
   View query, key, value, output;
   float* lse;
@@ -78,7 +78,7 @@ struct ForwardParams {
   Quantised quantised;
   Centres centres;
   Partials partials;
-  BandOrder band_order;
+  CausalOrder causal_order;
 };
 
 /// The queries that one RowStatistics covers.
