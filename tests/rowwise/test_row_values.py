@@ -50,6 +50,8 @@ LONG = {
     "flux": rope(x=T((2, 2311, 24, 128)), weight=T((128,)), **tables(2311, 1, 128)),
     "wan": rope(x=T((1, 5003, 12, 128)), weight=T((1536,)), norm="token", **tables(5003, 1, 64)),
     "block": modulation("add_modulate", (3, 1531, 3072), T((3, 1, 3072))),
+    "norm-alone": modulation("modulate", (2, 1531, 1536), T((2, 1, 1536), F32)),
+    "frozen-norm": modulation("modulate", (2, 1531, 3072), frozen(2, 1, 3072)),
     "vae": resnet((2, 128, 384, 392), 32),
     "many-samples": modulation("add_modulate", (2999, 3, 320), None, weight=T((320,), F32), bias=T((320,), F32)),
 }

@@ -40,6 +40,22 @@ bool is_aligned(const Problem& problem) {
   return !problem.halves || turning_pairs(problem) % 4 == 0;
 }
 
+/// A norm's barriers stop all the warps of a row. With more chunks for each thread they are fewer, and more blocks of
+/// an SM load meanwhile.
+void narrow_blocks(int64_t chunks, Tuning& tuning) {
+  const bool halves_evenly = chunks % (2 * kWarp) == 0 && chunks <= 384;
+  if (tuning.rows == 4 && tuning.steps == 1) {
+    tuning.chunks = int(ceil_div(chunks, round_up(ceil_div(chunks, 4), kWarp)));
+    tuning.rows = 4 / tuning.chunks;
+    tuning.occupancy = tuning.chunks == 3 ? 1024 : 800;
+  } else if (halves_evenly && tuning.steps == 0) {
+    tuning.chunks = 2;
+    tuning.occupancy = 384;
+  } else if (halves_evenly && tuning.rows == 2) {
+    std::swap(tuning.chunks, tuning.rows);
+  }
+}
+
 Tuning tuning_for(const Problem& problem) {
   int sums = 0, streams = 0;  // of 16-bit chunks that a thread holds for each one of a token
   for (size_t role = 0; role < kRoles; ++role) {
@@ -55,7 +71,12 @@ Tuning tuning_for(const Problem& problem) {
     tuning.occupancy = is_rope ? 512 : sums > 2 && problem[kScale].value.dtype == DType::float32 ? 576 : 768;
     tuning.prefetch = true;
   }
-  if (is_rope) tuning.chunks = std::exchange(tuning.rows, 1);
+  if (is_rope) {
+    tuning.chunks = std::exchange(tuning.rows, 1);
+    if (sums > 0 && tuning.chunks == 2) tuning.chunks = 3;
+  } else if (problem.norm != ANYATTN_NO_NORM) {
+    narrow_blocks(ceil_div(problem.channels, kernels::kChunk), tuning);
+  }
   apply_overrides("ANYATTN_TUNE_ROWWISE", tuning);
   if (tuning.chunks == 0 || tuning.rows == 0) fail("ANYATTN_TUNE_ROWWISE needs at least one chunk and one row");
   return tuning;
