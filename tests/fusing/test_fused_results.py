@@ -1,15 +1,34 @@
 """Fused blocks compute what diffusers' do, at least as accurately and in no more memory."""
 
+import contextlib
 import copy
 import functools
+import sys
+import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from anyattn._measure.memory import peak_bytes
+from anyattn._torch import private
 from anyattn.integrations.diffusers import switch
-from fusable import MODELS, VARIANTS, add_lora, assert_same, build, cast, diffusers, fused, peft, predict, step
+from fusable import (
+    MODELS,
+    VARIANTS,
+    add_lora,
+    assert_same,
+    build,
+    cast,
+    diffusers,
+    fused,
+    gradients,
+    loss_of,
+    peft,
+    predict,
+    step,
+)
 from rigs import HOPPER, HOPPER_FLOAT16, Rig, on
 
 CPU_BFLOAT16 = Rig("cpu", "cpu", torch.bfloat16)
@@ -185,6 +204,67 @@ def test_fewer_bytes_are_saved_for_the_backward(name):
         theirs = saved_bytes()
     with fused(model):
         assert saved_bytes() <= (0.9 if name in ("flux", "wan") else 1) * theirs
+
+
+@pytest.mark.skipif(private.saved_tensor_hooks is None, reason="torch cannot say which hooks are active")
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_rotated_queries_and_keys_are_made_again(name, monkeypatch):
+    model, inputs = build(name)
+    home, seen = sys.modules[type(model).__module__], []
+    dispatch = home.dispatch_attention_fn
+
+    def watch(query, key, value, **options):
+        seen.append([weakref.ref(it.untyped_storage()) for it in (query, key, value)])
+        return dispatch(query, key, value, **options)
+
+    monkeypatch.setattr(home, "dispatch_attention_fn", watch)
+    with fused(model):
+        loss = loss_of(predict(model, inputs))
+        assert {tuple(it() is None for it in three) for three in seen} == {(True, True, False)}
+        loss.backward(retain_graph=True)
+        first = gradients(model)
+        with torch.autograd.graph.disable_saved_tensors_hooks("so all is saved"):
+            wanted = step(model, inputs)
+    loss.backward()
+    del wanted["output"]
+    torch.testing.assert_close([first, gradients(model)], [wanted] * 2, rtol=0, atol=0)
+
+
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
+        return operator(*arguments, **(keywords or {}))
+
+
+@pytest.mark.parametrize("case", ["written before", "written after", "watched backward", "second derivative"])
+def test_what_remaking_must_not_change(case, monkeypatch):
+    model, inputs = build("flux")
+    home = sys.modules[type(model).__module__]
+    dispatch = home.dispatch_attention_fn
+
+    def writing(query, key, value, **options):
+        output = dispatch(query, key.mul_(2), value, **options)
+        return output.mul_(2) if case == "written after" else output
+
+    def run():
+        loss = loss_of(predict(model, inputs))
+        if case == "second derivative":
+            loss = torch.autograd.grad(loss, model.x_embedder.weight, create_graph=True)[0].square().sum()
+        with Watching() if case == "watched backward" else contextlib.nullcontext():
+            loss.backward()
+        return gradients(model)
+
+    if "written" in case:
+        monkeypatch.setattr(home, "dispatch_attention_fn", writing)
+    elif case == "watched backward":
+        model.enable_gradient_checkpointing()
+    if case == "written after":
+        with fused(model), pytest.raises(RuntimeError, match="inplace"):
+            run()
+        return
+    with switch(model):
+        wanted = run()
+    with fused(model):
+        assert_same(run(), wanted)
 
 
 @pytest.mark.parametrize("name", ["flux", "wan", "qwen-image"])

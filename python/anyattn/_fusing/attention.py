@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyattn._fusing.decisions import decided
 from anyattn._fusing.lora import projected
+from anyattn._fusing.remaking import can_remake, made_by, remaking
 from anyattn._rowwise.api import norm_rope
 
 Table = tuple[Tensor | None, Tensor | None]  # cos and sin, as `norm_rope` takes them
@@ -87,8 +90,8 @@ def rotated(size: int, *parts: tuple[Tensor, Any, Table], across: str = "head") 
     if eps is None and all(table is None for table in cos):
         return torch.cat(xs, 1) if len(xs) > 1 else xs[0]
     if len(xs) == 1:
-        return norm_rope(xs[0], weights[0], cos[0], sin[0], **options)
-    return norm_rope(xs, weights, cos, sin, **options)
+        return made_by(lambda x: norm_rope(x, weights[0], cos[0], sin[0], **options), *xs)
+    return made_by(lambda *xs: norm_rope(xs, weights, cos, sin, **options), *xs)
 
 
 def heads(attn: Any, qkv: list[Tensor], size: int, table: Table = NO_TABLE, across: str = "head") -> list[Tensor]:
@@ -113,13 +116,19 @@ def dispatched(attn: Any, qkv: Sequence[Tensor], mask: Any = None, *, is_split: 
     processor = attn.processor
     options = {"attn_mask": mask, "backend": processor._attention_backend}
     options["parallel_config"] = processor._parallel_config if is_split else None
-    return forward(attn, home(processor).dispatch_attention_fn, *qkv, **options).flatten(2).to(qkv[0].dtype)
+    with _saving_less(attn, qkv):
+        return forward(attn, home(processor).dispatch_attention_fn, *qkv, **options).flatten(2).to(qkv[0].dtype)
 
 
 def through_sdpa(attn: Any, qkv: Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
     sdpa = home(attn.processor).F.scaled_dot_product_attention
-    output = forward(attn, sdpa, *(x.transpose(1, 2) for x in qkv), attn_mask=mask, dropout_p=0.0, is_causal=False)
+    with _saving_less(attn, qkv):
+        output = forward(attn, sdpa, *(x.transpose(1, 2) for x in qkv), attn_mask=mask, dropout_p=0.0, is_causal=False)
     return output.transpose(1, 2).flatten(2).to(qkv[0].dtype)
+
+
+def _saving_less(attn: Any, qkv: Sequence[Tensor]) -> AbstractContextManager[None]:
+    return remaking(qkv) if decided(attn, can_remake, qkv) else nullcontext()
 
 
 def plain_attention(attn: Any, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None) -> Tensor:

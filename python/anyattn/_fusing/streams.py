@@ -13,7 +13,8 @@ from anyattn._torch.private import dual_level, is_eager
 
 _LINEAR = Part("nn.Linear")
 _LAYERS = {"0": Part("GELU", proj=_LINEAR), "1": Part("nn.Dropout", p=0), "2": _LINEAR, "3": None}
-_PLAIN_FEED_FORWARDS = (
+_PLAIN = (
+    _LINEAR,
     Part("FeedForward", net=Part("nn.ModuleList", **_LAYERS)),
     Part("Flux2FeedForward", linear_in=_LINEAR, act_fn=SWIGLU, linear_out=_LINEAR),
 )
@@ -102,15 +103,15 @@ def finish_both(
     image: Stream, x: tuple[Tensor, Tensor], text: Stream, c: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, Tensor]:
     """A recomputation skips the last matrix product, so the image's comes last, if the order cannot matter."""
-    if decided(text.feed_forward, _may_go_first):
+    if may_move(text.feed_forward):
         finished = text.finish(*c)
         return image.finish(*x), finished
     return image.finish(*x), text.finish(*c)
 
 
-def _may_go_first(feed_forward: nn.Module) -> bool:
-    """Any code but this may draw random numbers, which would then be the other stream's."""
-    return torch.is_grad_enabled() and any(not plain.refusal(feed_forward, "it") for plain in _PLAIN_FEED_FORWARDS)
+def may_move(module: nn.Module) -> bool:
+    """Past other modules, for the backward's sake. Any code but this may draw random numbers, in their order."""
+    return decided(module, lambda it: torch.is_grad_enabled() and any(not plain.refusal(it, "it") for plain in _PLAIN))
 
 
 def joined(first: Tensor, second: Tensor) -> Tensor:

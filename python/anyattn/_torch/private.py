@@ -38,6 +38,8 @@ is_jit_tracing: Callable[[], bool] = probe("._C:_is_tracing") or probe(".jit:is_
 _compile_id = probe("._guards:CompileContext.current_compile_id", lambda: None)  # torch.compile guards on strides
 find_fake_mode: Callable[[Any], object] = probe("._guards:detect_fake_mode", _yes)
 is_graph_retained: Callable[[], bool] = probe("._C._autograd:_get_current_graph_task_keep_graph", _no)
+saved_tensor_hooks = probe("._C._autograd:_top_saved_tensors_default_hooks")  # given False, the innermost pair or None
+may_hook_saved_tensors: Callable[[], bool] = probe("._C._autograd:_saved_tensors_hooks_is_enabled", _no)
 _interpreters = probe("._C._functorch:get_interpreter_stack", list)
 dual_level: Callable[[], int] = int  # of forward-mode AD; -1 while none is open
 if probe(".autograd.forward_ad:_current_level") is not None:

@@ -62,8 +62,11 @@ def _single(
 def parallel_block(block: Any, x: Tensor, vectors: Iterator[Tensor], attend: Callable[[Tensor], Tensor]) -> Tensor:
     """Attention beside the MLP, with one projection after both."""
     x, normed = streams.modulated(x, block.norm.norm, next(vectors), next(vectors))
-    hidden = block.proj_mlp(normed)
-    hidden = streams.activated_behind(attend(normed), hidden, "gelu_tanh")
+    if streams.may_move(block.proj_mlp):  # its large gradient is then freed before attention's backward
+        hidden = streams.activated_behind(attend(normed), block.proj_mlp(normed), "gelu_tanh")
+    else:
+        hidden = block.proj_mlp(normed)
+        hidden = streams.activated_behind(attend(normed), hidden, "gelu_tanh")
     hidden = block.proj_out(hidden)
     return streams.added(x, next(vectors), hidden)
 
