@@ -195,6 +195,19 @@ typedef struct anyattn_backward_tensors {
   const void* output_residual; /* optional; as the forward wrote it */
 } anyattn_backward_tensors;
 
+/* A forward-mode derivative. It follows a forward in ANYATTN_PRECISION_EXACT. */
+typedef struct anyattn_jvp_tensors {
+  size_t size;
+  anyattn_tensor output; /* these three as the forward wrote them */
+  const float* lse;
+  const void* output_residual;  /* for 16-bit dtypes */
+  anyattn_tensor tangent_query; /* each with its input's shape and dtype; one or two may be absent, which means zero */
+  anyattn_tensor tangent_key;
+  anyattn_tensor tangent_value;
+  anyattn_tensor tangent_output; /* overwritten */
+  float* tangent_lse;            /* optional; overwritten; contiguous (B, H, L) */
+} anyattn_jvp_tensors;
+
 ANYATTN_API const char* anyattn_version(void);
 
 /* The message of this thread's last failed call. Like all text that the library returns, it stays valid until the
@@ -226,6 +239,16 @@ ANYATTN_API anyattn_status anyattn_forward(const anyattn_problem* problem, const
                                            const anyattn_context* context);
 ANYATTN_API anyattn_status anyattn_backward(const anyattn_problem* problem, const anyattn_backward_tensors* tensors,
                                             const anyattn_context* context);
+
+/* The tangents of the output and the lse, from those of query, key and value. It needs CUDA tensors with head sizes up
+ * to 256, and no packed sequences or blocks. Other problems give ANYATTN_UNSUPPORTED, and with ANYATTN_BACKEND_AUTO the
+ * plan ANYATTN_BACKEND_SLICED. The last function is as anyattn_compile, and reads only the inputs' tangents. */
+ANYATTN_API anyattn_status anyattn_jvp_workspace(const anyattn_problem* problem, const anyattn_jvp_tensors* tensors,
+                                                 const anyattn_context* context, size_t* bytes);
+ANYATTN_API anyattn_status anyattn_jvp(const anyattn_problem* problem, const anyattn_jvp_tensors* tensors,
+                                       const anyattn_context* context);
+ANYATTN_API anyattn_status anyattn_jvp_compile(const anyattn_problem* problem, const anyattn_jvp_tensors* tensors,
+                                               int32_t architecture, const char** report);
 
 /* The row-wise operators, which work on each token alone. They run on CUDA devices, compute in float32, and give the
  * same bits in every run. */

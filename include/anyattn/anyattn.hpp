@@ -124,6 +124,17 @@ struct BackwardTensors : anyattn_backward_tensors {
   }
 };
 
+/// Assign at least one of the inputs' tangents. The forward needs `log_sums`, and in 16 bits `result_residual`.
+struct JvpTensors : anyattn_jvp_tensors {
+  JvpTensors(const anyattn_forward_tensors& forward, const anyattn_tensor& result) : anyattn_jvp_tensors{} {
+    size = sizeof(anyattn_jvp_tensors);
+    output = forward.output;
+    lse = forward.lse;
+    output_residual = forward.output_residual;
+    tangent_output = result;
+  }
+};
+
 struct Plan {
   anyattn_backend backend;
   anyattn_precision precision;
@@ -157,6 +168,7 @@ class Context {
   void backward(const anyattn_problem& problem, const anyattn_backward_tensors& tensors) {
     run(problem, tensors, anyattn_backward);
   }
+  void jvp(const anyattn_problem& problem, const anyattn_jvp_tensors& tensors) { run(problem, tensors, anyattn_jvp); }
 
  private:
   template <class Tensors, class Pass>

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -48,6 +48,18 @@ def backward(
     empty_in_order: Callable[[Tensor, int], Tensor],
     /,
 ) -> Gradients | None: ...
+
+# These take the tangents of query, key and value. The first gives those of the output and the lse, or None if no
+# kernel takes the call. Its state must be that of an exact forward with `needs_backward`.
+def jvp(
+    call: Call,
+    output: Tensor,
+    state: Tensor,
+    tangents: Sequence[Tensor | None],
+    empty_in_order: Callable[[Tensor, int], Tensor],
+    /,
+) -> tuple[Tensor, Tensor] | None: ...
+def compile_jvp(call: Call, tangents: Sequence[Tensor | None], architecture: int, /) -> str: ...
 
 # See binding/shortcut.cpp. A shortcut takes query, key, value and constants, and gives the output, or None if the call
 # is unusual. Once for each kind of call, `decide` gets the same arguments and gives the options, or None.

@@ -5,6 +5,7 @@
 #include "attention/validate.hpp"
 #include "cpu/attention/backend.hpp"
 #include "cuda/attention/hopper/backend.hpp"
+#include "cuda/attention/jvp.hpp"
 #include "cuda/attention/mma/backend.hpp"
 
 namespace anyattn {
@@ -62,7 +63,27 @@ size_t run(Problem& problem, int requested, const anyattn_backward_tensors& tens
   return run_backward(backend, problem, validate(problem, tensors), context, forward.precision != problem.precision);
 }
 
-/// Validates a forward or backward call. Writes its workspace size to `bytes` if that is given, else runs it.
+/// The derivative runs on the back end of its forward.
+cuda::Jvp fused_jvp(Problem& problem, int requested, int architecture, anyattn_plan* result = nullptr) {
+  if (problem.precision != Precision::exact) fail<Unsupported>("a jvp and its forward need ANYATTN_PRECISION_EXACT");
+  const Backend& backend = fused_backend(problem, requested, architecture, result);
+  const Candidate& chosen =
+      *std::ranges::find_if(kCandidates, [&](const Candidate& each) { return &each.backend() == &backend; });
+  const cuda::Jvp jvp(problem, chosen.id, architecture);
+  const auto why = jvp.refusal();
+  if (!why) return jvp;
+  const bool forced = requested != ANYATTN_BACKEND_AUTO;
+  if (!forced && result != nullptr) write_plan(result, {ANYATTN_BACKEND_SLICED, nullptr}, problem);
+  fail<Unsupported>("backend \"", chosen.name, "\" cannot run this call: ", *why,
+                    forced ? ". Leave backend unset to use one that can" : "");
+}
+
+size_t run(Problem& problem, int requested, const anyattn_jvp_tensors& tensors, const Context& context) {
+  const JvpTensors checked = validate(problem, tensors);
+  return fused_jvp(problem, requested, 0, context.given.plan).run(checked, context);
+}
+
+/// Validates a call of any pass. Writes its workspace size to `bytes` if that is given, else runs it.
 template <class RawTensors>
 void measure_or_run(const anyattn_problem* raw, const RawTensors* tensors, const anyattn_context* raw_context,
                     size_t* bytes) {
@@ -118,4 +139,24 @@ anyattn_status anyattn_forward(const anyattn_problem* problem, const anyattn_for
 anyattn_status anyattn_backward(const anyattn_problem* problem, const anyattn_backward_tensors* tensors,
                                 const anyattn_context* context) {
   return guarded([&] { measure_or_run(problem, tensors, context, nullptr); });
+}
+
+anyattn_status anyattn_jvp_workspace(const anyattn_problem* problem, const anyattn_jvp_tensors* tensors,
+                                     const anyattn_context* context, size_t* bytes) {
+  return guarded([&] { measure_or_run(problem, tensors, context, &required("bytes", bytes)); });
+}
+
+anyattn_status anyattn_jvp(const anyattn_problem* problem, const anyattn_jvp_tensors* tensors,
+                           const anyattn_context* context) {
+  return guarded([&] { measure_or_run(problem, tensors, context, nullptr); });
+}
+
+anyattn_status anyattn_jvp_compile(const anyattn_problem* problem, const anyattn_jvp_tensors* tensors,
+                                   int32_t architecture, const char** report) {
+  return guarded([&] {
+    Problem checked = validate(read_struct("problem", problem));
+    const Tangents tangents = read_tangents(checked, read_struct("tensors", tensors));
+    last_text() = fused_jvp(checked, problem->backend, architecture).compile(tangents);
+    required("report", report) = last_text().c_str();
+  });
 }

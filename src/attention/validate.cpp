@@ -143,9 +143,13 @@ void check_input_data(const Problem& problem) {
   }
 }
 
+void check_shape(const char* name, const Tensor& tensor, const Extents& shape) {
+  if (tensor.shape != shape) fail(name, " has shape ", text(tensor.shape), " but must have shape ", text(shape));
+}
+
 Tensor read_shaped(const char* name, const anyattn_tensor& raw, const Problem& problem, const Extents& shape) {
   const Tensor tensor = read_like_query(name, raw, problem.query);
-  if (tensor.shape != shape) fail(name, " has shape ", text(tensor.shape), " but must have shape ", text(shape));
+  check_shape(name, tensor, shape);
   check_data(name, tensor);
   return tensor;
 }
@@ -254,6 +258,38 @@ BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors&
       .grad_mask = read_grad_mask(raw.grad_mask, problem),
       .output_residual = read_output_residual(raw.output_residual, problem),
   };
+}
+
+Tangents read_tangents(const Problem& problem, const anyattn_jvp_tensors& raw) {
+  const auto read = [&](const char* name, const anyattn_tensor& given, const Tensor& input) {
+    if (given.dtype == ANYATTN_ABSENT) return Tensor{};
+    const Tensor tangent = read_like_query(name, given, problem.query);
+    check_shape(name, tangent, input.shape);
+    return tangent;
+  };
+  const Tangents tangents{read("tangent_query", raw.tangent_query, problem.query),
+                          read("tangent_key", raw.tangent_key, problem.key),
+                          read("tangent_value", raw.tangent_value, problem.value)};
+  if (!tangents.query.present() && !tangents.key.present() && !tangents.value.present())
+    fail("tangent_query, tangent_key and tangent_value are all missing; give at least one");
+  return tangents;
+}
+
+JvpTensors validate(const Problem& problem, const anyattn_jvp_tensors& raw) {
+  check_input_data(problem);
+  const Tangents tangents = read_tangents(problem, raw);
+  check_data("tangent_query", tangents.query);
+  check_data("tangent_key", tangents.key);
+  check_data("tangent_value", tangents.value);
+  const ForwardTensors forward{
+      .output = read_shaped("output", raw.output, problem, output_shape(problem)),
+      .lse = const_cast<float*>(raw.lse),
+      .output_residual = const_cast<void*>(read_output_residual(raw.output_residual, problem))};
+  if (forward.lse == nullptr && problem.rows() > 0) fail("lse is null; a jvp needs the one that the forward wrote");
+  if (forward.output_residual == nullptr && size_of(problem.dtype()) == 2 && !forward.output.empty())
+    fail("output_residual is null; a jvp in ", problem.dtype(), " needs the one that the forward wrote");
+  return {forward, tangents, read_destination("tangent_output", raw.tangent_output, problem, output_shape(problem)),
+          raw.tangent_lse};
 }
 
 }  // namespace anyattn

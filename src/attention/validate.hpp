@@ -2,6 +2,7 @@
 #pragma once
 
 #include "anyattn/anyattn.h"
+#include "attention/jvp.hpp"
 #include "attention/problem.hpp"
 
 namespace anyattn {
@@ -15,5 +16,9 @@ void check_offsets(const Problem& problem);
 /// These also check the data pointers, the problem's included.
 ForwardTensors validate(const Problem& problem, const anyattn_forward_tensors& raw);
 BackwardTensors validate(const Problem& problem, const anyattn_backward_tensors& raw);
+JvpTensors validate(const Problem& problem, const anyattn_jvp_tensors& raw);
+
+/// Checks only the tangents of the inputs, and not their data pointers.
+Tangents read_tangents(const Problem& problem, const anyattn_jvp_tensors& raw);
 
 }  // namespace anyattn

@@ -4,6 +4,7 @@ target_sources(anyattn_objects PRIVATE
   runtime/cache.cpp
   attention/call.cpp
   attention/finite_input.cpp
+  attention/jvp.cpp
   runtime/driver.cpp
   runtime/kernel.cpp
   runtime/nvrtc.cpp

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
+from anyattn._attention.jvp import fused_tangents, leaves_state
 from anyattn._attention.layout import check_storage, empty_in_order, has_four_axes, map_samples, private_copy
 from anyattn._native import are_plain, record_results, shortcut, usual_backward
 from anyattn._torch.derivatives import Rule, apply_rule
@@ -40,6 +41,8 @@ def differentiable(call: Call, in_graph: bool = False) -> Results:
         return passes.forward(call) if are_plain(call) else _forward_operator(call)
     if (call.mask is not None or call.query_starts is not None) and call.options.needs_backward and is_grad_enabled():
         call = _with_own_visibility(call)
+    if dual_level() >= 0 and leaves_state(call):
+        call = call.with_options(needs_backward=True)
     output, lse, (state,) = record(call.query, call.key, call.value, call.mask, call)
     return output, lse, state
 
@@ -69,7 +72,7 @@ class Attention(torch.autograd.Function):
         # Checkpointing matches saved tensors by order and shape. With the state first, a recomputation that goes
         # through torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
         ctx.save_for_backward(output[2][0], output[0], *tensors)
-        ctx.save_for_forward(*tensors)
+        ctx.save_for_forward(output[2][0], output[0], *tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -92,14 +95,20 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        options = ctx.options
-        _require_sliced(options, "forward-mode AD")
+        options, (state, output, *tensors) = ctx.options, ctx.saved_tensors
+
+        def run(*tensors: Any) -> Sequence[Tensor | None]:
+            fused = fused_tangents(call_of(tensors, options), tensors[TENSORS:-2], *tensors[-2:])
+            return fused or define(*tensors[:-2])
 
         def define(*tensors: Any) -> Sequence[Tensor | None]:
+            _require_sliced(options, "forward-mode AD of this kind")
             _check_storages(tensors)
             return sliced.tangents(call_of(tensors, options), *tensors[TENSORS:])
 
-        output, lse = apply_rule(Rule(define, define, map_samples), *ctx.saved_tensors, *tangents[:4])
+        # Detached, or a backward through the tangent would run the output's too.
+        rule = Rule(run, define, map_samples, aids=2)
+        output, lse = apply_rule(rule, *tensors, *tangents[:4], output.detach(), state)
         return output, torch.stack((lse, torch.zeros_like(lse)), -1) if options.return_lse else None, None
 
     @staticmethod

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
 from anyattn import _native
 from anyattn._attention.call import TENSORS, Call, Results
 from anyattn._native import are_plain
-from anyattn._torch.private import is_any_autocast_enabled, may_be_replayed
+from anyattn._torch.private import dual_level, has_storage, is_any_autocast_enabled, may_be_replayed
 
 _Tensors = Sequence[Tensor | None]
 
@@ -83,6 +84,8 @@ def check_storage(name: str, tensor: Tensor | None) -> None:
     """The binding checks what it reads, but torch's copies and casts do not."""
     if tensor is not None and not is_compiling() and not may_be_replayed() and are_plain((tensor,)):
         _native.check_storage(name, tensor)
+        if dual_level() >= 0 and has_storage(tensor) and (tangent := unpack_dual(tensor).tangent) is not None:
+            _native.check_storage(f"{name}'s tangent", tangent)
 
 
 def split_into_calls(call: Call) -> tuple[list[Call], tuple[int, ...]]:

@@ -86,6 +86,26 @@ class OutputResidual {
     return fmaf(sum, float(ratio) * kRatioStep, sum);
   }
 
+  /// Calls f(run, j, O) for the lane's two channels of each run of a row, as a fragment has them.
+  template <class Visitor>
+  DEVICE static void for_each(const u16* output, const void* memory, int matrix, int query, i64 queries,
+                              const Visitor& f) {
+    const uint2* residuals = static_cast<const uint2*>(memory) + i64(matrix) * kRuns * queries + query;
+    const auto bits = [](const uint2& run) { return gather(run.x) | gather(run.y) << 4; };
+    const float ratio = float(short(bits(residuals[0]) << 8 | (kRuns > 1 ? bits(residuals[queries]) : 0))) * kRatioStep;
+#pragma unroll
+    for (int index = 0; index < kRuns; ++index) {
+      const u32 rounded = reinterpret_cast<const u32*>(output)[4 * index + lane() % 4];
+      const u32 bytes = reinterpret_cast<const u16*>(residuals + index * queries)[lane() % 4] & ~(index < 2 ? kLastBits : 0);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float refined = __int_as_float(__float_as_int(ptx::widen<Element>(rounded, j)) +
+                                             static_cast<signed char>(bytes >> 8 * j) * kStep);
+        f(index, j, fmaf(refined, ratio, refined));
+      }
+    }
+  }
+
  private:
   static constexpr int kRuns = ceil_div(Width, 8);
   static constexpr int kShift = Element == DType::bfloat16 ? 8 : 5;  // from last places of float32 to steps of a byte
