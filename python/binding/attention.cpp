@@ -167,6 +167,45 @@ const char* compile(nb::handle call, int32_t architecture) {
   return report;
 }
 
+anyattn_jvp_tensors read_tangents(TensorReader& read, nb::handle tangents) {
+  return {.size = sizeof(anyattn_jvp_tensors),
+          .tangent_query = read("query's tangent", tangents[0]),
+          .tangent_key = read("key's tangent", tangents[1]),
+          .tangent_value = read("value's tangent", tangents[2])};
+}
+
+nb::object jvp(nb::handle call, nb::handle output, nb::handle state, nb::handle tangents, nb::handle empty_in_order) {
+  TensorReader read(/*needs_data=*/true);
+  const anyattn_problem problem = read_problem(read, call);
+  anyattn_jvp_tensors tensors = read_tangents(read, tangents);
+  const nb::object query = field<"query">(call);
+  const int64_t planes = state_planes(problem, true), *shape = problem.query.shape;
+  anyattn_backward_tensors saved{};
+  point_at_state(saved, read.buffer("state", state, kInt32, planes * rows_of(problem), problem.query), planes, problem);
+  const Result of_output = empty_for(query, problem.query, problem.value.shape[3], empty_in_order);
+  const Result of_lse(new_empty(query, std::span(shape, 3), field<"float32">(torch.module)));
+  tensors.output = read("output", output);
+  tensors.lse = saved.lse;
+  tensors.output_residual = saved.output_residual;
+  tensors.tangent_output = of_output.view;
+  tensors.tangent_lse = static_cast<float*>(of_lse.view.data);
+  if (!Launch(query, problem.query).run(anyattn_jvp, problem, tensors)) return nb::none();
+  return nb::make_tuple(of_output.tensor, of_lse.tensor);
+}
+
+const char* compile_jvp(nb::handle call, nb::handle tangents, int32_t architecture) {
+  const anyattn_problem problem = describe_problem(call, architecture);
+  TensorReader read(/*needs_data=*/false);
+  anyattn_jvp_tensors tensors = read_tangents(read, tangents);
+  for (anyattn_tensor* tangent : {&tensors.tangent_query, &tensors.tangent_key, &tensors.tangent_value}) {
+    tangent->device_type = problem.query.device_type;
+    tangent->device_index = problem.query.device_index;
+  }
+  const char* report = nullptr;
+  check(without_gil(anyattn_jvp_compile, &problem, &tensors, architecture, &report));
+  return report;
+}
+
 }  // namespace
 
 nb::tuple forward(nb::handle call, nb::handle empty_in_order) {
@@ -222,6 +261,8 @@ void define_attention(nb::module_& module) {
   module.attr("PADDING_BIAS") = kPaddingBias;
   module.def("explain", explain);
   module.def("compile", compile);
+  module.def("compile_jvp", compile_jvp);
+  module.def("jvp", jvp);
   module.def("forward", forward);
   module.def("backward", backward, given, given, given, given, optional, optional, given);
 }

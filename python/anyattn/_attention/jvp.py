@@ -9,12 +9,12 @@ from anyattn._attention import passes
 from anyattn._attention.call import Call
 from anyattn._attention.layout import empty_in_order
 from anyattn._native import are_plain
-from anyattn._torch.private import has_storage
+from anyattn._torch.private import DEVICES_WITH_KERNELS, has_storage
 
 
 def leaves_state(call: Call) -> bool:
     """Whether the kernel could use the results of this call's forward, if that kept a backward's state."""
-    return call.query.is_cuda and call.options.precision in (None, "exact")
+    return _has_kernels(call) and call.options.precision in (None, "exact")
 
 
 def fused_tangents(
@@ -23,7 +23,7 @@ def fused_tangents(
     """As `sliced.tangents`, or None if no kernel takes the call. Without an exact state it runs the forward again."""
     *moved, of_mask = tangents
     given = [tangent for tangent in moved if tangent is not None]
-    if not (call.query.is_cuda and given and of_mask is None and are_plain((*call, *given, output, state))):
+    if not (_has_kernels(call) and given and of_mask is None and are_plain((*call, *given, output, state))):
         return None
     if not all(has_storage(tangent) and tangent.dtype is call.query.dtype for tangent in given):
         return None
@@ -32,3 +32,7 @@ def fused_tangents(
         output, state = passes.run_forward(call, counted=False)
         assert state is not None
     return _native.jvp(call, output, state, moved, empty_in_order)
+
+
+def _has_kernels(call: Call) -> bool:
+    return call.query.is_cuda and "cuda" in DEVICES_WITH_KERNELS

@@ -36,9 +36,9 @@ class JvpRows {
     return work_.mask(params_).dense_tile(work_.first_query, visit, row_, Nothing{});
   }
 
-  /// Turns Q K^T into P, and its tangent into W.
-  template <class Dense>
-  DEVICE void to_weights(Scores& x, Scores& moved, const Visit& visit, const Dense& dense) {
+  /// Turns Q K^T into P, and its tangent into W. It may call `rescale` with factors for the rows of T.
+  template <class Dense, class Rescale>
+  DEVICE void to_weights(Scores& x, Scores& moved, const Visit& visit, const Dense& dense, const Rescale& rescale) {
     const ScoreTransform<Config> transform(params_.scoring, work_.batch, work_.head);
     const int first_query = work_.first_query + row_;
     const int first_key = visit.tile * Config::tile_keys;
@@ -52,6 +52,7 @@ class JvpRows {
     for (int i = 0; i < Scores::size; ++i) x[i] = ptx::exp2((x[i] - reference_[half_of(i)]) * kLog2e);
 #pragma unroll
     for (int i = 0; i < kMoved; ++i) moved[i] = kHidesKeys ? ptx::select(x[i] == 0, 0.f, x[i] * moved[i]) : x[i] * moved[i];
+    if constexpr (Rounded == DType::float16) lift(x, moved, rescale);
     add_rows(weight_sum_, x);
     if constexpr (kScoresMove) add_rows(moved_sum_, moved);
     transform.template for_dropped<false, 0, Scores::size>(first_query, first_key, [&](int i) { x[i] = moved[i] = 0; });
@@ -86,6 +87,29 @@ class JvpRows {
   DEVICE int queries() const { return params_.scoring.sizes.queries; }
   DEVICE int query(int half) const { return work_.first_query + row_ + thread_row() + 8 * half; }
 
+  /// P falls with the row's length, and a tangent may have any size. So in float16, a power of two brings the row's
+  /// largest P or W so far near the top of the range. It cancels in the quotients.
+  template <class Rescale>
+  DEVICE void lift(Scores& x, Scores& moved, const Rescale& rescale) {
+    float top[2] = {top_[0], top_[1]};
+#pragma unroll
+    for (int i = 0; i < Scores::size; ++i)
+      top[half_of(i)] = fmaxf(top[half_of(i)], kScoresMove ? fmaxf(x[i], fabsf(moved[i])) : x[i]);
+    float factor[2], change[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float power = __uint_as_float(__float_as_uint(quad_max(top[half])) & 0x7f800000);
+      factor[half] = __fdividef(0x1p14f, power);
+      change[half] = __fdividef(top_[half], power);
+      top_[half] = power;
+      weight_sum_[half] *= change[half];
+      moved_sum_[half] *= change[half];
+    }
+    x.scale_rows(factor);
+    if constexpr (kScoresMove) moved.scale_rows(factor);
+    if (any_lane(change[0] != 1 || change[1] != 1)) rescale(change);
+  }
+
   DEVICE static void add_rows(Sum (&sum)[2], const Scores& x) {
     float of_tile[2];
 #pragma unroll
@@ -119,6 +143,7 @@ class JvpRows {
   int row_;
   Span common_;
   float reference_[2];
+  float top_[2] = {0x1p-30f, 0x1p-30f};  // below any row's largest P
   Sum weight_sum_[2] = {}, moved_sum_[2] = {};  // this thread's parts
 };
 

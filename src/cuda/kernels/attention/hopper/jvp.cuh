@@ -139,7 +139,10 @@ struct Jvp {
       value_at.advance();
     };
     const auto make_weights = [&](const Visit& visit, const auto& dense) {
-      rows.to_weights(scores, moved, visit, dense);
+      rows.to_weights(scores, moved, visit, dense, [&](const float(&factor)[2]) {
+        tangent[0].scale_rows(factor);
+        second_level.scale_rows(0, factor);
+      });
       weights.round_from(scores);
       if constexpr (Rows::kScoresMove) moved_weights.round_from(moved);
     };

@@ -80,7 +80,10 @@ struct Jvp {
       add_row_products<1>(&scores, shared.query, first_row, stage.key);
       if constexpr (Config::tangent_query) add_row_products<1>(&moved, shared.tangent_query, first_row, stage.key);
       if constexpr (Config::tangent_key) add_row_products<1>(&moved, shared.query, first_row, stage.tangent_key);
-      rows.to_weights(scores, moved, visit, dense);
+      rows.to_weights(scores, moved, visit, dense, [&](const float(&factor)[2]) {
+        tangent[0].scale_rows(factor);
+        second_level.scale_rows(0, factor);
+      });
       if constexpr (Rows::kScoresMove) add_weighted(moved, stage.value);
       if constexpr (Config::tangent_value) add_weighted(scores, stage.tangent_value);
       pipeline.end();
