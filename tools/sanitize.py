@@ -35,6 +35,7 @@ class Call:
     mask: str | None = None  # "keys", "finite", "dense", "bias", "gradient" or "packed"
     options: dict[str, Any] = field(default_factory=dict)
     blocks: tuple[int, int] | None = None  # the size of a block mask's; with a "dense" mask, half of them are partial
+    jvp: bool = False  # in place of the backward
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ _BLOCKS = (
     Call(128, 128, heads=(50, 25), tokens=(330, 400), blocks=(64, 64)),  # blocks draw further work tiles
     Call(128, 128, tokens=(330, 700), mask="dense", blocks=(128, 128), options={"deterministic": True}),
     Call(64, 64, mask="dense", blocks=(7, 33)),
+)
+_JVP = (
+    Call(128, 128, tokens=(150, 530), jvp=True),
+    Call(21, 7, "float16", heads=(2, 1), mask="keys", options={"is_causal": True}, jvp=True),
+    Call(200, 256, mask="dense", jvp=True),
 )
 GROUPS = {
     "hopper": Group("hopper", _PLAIN),
@@ -125,6 +131,8 @@ GROUPS = {
         architecture=75,
     ),
     "sm86": Group("mma", (Call(64, 64), _OPTIONS[1], Call(512, 512, heads=(1, 1))), architecture=86),
+    "hopper-jvp": Group("hopper", _JVP),
+    "mma-jvp": Group("mma", (*_JVP, Call(72, 40, "float32", mask="bias", jvp=True))),
     "rowwise": Group("rowwise", ()),
     "hopper-blocks": Group("hopper", _BLOCKS),
     "mma-blocks": Group("mma", _BLOCKS),
@@ -171,6 +179,13 @@ def run_call(call: Call, backend: str, device: str) -> None:
 
     tensors = make_arguments(call, device)
     options = {"backend": backend, "enable_gqa": True, **call.options}
+    if call.jvp:
+        options["backend"] = None if device == "cpu" else backend  # there it runs in slices
+        primals, tangents = tuple(tensors[:3]), tuple(make_arguments(call, device)[:3])
+        results = torch.func.jvp(lambda *inputs: anyattn.attention(*inputs, *tensors[3:], **options), primals, tangents)
+        if not all(result.cpu().isfinite().all() for result in results):
+            raise RuntimeError(f"a result of {call} is not finite")
+        return
     if call.mask == "packed":
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in tensors)
         good, bad = [0, 7, 7, 140], [-5, 260, 100, 2**31 - 1]

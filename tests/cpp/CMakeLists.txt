@@ -8,7 +8,7 @@ else()
 endif()
 
 set(suites abi_test.cpp backward_test.cpp cpu_test.cpp dropout_test.cpp executor_test.cpp files_test.cpp int8_test.cpp
-           blocks_test.cpp mask_test.cpp packed_test.cpp rowwise_test.cpp)
+           blocks_test.cpp jvp_test.cpp mask_test.cpp packed_test.cpp rowwise_test.cpp)
 add_executable(anyattn_tests ${suites} call.cpp cpu_fixture.cpp header_test.c reference.cpp system.cpp)
 set_target_properties(anyattn_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(anyattn_tests PRIVATE anyattn_objects GTest::gtest_main)

@@ -55,6 +55,8 @@ bool isnan(float);
 
 #define ANYATTN_ARCHITECTURE 90
 #include "attention/hopper/params.hpp"
+#include "attention/jvp_params.hpp"
+#include "attention/mma/jvp_params.hpp"
 #include "attention/mma/params.hpp"
 #include "ptx/base.cuh"
 #include "rowwise/params.hpp"
@@ -92,6 +94,17 @@ struct MmaWideConfig : MmaConfig {
 };
 struct MmaBackwardConfig : MmaConfig {
   static constexpr int shared_bytes = 74784;
+};
+struct JvpConfig : Config {
+  ANYATTN_JVP_FIELDS(FIELD)
+  static constexpr DType element = DType::float16;
+  static constexpr int tile_keys = 64;
+};
+struct HopperJvpConfig : JvpConfig {
+  ANYATTN_HOPPER_JVP_FIELDS(FIELD)
+};
+struct MmaJvpConfig : JvpConfig {
+  ANYATTN_MMA_JVP_FIELDS(FIELD)
 };
 struct RowConfig {
   ANYATTN_ROW_LAYOUT_FIELDS(FIELD)
@@ -138,6 +151,12 @@ struct RowConfig {
 #undef Config
 #define Config MmaBackwardConfig
 #include "attention/mma/backward.cuh"
+#undef Config
+#define Config HopperJvpConfig
+#include "attention/hopper/jvp.cuh"
+#undef Config
+#define Config MmaJvpConfig
+#include "attention/mma/jvp.cuh"
 #undef Config
 #define Config RowConfig
 #include "rowwise/activate.cuh"

@@ -22,7 +22,7 @@ from anyattn._measure.packages import PACKAGES
 from anyattn._measure.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn._measure.precompile import BACKENDS, PRECISIONS, compile_all
 from anyattn._measure.timing import ROUNDS
-from anyattn.cli.bench import report, rowwise, sparse
+from anyattn.cli.bench import jvp, report, rowwise, sparse
 from anyattn.cli.bench.models import command as models
 from anyattn.cli.destination import Destination, JsonDestination
 from anyattn.cli.errors import UsageError
@@ -91,6 +91,7 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     )
     add("--json", type=Path, metavar="FILE", help="write the results, the machine and the versions")
     add("--plot", type=Path, metavar="FILE", help=f"draw the results ({', '.join(_PLOT_SUFFIXES)})")
+    jvp.add_option(parser)
     rowwise.add_option(parser)
     sparse.add_option(parser)
     models.add_options(parser)
@@ -99,6 +100,8 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 def run(arguments: argparse.Namespace) -> int:
     """Gives 1 if anyattn failed or gave a wrong result."""
     device = read_device(arguments.device or ("cuda" if machine.gpu_count() else "cpu"))
+    if arguments.jvp:
+        return jvp.run(arguments, device, _cases(arguments, device.type == "cuda"))
     if arguments.rowwise:
         return rowwise.run(arguments, device)
     if arguments.sparse:

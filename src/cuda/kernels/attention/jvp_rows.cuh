@@ -51,7 +51,8 @@ class JvpRows {
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) x[i] = ptx::exp2((x[i] - reference_[half_of(i)]) * kLog2e);
 #pragma unroll
-    for (int i = 0; i < kMoved; ++i) moved[i] = kHidesKeys ? ptx::select(x[i] == 0, 0.f, x[i] * moved[i]) : x[i] * moved[i];
+    for (int i = 0; i < kMoved; ++i)
+      moved[i] = kHidesKeys ? ptx::select(x[i] == 0, 0.f, x[i] * moved[i]) : x[i] * moved[i];
     if constexpr (Rounded == DType::float16) lift(x, moved, rescale);
     add_rows(weight_sum_, x);
     if constexpr (kScoresMove) add_rows(moved_sum_, moved);
@@ -143,7 +144,7 @@ class JvpRows {
   int row_;
   Span common_;
   float reference_[2];
-  float top_[2] = {0x1p-30f, 0x1p-30f};  // below any row's largest P
+  float top_[2] = {0x1p-30f, 0x1p-30f};         // below any row's largest P
   Sum weight_sum_[2] = {}, moved_sum_[2] = {};  // this thread's parts
 };
 

@@ -96,7 +96,8 @@ class OutputResidual {
 #pragma unroll
     for (int index = 0; index < kRuns; ++index) {
       const u32 rounded = reinterpret_cast<const u32*>(output)[4 * index + lane() % 4];
-      const u32 bytes = reinterpret_cast<const u16*>(residuals + index * queries)[lane() % 4] & ~(index < 2 ? kLastBits : 0);
+      const u32 bytes =
+          reinterpret_cast<const u16*>(residuals + index * queries)[lane() % 4] & ~(index < 2 ? kLastBits : 0);
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const float refined = __int_as_float(__float_as_int(ptx::widen<Element>(rounded, j)) +
