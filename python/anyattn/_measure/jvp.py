@@ -65,7 +65,7 @@ class _EagerTimer:
 
 
 def _unfused(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> Tensor:
-    scores = query * query.shape[-1] ** -0.5 @ key.mT
+    scores: Tensor = query * query.shape[-1] ** -0.5 @ key.mT
     return (scores if attn_mask is None else scores.masked_fill(~attn_mask, -math.inf)).softmax(-1) @ value
 
 
