@@ -9,7 +9,9 @@ import weakref
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
 from anyattn._measure.criterion import allowed_error
@@ -215,6 +217,25 @@ def test_vmap_over_tangents_and_a_cuda_graph(rig, never_sliced):
     graph.replay()
     for result, factor in zip((*results, replayed), (1, 2, 4), strict=True):
         assert_tangents_exact([result], inputs, [x * factor / 4 for x in tangents])
+
+
+@on(SLICED, HOPPER)
+def test_a_traced_graph_keeps_the_kernel_and_its_derivatives(rig):
+    inputs, tangents = draw(rig, 1, 2, 70, 200)
+
+    def run(*tensors, backend=rig.backend):
+        return torch.func.jvp(lambda *xs: anyattn.attention(*xs, backend=backend), tensors[:3], tensors[3:])[1]
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    assert_tangents_exact([compiled(*inputs, *tangents)], inputs, tangents)
+    graph = make_fx(lambda *tensors: run(*tensors, backend=None))(*inputs, *tangents)
+    assert torch.ops.anyattn.jvp.default in [node.target for node in graph.graph.nodes]
+    leaves = [x.requires_grad_() for x in (*inputs, *tangents)]
+    results = graph(*leaves), run(*leaves, backend=None)
+    torch.testing.assert_close(*(torch.autograd.grad(result.sum(), leaves) for result in results))
+    with FlopCounterMode(display=False) as counter:
+        push(anyattn.attention, inputs, [tangents[0], None, None])
+    assert counter.get_total_flops() == 5 * 2 * 2 * 70 * 200 * 64
 
 
 @on(Rig("cpu", "cpu", torch.float32), MMA_FLOAT32)

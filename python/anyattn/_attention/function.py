@@ -1,5 +1,6 @@
 """The one autograd function. Eager calls apply it directly, and the traced operator applies it as its own rule."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -96,19 +97,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         options, (state, output, *tensors) = ctx.options, ctx.saved_tensors
-
-        def run(*tensors: Any) -> Sequence[Tensor | None]:
-            fused = fused_tangents(call_of(tensors, options), tensors[TENSORS:-2], *tensors[-2:])
-            return fused or define(*tensors[:-2])
-
-        def define(*tensors: Any) -> Sequence[Tensor | None]:
-            _require_sliced(options, "forward-mode AD of this kind")
-            _check_storages(tensors)
-            return sliced.tangents(call_of(tensors, options), *tensors[TENSORS:])
-
         # Detached, or a backward through the tangent would run the output's too.
-        rule = Rule(run, define, map_samples, aids=2)
-        output, lse = apply_rule(rule, *tensors, *tangents[:4], output.detach(), state)
+        output, lse = differentiable_jvp(options, *tensors, *tangents[:4], output.detach(), state)
         return output, torch.stack((lse, torch.zeros_like(lse)), -1) if options.return_lse else None, None
 
     @staticmethod
@@ -159,6 +149,30 @@ def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor 
         return sliced.backward(call_of(tensors, options), *tensors[TENSORS:])
 
     return tuple(apply_rule(Rule(run, define, map_samples, aids=2), *tensors))
+
+
+def differentiable_jvp(options: Options, *tensors: Any) -> Sequence[Tensor]:
+    """The tangents of the output and the lse, recorded. Takes a call's tensors, four tangents, output and state."""
+
+    def run(*tensors: Any) -> Sequence[Tensor]:
+        if are_plain(tensors):
+            return run_jvp(options, *tensors)
+        with below_autograd():
+            return tuple(torch.ops.anyattn.jvp.default(*tensors, *options))
+
+    return tuple(apply_rule(Rule(run, functools.partial(_sliced_jvp, options), map_samples, aids=2), *tensors))
+
+
+def run_jvp(options: Options, *tensors: Any) -> Sequence[Tensor]:
+    """The same on plain tensors, and unrecorded."""
+    fused = fused_tangents(call_of(tensors, options), tensors[TENSORS:-2], *tensors[-2:])
+    return fused or _sliced_jvp(options, *tensors[:-2])
+
+
+def _sliced_jvp(options: Options, *tensors: Any) -> Sequence[Tensor]:
+    _require_sliced(options, "forward-mode AD of this kind")
+    _check_storages(tensors)
+    return sliced.tangents(call_of(tensors, options), *tensors[TENSORS:])
 
 
 def _forward_operator(call: Call) -> Results:

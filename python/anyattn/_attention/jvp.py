@@ -1,4 +1,4 @@
-"""The forward-mode derivative: a kernel where there is one, and else the definition in slices."""
+"""The forward-mode derivative of plain tensors, where a kernel gives it."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,6 @@ from anyattn import _native
 from anyattn._attention import passes
 from anyattn._attention.call import Call
 from anyattn._attention.layout import empty_in_order
-from anyattn._native import are_plain
 from anyattn._torch.private import DEVICES_WITH_KERNELS, has_storage
 
 
@@ -23,7 +22,7 @@ def fused_tangents(
     """As `sliced.tangents`, or None if no kernel takes the call. Without an exact state it runs the forward again."""
     *moved, of_mask = tangents
     given = [tangent for tangent in moved if tangent is not None]
-    if not (_has_kernels(call) and given and of_mask is None and are_plain((*call, *given, output, state))):
+    if not (_has_kernels(call) and given and of_mask is None):
         return None
     if not all(has_storage(tangent) and tangent.dtype is call.query.dtype for tangent in given):
         return None

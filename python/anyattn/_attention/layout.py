@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from anyattn import _native
 from anyattn._attention.call import TENSORS, Call, Results
 from anyattn._native import are_plain
-from anyattn._torch.private import dual_level, has_storage, is_any_autocast_enabled, may_be_replayed
+from anyattn._torch.private import dual_level, is_any_autocast_enabled, may_be_replayed
 
 _Tensors = Sequence[Tensor | None]
 
@@ -84,7 +84,7 @@ def check_storage(name: str, tensor: Tensor | None) -> None:
     """The binding checks what it reads, but torch's copies and casts do not."""
     if tensor is not None and not is_compiling() and not may_be_replayed() and are_plain((tensor,)):
         _native.check_storage(name, tensor)
-        if dual_level() >= 0 and has_storage(tensor) and (tangent := unpack_dual(tensor).tangent) is not None:
+        if dual_level() >= 0 and (tangent := _tangent_of(tensor)) is not None:
             _native.check_storage(f"{name}'s tangent", tangent)
 
 
@@ -137,6 +137,14 @@ def map_samples(run: Callable[..., _Tensors], count: int, axes: Sequence[int | N
         return [result if result is None else result.unflatten(0, (count, batch)) for result in results]
     samples = [run(*(tensor if tensor is None else tensor[index] for tensor in stacked)) for index in range(count)]
     return [None if parts[0] is None else torch.stack(parts) for parts in zip(*samples, strict=True)]
+
+
+def _tangent_of(tensor: Tensor) -> Tensor | None:
+    try:
+        tangent: Tensor | None = unpack_dual(tensor).tangent
+    except RuntimeError:  # below autograd and under vmap, torch cannot say
+        return None
+    return tangent
 
 
 def _keeping_expanded(copy: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

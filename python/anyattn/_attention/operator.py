@@ -1,4 +1,4 @@
-"""The traced path: an operator each way, which compilers, tracers, dispatch modes and tensor subclasses can see.
+"""The traced path: an operator for each pass, which compilers, tracers, dispatch modes and tensor subclasses can see.
 
 The forward takes any call that `attention` does, so a graph keeps no fact about the tensors that it was traced from.
 """
@@ -13,7 +13,13 @@ from torch import Tensor
 
 from anyattn._attention import passes
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
-from anyattn._attention.function import differentiable, differentiable_backward, with_gradients_needed
+from anyattn._attention.function import (
+    differentiable,
+    differentiable_backward,
+    differentiable_jvp,
+    run_jvp,
+    with_gradients_needed,
+)
 from anyattn._attention.layout import empty_in_order, evaluate
 from anyattn._imports import after_import
 from anyattn._torch.private import TRANSFORMS_KEY, never_compiled
@@ -21,6 +27,7 @@ from anyattn._torch.private import TRANSFORMS_KEY, never_compiled
 _TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}
 _SAVED = TENSORS + 4  # the backward's tensors
+_PUSHED = TENSORS + 6  # the jvp's
 
 
 def run(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -56,6 +63,13 @@ def _backward_through(run: Callable[..., Sequence[Tensor | None]]) -> Callable[.
     return never_compiled(kernel)
 
 
+def _jvp_through(run: Callable[..., Sequence[Tensor]]) -> Callable[..., tuple[Tensor, ...]]:
+    def kernel(*arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(run(Options(*arguments[_PUSHED:]), *arguments[:_PUSHED]))
+
+    return never_compiled(kernel)
+
+
 def _run_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:
     grad_output, grad_lse, output, state = tensors[TENSORS:]
     return passes.backward(call_of(tensors, options), output, state, grad_output, grad_lse)
@@ -78,6 +92,10 @@ def _backward_shapes(options: Options, *tensors: Any) -> Sequence[Tensor | None]
     return *(empty_in_order(tensor, tensor.shape[3]) for tensor in tensors[:3]), grad_mask
 
 
+def _jvp_shapes(_: Options, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Sequence[Tensor]:
+    return empty_in_order(query, value.shape[3]), query.new_empty(query.shape[:3], dtype=torch.float32)
+
+
 def _register(name: str, schema: str, through: Any, plain: Any, shapes: Any, recorded: Any) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, through(plain), "CompositeExplicitAutograd")
@@ -92,8 +110,13 @@ def _count_flops() -> None:
     def flops(output: Sequence[int], key: Sequence[int], head_products: int, value_products: int) -> int:
         return 2 * math.prod(output[:-1]) * key[-2] * (head_products * key[-1] + value_products * output[-1])
 
+    def jvp_products(*shapes: Any) -> tuple[int, int]:
+        query, key, value = (shape is not None for shape in shapes[TENSORS : TENSORS + 3])
+        return 1 + query + key, (query or key) + value
+
     register = sys.modules["torch.utils.flop_counter"].register_flop_formula
     register(torch.ops.anyattn.forward)(lambda *shapes, out_shape: flops(out_shape[0], shapes[1], 1, 1))
+    register(torch.ops.anyattn.jvp)(lambda *shapes, out_shape: flops(out_shape[0], shapes[1], *jvp_products(*shapes)))
     register(torch.ops.anyattn.backward)(lambda *shapes, out_shape: flops(shapes[TENSORS], shapes[1], 3, 2))
 
 
@@ -108,5 +131,11 @@ _register(
     f"({_tensors}, Tensor grad_output, Tensor? grad_lse, Tensor? output, Tensor? state, {_options}) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _backward_through, _run_backward, _backward_shapes, differentiable_backward,
+)  # fmt: skip
+_register(
+    "jvp",
+    f"({_tensors}, Tensor? of_query, Tensor? of_key, Tensor? of_value, Tensor? of_mask, Tensor? output, Tensor? state, "
+    f"{_options}) -> (Tensor, Tensor)",
+    _jvp_through, run_jvp, _jvp_shapes, differentiable_jvp,
 )  # fmt: skip
 after_import("torch.utils.flop_counter", _count_flops)
