@@ -8,7 +8,7 @@ from anyattn import _native
 from anyattn._attention import passes
 from anyattn._attention.call import Call
 from anyattn._attention.layout import empty_in_order
-from anyattn._torch.private import DEVICES_WITH_KERNELS, has_storage
+from anyattn._torch import private
 
 
 def leaves_state(call: Call) -> bool:
@@ -24,7 +24,7 @@ def fused_tangents(
     given = [tangent for tangent in moved if tangent is not None]
     if not (_has_kernels(call) and given and of_mask is None):
         return None
-    if not all(has_storage(tangent) and tangent.dtype is call.query.dtype for tangent in given):
+    if not all(private.has_storage(tangent) and tangent.dtype is call.query.dtype for tangent in given):
         return None
     if output is None or state is None or not (call.options.needs_backward and leaves_state(call)):
         call = call.with_options(precision=None, needs_backward=True)
@@ -34,4 +34,4 @@ def fused_tangents(
 
 
 def _has_kernels(call: Call) -> bool:
-    return call.query.is_cuda and "cuda" in DEVICES_WITH_KERNELS
+    return call.query.is_cuda and "cuda" in private.DEVICES_WITH_KERNELS
