@@ -285,6 +285,35 @@ def test_a_tangent_whose_storage_is_too_small_is_an_error(rig):
             with pytest.raises(RuntimeError, match=r"tangent needs \d+ bytes of storage .* freed or resized"):
                 anyattn.attention(*tensors, backend=rig.backend)
 
+    def free_and_attend(*tensors):
+        tangents[1].untyped_storage().resize_(0)
+        return anyattn.attention(*tensors, backend=rig.backend)
+
+    inputs, tangents = draw(rig, 1, 2, 30, 30)
+    with pytest.raises(RuntimeError, match="freed or resized"):
+        push(free_and_attend, inputs, tangents)
+
+
+@on(SLICED)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_short_way_under_torch_func_changes_nothing(rig, mode, monkeypatch):
+    """Some inputs come from outside the transform, and the mask is an inference tensor."""
+    (query, key, value), tangents = draw(rig, 1, 2, 9, 11)
+    with torch.inference_mode():
+        mask = rig.keep(11)
+
+    def results(mask):
+        leaves = [x.detach().requires_grad_() for x in (query, key, value)]
+        with mode():
+            attend = functools.partial(anyattn.attention, attn_mask=mask)
+            pair = torch.func.jvp(lambda x: attend(x, leaves[1], leaves[2] * 1), (leaves[0],), (tangents[0],))
+            still = torch.func.jvp(lambda x: attend(*leaves) * x, (leaves[0],), (tangents[0],))
+        return pair, still, torch.autograd.grad(sum(pair).sum(), leaves) if mode is torch.enable_grad else ()
+
+    found = results(mask)
+    monkeypatch.setattr("anyattn._attention.function.lone_jvp", lambda: None)
+    torch.testing.assert_close(found, results(mask.clone()), rtol=0, atol=0)
+
 
 @on(SLICED, HOPPER)
 def test_the_rule_keeps_no_result_alive(rig):

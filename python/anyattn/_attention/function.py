@@ -16,6 +16,7 @@ from anyattn._attention.jvp import fused_tangents, leaves_state
 from anyattn._attention.layout import check_storage, empty_in_order, has_four_axes, map_samples, private_copy
 from anyattn._native import are_plain, record_results, shortcut, usual_backward
 from anyattn._torch.derivatives import Rule, apply_rule
+from anyattn._torch.duals import below_jvp
 from anyattn._torch.private import (
     are_transforms_active,
     below_autograd,
@@ -23,6 +24,7 @@ from anyattn._torch.private import (
     dual_level,
     has_storage,
     is_functionalizing,
+    lone_jvp,
 )
 
 
@@ -34,6 +36,11 @@ def differentiable(call: Call, in_graph: bool = False) -> Results:
             passes.explain(call.with_options(backend="sliced", precision=None))
             output, lse = sliced.forward(call)
             return output, lse if call.options.return_lse else None, None
+        if not in_graph and are_plain(call) and (level := lone_jvp()) is not None:
+            run = functools.partial(_of_tensors, call.options)
+            output, lse = below_jvp(level, run, call[:TENSORS], _check_storages)
+            assert output is not None
+            return output, lse, None
         # A wrapper hides whether the tensor inside it requires a gradient.
         call, record = call.with_options(needs_backward=is_grad_enabled()), Attention.apply
     elif call.options.needs_backward or in_graph or dual_level() >= 0:  # a graph opens a dual level unseen
@@ -55,6 +62,12 @@ def with_gradients_needed(call: Call) -> Call:
     if (backward and not options.needs_backward) or (mask and not options.mask_gradient):
         return call.with_options(needs_backward=True, mask_gradient=mask or options.mask_gradient)
     return call
+
+
+def _of_tensors(options: Options, *tensors: Any) -> Sequence[Tensor | None]:
+    """The output and the lse, for a call's tensors once a transform has let go of them."""
+    call = call_of(tensors, options._replace(needs_backward=False, mask_gradient=False))
+    return differentiable(with_gradients_needed(call))[:2]
 
 
 class Attention(torch.autograd.Function):
@@ -104,11 +117,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Any, Any]:
         axes, fields = axes[4], inputs[4]
-
-        def run(*tensors: Any) -> Sequence[Tensor | None]:
-            call = call_of(tensors, fields[TENSORS]._replace(needs_backward=False, mask_gradient=False))
-            return differentiable(with_gradients_needed(call))[:2]
-
+        run = functools.partial(_of_tensors, fields[TENSORS])
         # The state has no axis for the samples, so a backward inside vmap makes it again.
         output, lse = map_samples(run, info.batch_size, axes[:TENSORS], fields[:TENSORS])
         return (output, lse, (None,)), (0, None if lse is None else 0, (None,))

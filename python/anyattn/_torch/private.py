@@ -50,6 +50,17 @@ def is_functionalizing() -> bool:
     return any(interpreter.key().name == "Functionalize" for interpreter in _interpreters() or ())
 
 
+wrap, unwrap = probe("._C._functorch:_wrap_for_grad"), probe("._C._functorch:_unwrap_for_grad")
+without_last_transform = probe("._functorch.pyfunctorch:temporarily_pop_interpreter_stack")
+
+
+def lone_jvp() -> int | None:
+    """The level of torch.func.jvp, if that is the only transform and torch has the three names above."""
+    stack = _interpreters() or ()
+    is_lone = len(stack) == 1 and stack[0].key().name == "Jvp"
+    return stack[0].level() if is_lone and wrap and unwrap and without_last_transform else None
+
+
 _proxy_mode = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:get_proxy_mode", _yes))  # slow to import
 
 

@@ -23,12 +23,12 @@ constexpr int64_t kMaxWidth = 256;
 
 // clang-format off
 constexpr Rule<HopperTuning> kHopperRules[] = {
-    // width  warpgroups  keys  swizzle  query in registers
-    {64,     {2,          96,   128,     true}},
-    {128,    {2,          64,   128,     true}},
-    {160,    {2,          48,   64,      false}},
-    {192,    {2,          32,   128,     false}},
-    {256,    {1,          32,   128,     false}},
+    // width  warpgroups  keys  swizzle
+    {64,     {2,          96,   128}},
+    {128,    {2,          64,   128}},
+    {160,    {2,          48,   64}},
+    {192,    {2,          32,   128}},
+    {256,    {1,          32,   128}},
 };
 
 // The first that fits the card.

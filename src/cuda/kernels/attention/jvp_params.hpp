@@ -12,8 +12,7 @@
 #define ANYATTN_HOPPER_JVP_FIELDS(X)                        \
   X(int, warpgroups, 1) /* consumers, of 64 queries each */ \
   X(int, keys, 128)                                         \
-  X(int, swizzle, 64)                                       \
-  X(bool, query_in_registers, true)
+  X(int, swizzle, 64)
 
 namespace anyattn::kernels {
 

@@ -97,7 +97,7 @@ struct Jvp {
 
     const PingPong<kWarpgroups, (kWarpgroups > 1)> ping_pong(warpgroup);
     shared.query_ring.wait_full({});
-    ResidentRows<Config::element, QueryTile, Config::query_in_registers> query(shared.query.primal[0], 64 * warpgroup);
+    ResidentRows<Config::element, QueryTile, false> query(shared.query.primal[0], 64 * warpgroup);
     Cursor<kStages> key_at, value_at;
     typename Rows::Scores scores, moved;
     PackedFragment<Config::element, kKeys> weights, moved_weights;
