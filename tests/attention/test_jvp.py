@@ -1,7 +1,9 @@
 """Forward-mode AD: the fused kernels, and the calls and derivatives that go on to `sliced`."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import weakref
@@ -11,9 +13,11 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
+from anyattn._attention import passes
 from anyattn._measure.criterion import allowed_error
 from eight_bits import percent_error
 from exactness import assert_exact, packed_mask, plain_attention, poisoned
@@ -316,10 +320,31 @@ def test_the_short_way_under_torch_func_changes_nothing(rig, mode, monkeypatch):
 
 
 @on(SLICED, HOPPER)
-def test_the_rule_keeps_no_result_alive(rig):
-    inputs, tangents = draw(rig, 1, 2, 30, 30)
-    with forward_ad.dual_level():
-        output = anyattn.attention(*map(forward_ad.make_dual, (x.requires_grad_() for x in inputs), tangents))
-    memory = weakref.ref(output.untyped_storage())
-    del output
-    assert memory() is None
+@pytest.mark.parametrize("way", ["plain", "dual", "dual_level", "keeping"])
+def test_no_output_outlives_a_checkpointed_step(rig, way, monkeypatch):
+    """The recomputation stops by an exception, while attention saves its tensors."""
+    (inputs, tangents), mask, storages = draw(rig, 1, 2, 30, 30), rig.keep(30), []
+    run_forward = passes.run_forward
+
+    def watched(*given, **options):
+        results = run_forward(*given, **options)
+        storages.append(weakref.ref(results[0].untyped_storage()))
+        return results
+
+    def step():
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        with forward_ad.dual_level() if way.startswith("dual") else contextlib.nullcontext():
+            if way == "dual":
+                attend(*map(forward_ad.make_dual, leaves, tangents)).sum().backward()
+            else:
+                checkpoint(attend, *leaves, use_reentrant=False).sum().backward()
+
+    attend = functools.partial(anyattn.attention, attn_mask=mask)
+    monkeypatch.setattr(passes, "run_forward", watched)
+    with anyattn.keep_attention() if way == "keeping" else contextlib.ExitStack() as undo:
+        step()  # a first call's imports leave cycles of their own
+        storages.clear()
+        gc.disable()
+        undo.callback(gc.enable)
+        step()
+        assert storages and not any(storage() is not None for storage in storages)

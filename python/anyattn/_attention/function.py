@@ -86,7 +86,8 @@ class Attention(torch.autograd.Function):
         # Checkpointing matches saved tensors by order and shape. With the state first, a recomputation that goes
         # through torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
         ctx.save_for_backward(output[2][0], output[0], *tensors)
-        ctx.save_for_forward(output[2][0], output[0], *tensors)
+        # The output itself would make a cycle, which torch never clears if a checkpoint stops early while it saves.
+        ctx.save_for_forward(*tensors, *((output[0].detach(), output[2][0]) if dual_level() >= 0 else (None, None)))
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -109,9 +110,8 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        options, (state, output, *tensors) = ctx.options, ctx.saved_tensors
-        # Detached, or a backward through the tangent would run the output's too.
-        output, lse = differentiable_jvp(options, *tensors, *tangents[:4], output.detach(), state)
+        options, saved = ctx.options, ctx.saved_tensors
+        output, lse = differentiable_jvp(options, *saved[:TENSORS], *tangents[:4], *saved[TENSORS:])
         return output, torch.stack((lse, torch.zeros_like(lse)), -1) if options.return_lse else None, None
 
     @staticmethod
