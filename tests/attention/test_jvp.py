@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
 from anyattn._attention import passes
+from anyattn._attention.function import Attention
 from anyattn._measure.criterion import allowed_error
 from eight_bits import percent_error
 from exactness import assert_exact, packed_mask, plain_attention, poisoned
@@ -191,6 +192,7 @@ def test_enable_runs_one_forward_and_the_kernel(rig, way, grad, never_sliced, mo
     (inputs, tangents), mask, forwards = draw(rig, 2, 2, 150, 500), rig.keep(2, 1, 1, 500), []
     forward = anyattn._native.forward
     attend = functools.partial(functional.scaled_dot_product_attention, attn_mask=mask)
+    monkeypatch.setattr(Attention, "apply", lambda *_: pytest.fail("it took torch.func's slow way"))
     with anyattn.enable(), torch.set_grad_enabled(grad), torch.autocast(rig.device, rig.dtype):
         monkeypatch.setattr("anyattn._native.forward", lambda *given: forwards.append(0) or forward(*given))
         wide = [[x.float().requires_grad_(grad) for x in inputs], [x.float() for x in tangents]]
@@ -307,7 +309,7 @@ def test_the_short_way_under_torch_func_changes_nothing(rig, mode, monkeypatch):
         mask = rig.keep(11)
 
     def results(mask):
-        leaves = [x.detach().requires_grad_() for x in (query, key, value)]
+        leaves = [x.detach().requires_grad_(mode is not torch.inference_mode) for x in (query, key, value)]
         with mode():
             attend = functools.partial(anyattn.attention, attn_mask=mask)
             pair = torch.func.jvp(lambda x: attend(x, leaves[1], leaves[2] * 1), (leaves[0],), (tangents[0],))

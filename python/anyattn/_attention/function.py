@@ -39,7 +39,6 @@ def differentiable(call: Call, in_graph: bool = False) -> Results:
         if not in_graph and are_plain(call) and (level := lone_jvp()) is not None:
             run = functools.partial(_of_tensors, call.options)
             output, lse = below_jvp(level, run, call[:TENSORS], _check_storages)
-            assert output is not None
             return output, lse, None
         # A wrapper hides whether the tensor inside it requires a gradient.
         call, record = call.with_options(needs_backward=is_grad_enabled()), Attention.apply

@@ -14,7 +14,7 @@ from anyattn._torch import private
 _Tensors = Sequence[Tensor | None]
 
 
-def below_jvp(level: int, function: Callable[..., _Tensors], tensors: _Tensors, check: Callable[..., None]) -> _Tensors:
+def below_jvp(level: int, function: Callable[..., _Tensors], tensors: Sequence[Any], check: Callable[..., None]) -> Any:
     """`level` is that of `lone_jvp`. `check` gets the primals, then the tangents, before anything may copy them."""
 
     def moved(move: Callable[..., Tensor], parts: Iterable[Tensor | None]) -> _Tensors:
@@ -33,5 +33,5 @@ def _unpacked(tensor: Tensor | None) -> _Tensors:
     return (None, None) if tensor is None else unpack_dual(tensor)
 
 
-def _packed(primal: Any, tangent: Tensor | None) -> Tensor | None:
+def _packed(primal: Any, tangent: Tensor | None) -> Any:
     return primal if tangent is None else make_dual(primal, tangent)

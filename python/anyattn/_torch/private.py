@@ -52,12 +52,15 @@ def is_functionalizing() -> bool:
 
 wrap, unwrap = probe("._C._functorch:_wrap_for_grad"), probe("._C._functorch:_unwrap_for_grad")
 without_last_transform = probe("._functorch.pyfunctorch:temporarily_pop_interpreter_stack")
+_is_excluded = probe("._C:_dispatch_tls_is_dispatch_key_excluded", _yes)
 
 
 def lone_jvp() -> int | None:
-    """The level of torch.func.jvp, if that is the only transform and torch has the three names above."""
-    stack = _interpreters() or ()
+    """The level of torch.func.jvp, if it is the only transform, and dual tensors can stand in for it."""
+    stack = _interpreters() or []
     is_lone = len(stack) == 1 and stack[0].key().name == "Jvp"
+    # Inside inference mode, only the transform itself still reaches autograd.
+    is_lone = is_lone and not _is_excluded(torch.DispatchKey.AutogradOther)
     return stack[0].level() if is_lone and wrap and unwrap and without_last_transform else None
 
 
