@@ -106,7 +106,7 @@ def test_every_head_size_is_fused_and_fits_the_card(architecture, dtype):
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 120])
 def test_mma_compiles_for_the_real_card(architecture, head_size, dtype):
     report = compile_for(architecture, *stand_ins(1, 8, 1024, 1024, head_size, dtype=dtype))
-    assert f"'anyattn_mma_forward' for 'sm_{architecture}'" in report
+    assert re.search(f"'anyattn_mma(_wide)?_forward' for 'sm_{architecture}'", report)
     assert f"'anyattn_mma_backward' for 'sm_{architecture}'" in report
     assert spilled_bytes(report) <= 256, report  # a few words, never a tile
 
