@@ -1,8 +1,9 @@
 """Lets cuDNN build the plans of several cases at once. A plan takes up to a second, and timing its case far less."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import torch
 
@@ -13,6 +14,8 @@ from anyattn._measure.precompile import compiler_threads
 
 Run = tuple[Case, str, Sequence[bool]]
 """A case with its dtype and passes."""
+
+_BATCH = 100  # cases that are prepared before any of them is timed
 
 
 def measure_all(runs: Sequence[Run], settings: Settings, announce: Callable[[Run], None]) -> Iterator[Row]:
@@ -29,13 +32,33 @@ def measure_all(runs: Sequence[Run], settings: Settings, announce: Callable[[Run
             stack.enter_context(ThreadPoolExecutor(1, initializer=_start, initargs=(settings.device,)))
             for _ in range(compiler_threads())
         ]
-        for first in range(0, len(runs), len(threads)):
-            batch = list(zip(threads, runs[first:], strict=False))
-            for prepared in [thread.submit(_prepare, run, settings.device) for thread, run in batch]:
-                prepared.result()
-            for thread, run in batch:
+        for first in range(0, len(runs), _BATCH):
+            batch = runs[first : first + _BATCH]
+            for run, thread in zip(batch, _prepare_all(batch, threads, settings.device), strict=True):
                 announce(run)
                 yield from thread.submit(list[Row], measure(*run, settings)).result()
+
+
+def _prepare_all(runs: Sequence[Run], threads: Sequence[Executor], device: torch.device) -> list[Executor]:
+    """Gives the thread that took each run."""
+    waiting = collections.deque(enumerate(runs))
+    takers: dict[int, Executor] = {}
+
+    def work(thread: Executor) -> None:
+        while True:
+            try:
+                index, run = waiting.popleft()
+            except IndexError:
+                return
+            takers[index] = thread
+            _prepare(run, device)
+
+    try:
+        for done in [thread.submit(work, thread) for thread in threads]:
+            done.result()
+    finally:
+        waiting.clear()  # so that an interrupt need not wait for them
+    return [takers[index] for index in range(len(runs))]
 
 
 def _start(device: torch.device) -> None:
