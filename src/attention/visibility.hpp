@@ -16,6 +16,8 @@ struct Band {
   int64_t right = kOpen;
 
   bool open() const { return left == kOpen && right == kOpen; }
+  /// Each query sees all keys up to some point.
+  bool causal() const { return left == kOpen && right != kOpen; }
 };
 
 /// Sequences packed along the token axis. The arrays hold count + 1 entries, on the tensors' device.

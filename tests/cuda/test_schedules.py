@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import anyattn
 from rigs import HOPPER, HOPPER_INT8, MMA, MMA_FLOAT32, MMA_INT8, T4, on
 
 
@@ -98,3 +99,19 @@ def test_paired_warps_with_an_odd_number_of_steps(rig, feature):
         "deterministic": {"deterministic": True, "is_causal": True},
     }
     rig.check(*inputs, enable_gqa=True, **options[feature])
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("feature", ["plain", "key_mask", "dense_mask"])
+def test_four_warpgroups_for_many_windows(rig, feature):
+    inputs, options = rig.inputs(66, 8, 250, 500), feature_options(rig, feature, 250, 500)
+    assert "tiles of 256 queries x 64 keys" in str(anyattn.explain(*inputs, **options))
+    rig.check(*inputs, **options)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("head_size", [40, 64, 72, 80, 192, 256])
+def test_one_warpgroup_for_few_queries(rig, head_size):
+    inputs = rig.inputs(20, 10, 50, 700, head_size)
+    assert "tiles of 64 queries" in str(anyattn.explain(*inputs))
+    rig.check(*inputs)

@@ -35,8 +35,7 @@ Geometry geometry(int64_t work_tiles, const Tiling& tiling, const Card& card) {
 /// The heads that take turns, so that causal work tiles start longest first. Two waves of them even out the lengths,
 /// and still fit in L2. The last group decides when the kernel ends, so it is no smaller.
 int64_t causal_group(const Problem& problem, int64_t tiles_of_head, int64_t wave) {
-  const Band& band = problem.visibility.band;
-  if (band.left != Band::kOpen || band.open() || problem.visibility.packing || tiles_of_head == 1) return 1;
+  if (!problem.visibility.band.causal() || problem.visibility.packing || tiles_of_head == 1) return 1;
   const int64_t heads = problem.batch * problem.heads, fewest = ceil_div(2 * wave, tiles_of_head);
   int64_t group = std::min(fewest, heads);
   while (heads % group != 0 && heads % group < fewest) ++group;

@@ -11,7 +11,7 @@ namespace {
 /// `anyattn tune` times no call with these, and some of them rule out tunings.
 bool is_tunable(const Problem& problem) {
   const Visibility& visibility = problem.visibility;
-  const bool causal = visibility.band.left == Band::kOpen && visibility.band.right == 0;
+  const bool causal = visibility.band.causal() && visibility.band.right == 0;
   return !visibility.blocks && !visibility.packing && (visibility.band.open() || causal) &&
          (!problem.has_mask(MaskKind::dense) || has_full_mask(problem)) && problem.softcap == 0 &&
          !problem.mask_gradient && !problem.deterministic && !has_long_rows(problem);

@@ -21,19 +21,26 @@ constexpr Rule<ForwardTuning> kForwardRules[] = {
     // width  warpgroups  keys  swizzle  query stages  in registers  ping-pong, overlapped, microseconds
     {48,     {4,          80,   128,     2,            false,        true,  8},      12.5},
     {48,     {2,          128,  128,     2,            true,         true,  4},      8.1},
+    {48,     {1,          128,  128,     2,            true,         false, 4},      6.2},
+    {64,     {4,          64,   128,     2,            false,        true,  8},      15.2},
     {64,     {3,          128,  128,     2,            false,        true,  4},      10.9},
     {64,     {3,          80,   128,     2,            false,        true,  4},      11.8},
     {64,     {2,          128,  128,     2,            true,         true,  2},      8.6},
+    {64,     {1,          128,  128,     2,            true,         false, 4},      6.6},
     {72,     {4,          64,   64,      2,            false,        true,  8},      15.9},
     {72,     {2,          128,  128,     2,            true,         true,  4},      11.0},
+    {72,     {1,          128,  128,     2,            true,         false, 4},      8.4},
     {80,     {3,          80,   128,     2,            false,        true,  4},      13.0},
     {80,     {2,          128,  128,     2,            true,         true,  4},      9.7},
+    {80,     {1,          128,  128,     2,            true,         false, 4},      7.4},
     {128,    {2,          128,  128,     2,            true,         true,  4},      12.0},
     {128,    {1,          64,   128,     2,            true,         false, 4},      9.5},
     {160,    {2,          96,   64,      2,            false,        true,  8},      16.0},
     {160,    {1,          64,   64,      2,            false,        false, 8},      11.5},
-    {192,    {2,          96,   128,     1,            false,        true,  8}},
-    {256,    {2,          80,   128,     1,            false,        true,  8}},
+    {192,    {2,          96,   128,     1,            false,        true,  8},      1.0},
+    {192,    {1,          96,   128,     1,            false,        false, 8},      0.8},
+    {256,    {2,          80,   128,     1,            false,        true,  8},      1.0},
+    {256,    {1,          80,   128,     1,            false,        false, 8},      0.8},
 };
 
 constexpr Rule<BackwardTuning> kBackwardRules[] = {
@@ -154,19 +161,29 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
     const int64_t waves = ceil_div(forward_work_tiles(problem, tuning), card.multiprocessors);
     const int64_t last_warpgroups = ceil_div(tuning.warpgroups, last_wave_splits(problem, tuning, card));
     const double last_wave = double(2 + last_warpgroups) / (2 + tuning.warpgroups);
-    return (double(waves - 1) + last_wave) * double(round_up(problem.keys, tuning.keys) + kStartCostInKeys) *
-           rule.microseconds;
+    const auto longest = double(round_up(problem.keys, tuning.keys) + kStartCostInKeys);
+    // Causal work tiles run longest first, which evens the blocks out.
+    if (waves > 1 && tuning.warpgroups > 1 && problem.visibility.band.causal() && problem.queries <= problem.keys) {
+      const double mean = longest - double(std::max<int64_t>(problem.queries - int64_t{64} * tuning.warpgroups, 0)) / 2;
+      return std::max(longest, mean * double(forward_work_tiles(problem, tuning)) / card.multiprocessors) *
+             rule.microseconds;
+    }
+    return (double(waves - 1) + last_wave) * longest * rule.microseconds;
   };
   const auto rules = rules_for(forward_rules(problem), problem);
   return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
 }
 
-/// With many short sequences, a block's time goes into starting work tiles. So these are small, and loaded far ahead.
+/// With many short sequences, or the first steps of decoding, a block's time goes into starting work tiles. So these
+/// are small, and loaded far ahead.
 void shorten(ForwardTuning& tuning, const Problem& problem) {
-  constexpr int64_t kShort = 64, kWidest = 128, kFewestSequences = 512;
-  if (std::max(problem.queries, problem.keys) > kShort || problem.batch * problem.heads < kFewestSequences) return;
+  constexpr int64_t kShort = 64, kWidest = 128, kFewestSequences = 512, kDecoding = 8;
+  if (std::max(problem.queries, problem.keys) > kShort) return;
+  const bool many = problem.batch * problem.heads >= kFewestSequences;
+  if (!many && (problem.queries > kDecoding || problem.has_mask(MaskKind::dense) || problem.softcap != 0)) return;
   if (cuda::width_of(problem) > kWidest || cuda::uses_int8(problem)) return;
-  tuning = {1, int(round_up(problem.keys, 32)), 128, 4, true, false, 4, cuda::width_of(problem) <= 64 ? 4 : 2};
+  const int keys = int(many ? round_up(problem.keys, 32) : kShort);
+  tuning = {1, keys, 128, 4, true, false, 4, cuda::width_of(problem) <= 64 ? 4 : 2};
 }
 
 /// A lone warpgroup has no partner for ping-pong, so a second block takes that place.
