@@ -205,6 +205,8 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   wants_biases = wants_biases && first_with(1) != rules.end();
   const auto busy = first_with(8);
   Tuning tuning = fitted(*(busy != rules.end() ? busy : first_with(1)));
+  if (&direction.file == &kForward && !cuda::uses_int8(problem) && problem.queries <= 16 * tuning.warps)
+    tuning.queries = 16 * tuning.warps;  // a warp's second 16 would all lie past the end
   const int64_t most_splits = ceil_div(cuda::width_of(problem), tuning.split);
   tuning = choice.pick(tuning, rules, [&](const Rule& rule) {
     return fits(rule, 1) && ceil_div(cuda::width_of(problem), rule.tuning.split) <= most_splits;

@@ -89,7 +89,8 @@ struct Forward {
       shared.template load_biases<kThreads>(stage, wanted && partial, params.scoring, work.batch, work.head,
                                             work.first_query, keys.first);
     };
-    Pipeline<Config::stages, !kSplitHead && kArchitecture >= 80 && kCount * Output::size <= 96, decltype(load)>
+    Pipeline<Config::stages, !kSplitHead && kArchitecture >= 80 && (kCount == 1 || kCount * Output::size <= 96),
+             decltype(load)>
         pipeline((walk.end - walk.first) * kHeadSplits, load);
 
     Output output[kCount] = {};
