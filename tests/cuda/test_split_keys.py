@@ -96,3 +96,19 @@ def test_a_nan_reaches_its_group_only(rig):
     output = anyattn.attention(query, key, value, enable_gqa=True, backend=rig.backend)
     assert output[0, 2:].isnan().all()
     assert output[0, :2].isfinite().all()
+
+
+@on(HOPPER, MMA)
+def test_packed_heads_that_need_no_splits_write_their_own_output(rig):
+    for keys in 42, 700:
+        inputs = rig.inputs(70, 12, 1, keys, kv_heads=4)
+        mask = rig.keep(70, 1, 1, keys)
+        assert "share their tiles" in str(anyattn.explain(*inputs, mask, backend=rig.backend, enable_gqa=True))
+        output, lse = anyattn.attention(*inputs, mask, backend=rig.backend, enable_gqa=True, return_lse=True)
+        wanted = rig.check(*inputs, mask, enable_gqa=True)  # in training they are combined
+        torch.testing.assert_close((output, lse), (wanted["output"], wanted["lse"]))
+
+
+@on(HOPPER)
+def test_splits_that_take_several_waves(rig):
+    check(rig, *rig.inputs(3, 16, 1, 13312))

@@ -109,7 +109,8 @@ std::string CudaBackend::describe(const Problem& problem, int architecture) cons
   const ForwardPlan forward = usual_forward(problem, card, forward_tiling);
   std::string text = concat(limits_.name, " forward for sm_", card.architecture, ": ",
                             describe_tiles(forward.tiling, forward.geometry));
-  if (forward.key_splits > 0 && can_pack_heads(problem)) text += "; a group's query heads share their tiles";
+  if ((forward.key_splits > 0 || forward.writes_packed_heads) && can_pack_heads(problem))
+    text += "; a group's query heads share their tiles";
   if (forward.key_splits > 1) text += concat("; the keys are split into ", forward.key_splits, " parts");
   const auto tuning = [&] {
     return describe_tuning(limits_.name, problem, architecture, forward_tiling, backward_tiling);
@@ -183,7 +184,13 @@ ForwardPlan CudaBackend::choose_forward(const Problem& problem, const Card& card
     // The splits fill the card, so the best tiles are those that take the least time in all.
     const Problem packed = with_packed_heads(problem);
     const Tiling tiling = tile_forward(packed, {card.architecture, /*multiprocessors=*/1, card.shared_bytes}, choice);
-    if (const int splits = key_splits(problem, tiling, card)) return plan_forward(packed, card, tiling, given, splits);
+    const int splits = key_splits(problem, tiling, card);
+    if (splits == 1 && problem.queries == 1 && !(given.residual && takes_residual(problem))) {
+      ForwardPlan plan = plan_forward(packed, card, tiling, given);
+      plan.writes_packed_heads = true;
+      return plan;
+    }
+    if (splits > 0) return plan_forward(packed, card, tiling, given, splits);
   }
   return plan_forward(problem, card, tile_forward(problem, card, choice), given);
 }

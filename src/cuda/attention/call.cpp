@@ -17,7 +17,7 @@ const Tensor& first_present(const Tensor& replacement, const auto& input) {
 ForwardCall::ForwardCall(const Problem& problem, const ForwardTensors& tensors, const ForwardPlan& plan,
                          Workspace& workspace)
     : given_(problem),
-      problem_(plan.key_splits > 0 ? with_packed_heads(problem) : problem),
+      problem_(plan.key_splits > 0 || plan.writes_packed_heads ? with_packed_heads(problem) : problem),
       tensors_(tensors),
       plan_(plan),
       inputs_(problem_, plan.tiling, Pass::forward, tensors.lse != nullptr || tensors.lse_residual != nullptr,
@@ -45,21 +45,22 @@ void ForwardCall::enqueue(Launcher& launcher) const {
   const Tensor& query = first_present(inputs_.quantised.query_bytes(), inputs_.query);
   const Tensor& key = first_present(inputs_.quantised.key_bytes(), inputs_.key);
   const Tensor& value = first_present(inputs_.quantised.value_bytes(), inputs_.finite);
-  kernels::TmaForwardParams params{{.query = view_of(query),
-                                    .key = view_of(key),
-                                    .value = view_of(value),
-                                    .output = view_of(tensors_.output),
-                                    .lse = tensors_.lse,
-                                    .lse_residual = tensors_.lse_residual,
-                                    .output_residual = tensors_.output_residual,
-                                    .scoring = inputs_.mask.scoring(),
-                                    .query_tiles = kernels::Divisor(plan_.query_tiles),
-                                    .heads = kernels::Divisor(problem_.heads),
-                                    .quantised = inputs_.quantised.params(),
-                                    .centres = inputs_.centres.centres(),
-                                    .partials = partials_,
-                                    .causal_order = plan_.causal_order},
-                                   plan_.scheduler};
+  kernels::TmaForwardParams params{
+      {.query = view_of(query),
+       .key = view_of(key),
+       .value = view_of(value),
+       .output = view_of(plan_.writes_packed_heads ? with_packed_heads(tensors_.output, problem_) : tensors_.output),
+       .lse = tensors_.lse,
+       .lse_residual = tensors_.lse_residual,
+       .output_residual = tensors_.output_residual,
+       .scoring = inputs_.mask.scoring(),
+       .query_tiles = kernels::Divisor(plan_.query_tiles),
+       .heads = kernels::Divisor(problem_.heads),
+       .quantised = inputs_.quantised.params(),
+       .centres = inputs_.centres.centres(),
+       .partials = partials_,
+       .causal_order = plan_.causal_order},
+      plan_.scheduler};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
     params.query_map = tensor_map(query, tiling.tile_queries, tiling.tma_swizzle);

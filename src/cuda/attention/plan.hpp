@@ -45,6 +45,7 @@ struct ForwardPlan {
   int key_splits;  // unless it is 0, all of the above is for `with_packed_heads`; see split_keys.hpp
   Kernel combine;
   kernels::CausalOrder causal_order;
+  bool writes_packed_heads = false;  // then it is for those too, and needs no `combine`
 };
 
 struct BackwardPlan {

@@ -34,6 +34,15 @@ inline Problem with_packed_heads(Problem problem) {
   return problem;
 }
 
+/// The output of `with_packed_heads(problem)`, for one query a head.
+inline Tensor with_packed_heads(Tensor output, const Problem& packed) {
+  output.strides[2] = output.strides[1];
+  output.strides[1] *= packed.queries;
+  output.shape[1] = packed.heads;
+  output.shape[2] = packed.queries;
+  return output;
+}
+
 /// Shorter rows would not repay a second kernel, nor more queries the memory that their partial sums take.
 inline bool has_rows_to_split(const Problem& problem) {
   return problem.keys >= std::max<int64_t>(1024, 4 * problem.queries);
@@ -47,16 +56,26 @@ inline bool may_split_keys(const Problem& problem) {
 /// The stretches for a tiling of `with_packed_heads(problem)`, or 0 if the usual forward is faster. With one, the gain
 /// is that of packing the heads.
 inline int key_splits(const Problem& problem, const Tiling& tiling, const Card& card) {
-  constexpr int64_t kFewestKeys = 128, kMaxSplits = 128;
+  constexpr int64_t kMaxSplits = 128, kMostWaves = 4, kStartCostInKeys = 250;
+  const int64_t fewest_keys = 128;
   const int64_t wave = resident_blocks(tiling, card) / tiling.head_splits;
   const int64_t packed = can_pack_heads(problem) ? problem.group() : 1;
   const int64_t matrices = problem.batch * problem.heads;
   const int64_t work_tiles = matrices / packed * ceil_div(problem.queries * packed, tiling.tile_queries);
-  const int64_t most =
-      has_rows_to_split(problem) ? std::min({wave / work_tiles, problem.keys / kFewestKeys, kMaxSplits}) : 1;
-  if (most < 2) return packed > 1 && matrices > wave ? 1 : 0;
+  if (!has_rows_to_split(problem) || 2 * work_tiles > wave) return packed > 1 && matrices > wave ? 1 : 0;
+
+  // A few full waves may beat one that leaves much of the card idle, but they have more to combine.
   const int64_t key_tiles = ceil_div(problem.keys, tiling.tile_keys);
-  return int(ceil_div(key_tiles, ceil_div(key_tiles, most)));
+  int64_t best = 0, least = 0;
+  for (int64_t waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t tiles =
+        ceil_div(key_tiles, std::min({waves * wave / work_tiles, problem.keys / fewest_keys, kMaxSplits}));
+    const int64_t cost = waves * (tiles * tiling.tile_keys + kStartCostInKeys);
+    if (best > 0 && 10 * cost >= 9 * least) continue;
+    best = ceil_div(key_tiles, tiles);
+    least = cost;
+  }
+  return int(best);
 }
 
 }  // namespace anyattn::cuda
