@@ -112,3 +112,8 @@ def test_packed_heads_that_need_no_splits_write_their_own_output(rig):
 @on(HOPPER)
 def test_splits_that_take_several_waves(rig):
     check(rig, *rig.inputs(3, 16, 1, 13312))
+
+
+@on(MMA_FLOAT32)
+def test_float32_splits_shorter_rows(rig):
+    check(rig, *rig.inputs(2, 3, 225, 225, 128), lse_gradient=True)

@@ -15,7 +15,7 @@ def check(rig, *inputs, **options):
 @pytest.mark.parametrize(("head_size", "value_size"), [(512, 512), (160, 160), (21, 389)])
 def test_long_rows_and_large_scores(rig, head_size, value_size):
     """The backward must rebuild the very same scores."""
-    query, key, value = rig.inputs(2, 2, 700, 2100, head_size, value_size=value_size)
+    query, key, value = rig.inputs(2, 4, 700, 2100, head_size, value_size=value_size)
     check(rig, 4 * query, key, value, lse_gradient=True)
 
 

@@ -43,9 +43,11 @@ inline Tensor with_packed_heads(Tensor output, const Problem& packed) {
   return output;
 }
 
-/// Shorter rows would not repay a second kernel, nor more queries the memory that their partial sums take.
+/// Shorter rows would not repay a second kernel, nor more queries the memory that their partial sums take. In float32 a
+/// tile takes several times as long, and most so at wide heads.
 inline bool has_rows_to_split(const Problem& problem) {
-  return problem.keys >= std::max<int64_t>(1024, 4 * problem.queries);
+  if (problem.dtype() != DType::float32) return problem.keys >= std::max<int64_t>(1024, 4 * problem.queries);
+  return problem.keys >= std::max<int64_t>(192, (width_of(problem) > 64 ? 1 : 2) * problem.queries);
 }
 
 inline bool may_split_keys(const Problem& problem) {
@@ -57,7 +59,7 @@ inline bool may_split_keys(const Problem& problem) {
 /// is that of packing the heads.
 inline int key_splits(const Problem& problem, const Tiling& tiling, const Card& card) {
   constexpr int64_t kMaxSplits = 128, kMostWaves = 4, kStartCostInKeys = 250;
-  const int64_t fewest_keys = 128;
+  const int64_t fewest_keys = problem.dtype() == DType::float32 ? 64 : 128;
   const int64_t wave = resident_blocks(tiling, card) / tiling.head_splits;
   const int64_t packed = can_pack_heads(problem) ? problem.group() : 1;
   const int64_t matrices = problem.batch * problem.heads;
