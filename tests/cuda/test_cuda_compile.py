@@ -68,6 +68,7 @@ def test_headline_kernels_neither_spill_nor_serialise(case):
         (192, 128, torch.bfloat16, None, True),
         (200, 200, torch.float16, torch.bool, False),
         (256, 256, torch.bfloat16, None, False),
+        (256, 256, torch.float16, None, False),
     ],
 )
 def test_other_kernels_do_not_serialise(head_size, value_size, dtype, mask, causal):

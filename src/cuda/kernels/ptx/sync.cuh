@@ -44,6 +44,14 @@ DEVICE void scheduling_fence() {
       : "memory");
 }
 
+/// The same, and all that `needed` is made of stays before it.
+DEVICE void scheduling_fence(u32 needed) {
+  asm volatile(
+      "{.reg .pred never; .reg .u32 depth; mov.u32 depth, %%nctaid.z; and.b32 depth, depth, %0; setp.eq.u32 never, "
+      "depth, 2; @never trap;}" ::"r"(needed)
+      : "memory");
+}
+
 /// Moves a warpgroup from `From` registers a thread to `To`.
 template <int From, int To>
 DEVICE void set_registers() {

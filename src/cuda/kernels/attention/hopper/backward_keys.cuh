@@ -163,6 +163,11 @@ class KeyConsumer {
         pin(weights);
         if constexpr (kEarlyValues) {
           pin(grad_value);
+        } else if constexpr (kElement == DType::float16 && Layout::kKeyColumns > 224) {
+          u32 all = 0;  // or the rounding sinks below the product, and the scores spill
+#pragma unroll
+          for (const u32 pair : weights.x) all ^= pair;
+          ptx::scheduling_fence(all);
         } else {
           ptx::scheduling_fence();
         }
