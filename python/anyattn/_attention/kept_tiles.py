@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from anyattn._attention.mask_mod import MaskMod, ScalarIndices
-from anyattn._torch.private import is_eager, probe, version_of
+from anyattn._torch.private import assert_async, is_eager, version_of
 
 _PLAIN = bool, int, float, str, type(None), type(...), torch.dtype, torch.device
 _CHANGED = "anyattn: a tensor that mask_mod reads was changed behind its version counter; make the BlockMask again"
-_assert_async = probe("._assert_async")
 
 _Tiles = tuple[Tensor, Tensor]  # each row's first, and all of them
 
@@ -46,7 +45,7 @@ class Keeper:
             record.run(mask_mod, device)
         self._captured = record.captured
         # Replays would not notice a change, and tensors of inference mode have no versions.
-        can_watch = not self._capturing and _assert_async is not None
+        can_watch = not self._capturing and assert_async is not None
         self.can_keep &= record.is_plain and all(
             can_watch and is_eager(x) and not x.is_inference() for x in self._captured
         )
@@ -62,7 +61,7 @@ class Keeper:
         if not all(torch.equal(now, then) for now, then in pairs if now.is_cpu):
             return None
         for now, then in pairs:  # `.data` and collectives raise no version, and asking would wait
-            _assert_async((now == then).all(), _CHANGED)
+            assert_async((now == then).all(), _CHANGED)
         if self._capturing:
             _in_graphs.update(kept.tiles)
         return kept.tiles

@@ -26,13 +26,13 @@ struct ConfigField {
 #define ANYATTN_VISIT_FIELD(type, name, example) f(#name, name);
 
 /// A struct with the fields of a list in a params.hpp. `visit(f)` calls f(name, field) for each.
-#define ANYATTN_CONFIG(Name, FIELDS)                                                   \
-  struct Name {                                                                        \
-    FIELDS(ANYATTN_DECLARE_FIELD)                                                      \
-    static constexpr cuda::ConfigField kFields[] = {FIELDS(ANYATTN_DESCRIBE_FIELD){}}; \
-    template <class Visitor>                                                           \
-    void visit(const Visitor& f) {                                                     \
-      FIELDS(ANYATTN_VISIT_FIELD)                                                      \
-    }                                                                                  \
+#define ANYATTN_CONFIG(Name, FIELDS)                                                                    \
+  struct Name {                                                                                         \
+    FIELDS(ANYATTN_DECLARE_FIELD)                                                                       \
+    [[maybe_unused]] static constexpr cuda::ConfigField kFields[] = {FIELDS(ANYATTN_DESCRIBE_FIELD){}}; \
+    template <class Visitor>                                                                            \
+    void visit(const Visitor& f) {                                                                      \
+      FIELDS(ANYATTN_VISIT_FIELD)                                                                       \
+    }                                                                                                   \
   }
 // NOLINTEND(bugprone-macro-parentheses)
