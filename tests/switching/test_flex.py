@@ -53,6 +53,14 @@ def test_results_are_those_of_torch():
     assert_exact({"output": unmasked}, inputs)
 
 
+def test_installing_again_still_reaches_torch():
+    inputs = CPU.inputs(1, 2, 8, 8, 16)
+    for _ in range(2):
+        served.install()
+    assert_exact({"output": flex_attention(*inputs)}, inputs)
+    assert not anyattn.stats()
+
+
 def test_the_rest_is_left_to_torch_with_its_reason(monkeypatch):
     inputs, (mask, _), reasons = CPU.inputs(1, 2, 8, 8, 16), random_mask((1, 1), (8, 8), (4, 4)), []
     with anyattn.enable():

@@ -31,6 +31,8 @@ def install() -> None:
     global _torch_function
     module = sys.modules[FLEX]
     function = module.flex_attention
+    if function.__code__ is _forward_call.__code__:
+        return
     if function.__globals__ is not vars(module) or function.__closure__:
         raise AttributeError("something else has replaced flex_attention")
     copy = types.FunctionType(function.__code__, vars(module), function.__name__, function.__defaults__)
