@@ -6,6 +6,11 @@ find_package(nanobind CONFIG REQUIRED)
 # A wheel cannot hold symbolic links, so the package's copy of the library has no version in its name.
 add_anyattn_library(anyattn_bundled)
 
+# Under MinGW, older Pythons' headers would take pointers for 32 bits, and so misread integers.
+if(MINGW)
+  add_compile_definitions(MS_WIN64=)
+endif()
+
 # The stable ABI is used from Python 3.12 on.
 nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS
   binding/attention.cpp
