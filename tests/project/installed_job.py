@@ -12,7 +12,9 @@ from anyattn import _native
 from anyattn._attention.arguments import first_call
 from anyattn._attention.explain import compile_for
 from anyattn._torch.libraries import find_nvrtc
+from block_masks import random_mask
 from exactness import check_exact
+from row_cases import compile_case
 
 STEPS = 20
 
@@ -67,6 +69,11 @@ def compile_kernels():
         compile_for(89, *aligned, backend="mma", precision="int8_fp8"),
         compile_for(86, *[stand_in(1, 8, 4096, 64, dtype=torch.float32)] * 3),
         compile_for(75, *unaligned, dropout_p=0.1),
+        compile_for(90, stand_in(1, 8, 1, 64).detach(), *(x.detach() for x in aligned[1:])),
+        compile_for(80, *[stand_in(1, 8, 4096, 160, dtype=torch.float32).detach()] * 3),
+        compile_for(90, *[torch.empty(1, 1, 256, 64).half()] * 3, random_mask((1, 1), (256, 256), (128, 128))[0]),
+        *(_native.compile_jvp(first_call(*aligned), aligned, architecture) for architecture in (86, 90)),
+        *(report for name in ("flux", "wan-block", "geglu", "resnet-lora") for report in compile_case(name, 90)),
     ]
     starts = torch.empty(5, dtype=torch.int32, device="meta")
     call = first_call(*aligned)

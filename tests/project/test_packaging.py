@@ -40,12 +40,13 @@ class Environment:
     def install(self, *requirements):
         run(*UV, "pip", "install", "--python", "venv", *requirements, folder=self.folder)
 
-    def run(self, program, *arguments):
+    def run(self, program, *arguments, **variables):
         caches = {name: str(self.folder / name) for name in ("ANYATTN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-        return run(self.folder / "venv" / "bin" / program, *arguments, folder=self.folder, **caches)
+        return run(self.folder / "venv" / "bin" / program, *arguments, folder=self.folder, **caches, **variables)
 
     def job(self, name):
-        return self.run("python", TESTS / "project/installed_job.py", name)
+        helpers = os.pathsep.join(map(str, (TESTS, TESTS / "rowwise")))
+        return self.run("python", TESTS / "project/installed_job.py", name, PYTHONPATH=helpers)
 
     def check_the_main_job(self):
         self.job("train")

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import anyattn
+from anyattn import _native
+from anyattn._rowwise import passes
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -257,3 +260,20 @@ CASES = {
     "long-planes": resnet((1, 2, 70008), 2, x=T((1, 5, 70008), view=lambda t: t[:, 3:]), activation="gelu"),
 }
 # fmt: on
+
+
+def compile_case(name, architecture):
+    """Runs it on the CPU, and compiles each pass that a GPU would launch."""
+    reports, define_forward, define_backward = [], passes.define_forward, passes.define_backward
+
+    def forward(options, tensors):
+        reports.append(_native.rowwise_compile(options, tensors, None, architecture))
+        return define_forward(options, tensors)
+
+    def backward(options, tensors, wanted):
+        reports.append(_native.rowwise_compile(options, tensors, wanted, architecture))
+        return define_backward(options, tensors, wanted)
+
+    with mock.patch.multiple(passes, define_forward=forward, define_backward=backward):
+        CASES[name].check("cpu")
+    return reports
