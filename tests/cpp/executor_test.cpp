@@ -39,13 +39,13 @@ TEST(Pool, RunsEachItemOnce) {
 
 TEST(Pool, RunsItemsAtTheSameTime) {
   std::latch together(4);
-  std::array<std::thread::id, 4> ids;
-  Executor({.threads = 4}).for_each(4, [&](int64_t item, int) {
-    ids[item] = std::this_thread::get_id();
+  std::array<int, 4> workers{};
+  Executor({.threads = 4}).for_each(4, [&](int64_t item, int worker) {
+    workers[item] = worker;
     together.arrive_and_wait();
   });
-  std::sort(ids.begin(), ids.end());
-  EXPECT_EQ(std::unique(ids.begin(), ids.end()), ids.end());
+  std::sort(workers.begin(), workers.end());
+  EXPECT_EQ(workers, (std::array{0, 1, 2, 3}));
 }
 
 TEST(Pool, ServesSeveralCallers) {
