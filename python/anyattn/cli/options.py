@@ -53,6 +53,13 @@ def check_size(case: Case, dtypes: Sequence[str], device: torch.device, candidat
         raise UsageError(f"--shape {case.name} has {scores:.2g} scores; the limit on {device} is {most:.2g}")
 
 
+def refuse_other_options(arguments: argparse.Namespace, mode: str, allowed: Sequence[str]) -> None:
+    """The parser sets `default_of` to its `get_default`."""
+    for option, value in vars(arguments).items():
+        if option not in ("command", mode, *allowed) and value != arguments.default_of(option):
+            raise UsageError(f"--{option.replace('_', '-')} cannot be used with --{mode}")
+
+
 def read_device(name: str) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise UsageError(f"--device should be cpu, cuda or cuda:N, not {name!r}")

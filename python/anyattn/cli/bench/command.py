@@ -50,7 +50,7 @@ _ENABLE_NOTE = "Case host is anyattn.attention. Case enable is torch's SDPA unde
 def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "time anyattn beside PyTorch's attention back ends, after checking each result against float64"
     parser = subcommands.add_parser("bench", help=summary, description=summary)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, default_of=parser.get_default)
     add = parser.add_argument
     add("--cases", nargs="+", metavar="NAME", help="names or patterns such as 'sd15-*' (default: all)")
     add("--other", action="store_true", help="the other kinds of call instead: dense masks, decoding, dropout and more")

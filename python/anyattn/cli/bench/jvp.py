@@ -16,21 +16,18 @@ from anyattn._measure.cases import Case
 from anyattn._measure.jvp import Row, measure
 from anyattn.cli.destination import JsonDestination
 from anyattn.cli.errors import UsageError
-from anyattn.cli.options import training_dtype
+from anyattn.cli.options import refuse_other_options, training_dtype
 
-_OPTIONS = "jvp", "cases", "shape", "size", "dtypes", "backend", "device", "rounds", "seed", "json"
+_OPTIONS = "cases", "shape", "size", "dtypes", "backend", "device", "rounds", "seed", "json"
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jvp", action="store_true", help="time torch.func.jvp beside the forward and unfused PyTorch")
-    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(arguments: argparse.Namespace, device: torch.device, cases: Sequence[Case]) -> int:
     """Gives 1 if a result is wrong."""
-    for option, value in vars(arguments).items():
-        if option not in (*_OPTIONS, "command") and value != arguments.default_of(option):
-            raise UsageError(f"--{option.replace('_', '-')} cannot be used with --jvp")
+    refuse_other_options(arguments, "jvp", _OPTIONS)
     json = arguments.json and JsonDestination(arguments.json)
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
     console, facts = Console(highlight=False, markup=False), machine.describe(device)

@@ -14,20 +14,18 @@ from anyattn._measure import machine
 from anyattn._measure.rowwise import MOVED, SIZES, measure
 from anyattn.cli.destination import JsonDestination
 from anyattn.cli.errors import UsageError
+from anyattn.cli.options import refuse_other_options
 
-_OPTIONS = "rowwise", "device", "rounds", "seed", "json"
+_OPTIONS = "device", "rounds", "seed", "json"
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rowwise", action="store_true", help="time the row-wise kernels beside a copy on the GPU")
-    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> int:
     """Gives 1 if a result is wrong."""
-    for option, value in vars(arguments).items():
-        if option not in (*_OPTIONS, "command") and value != arguments.default_of(option):
-            raise UsageError(f"--{option.replace('_', '-')} cannot be used with --rowwise")
+    refuse_other_options(arguments, "rowwise", _OPTIONS)
     if device.type != "cuda":
         raise UsageError(f"--rowwise times CUDA kernels, and cannot run on {device}")
     json = arguments.json and JsonDestination(arguments.json)

@@ -16,10 +16,10 @@ from anyattn._measure import machine
 from anyattn._measure.sparse import DENSE, FIRST, FLEX, OURS, PATTERNS, SIZES, Pattern, Row, measure
 from anyattn.cli.destination import JsonDestination
 from anyattn.cli.errors import UsageError
-from anyattn.cli.options import training_dtype
+from anyattn.cli.options import refuse_other_options, training_dtype
 
 _OPTIONS = (
-    "command", "sparse", "cases", "size", "dtypes", "passes", "peers", "backend", "deterministic", "device", "threads",
+    "cases", "size", "dtypes", "passes", "peers", "backend", "deterministic", "device", "threads",
     "rounds", "seed", "json",
 )  # fmt: skip
 _NOTE = (
@@ -31,14 +31,11 @@ def add_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sparse", action="store_true", help="time block masks, on a GPU beside compiled FlexAttention"
     )
-    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(arguments: argparse.Namespace, device: torch.device, passes: Sequence[bool]) -> int:
     """Gives 1 if anyattn failed or gave a wrong result."""
-    for option, value in vars(arguments).items():
-        if option not in _OPTIONS and value != arguments.default_of(option):
-            raise UsageError(f"--{option.replace('_', '-')} cannot be used with --sparse")
+    refuse_other_options(arguments, "sparse", _OPTIONS)
     if arguments.peers or len(arguments.dtypes or ()) > 1:
         raise UsageError("--sparse takes one dtype. Its peer is FlexAttention, which --peers with no name leaves out")
     patterns, on_gpu = _patterns(arguments.cases or ["*"]), device.type == "cuda"
