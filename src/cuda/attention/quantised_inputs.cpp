@@ -9,7 +9,9 @@ ANYATTN_CONFIG(ValuesConfig, ANYATTN_QUANTISE_VALUES_FIELDS);
 
 constexpr int kRowsOfBlock = 64;
 
-Kernel rows_kernel(const Problem& problem) { return Kernel(kQuantiseRows, head_config(problem)); }
+Kernel rows_kernel(const Problem& problem) {
+  return Kernel(kQuantiseRows, head_config(problem), raw_mask_config(problem));
+}
 
 Kernel values_kernel(const Problem& problem, const Tiling& tiling) {
   return Kernel(kQuantiseValues, head_config(problem), raw_mask_config(problem), ValuesConfig{tiling.tile_keys});
@@ -33,6 +35,7 @@ QuantisedInputs::QuantisedInputs(const Problem& problem, const Tiling& tiling, P
   params_ = {.query = take_scales(query_bytes_, 1, workspace),
              .key = take_scales(key_bytes_, tiling.tile_keys, workspace),
              .lse_shift = with_lse ? workspace.take<float>(batch * problem.heads * problem.queries) : nullptr};
+  params_.run_scales = workspace.take<float>(batch * problem.kv_heads * params_.key.pitch / kernels::kRunKeys);
   if (pass == Pass::backward) {
     const Extents shape{batch, problem.kv_heads, problem.keys, round_up(problem.head_size, 8)};
     centred_key_ = take_tensor(problem.dtype(), shape, workspace);

@@ -44,10 +44,14 @@ struct QuantisedRows {
   int pitch;
 };
 
+/// Aligned runs of this many keys share one scale where that costs little accuracy.
+constexpr int kRunKeys = 64;
+
 /// See quantised.cuh.
 struct Quantised {
   QuantisedRows query, key;
-  float* lse_shift;  // for each query: scale * query . centre
+  float* run_scales;  // [batch][heads][key.pitch / kRunKeys]: the shared scale, or 0 where the keys keep their own
+  float* lse_shift;   // for each query: scale * query . centre
 };
 
 /// Centred keys are multiplied by this, so that they cannot overflow.

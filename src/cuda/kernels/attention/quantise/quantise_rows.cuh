@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/quantise/quantised.cuh"
+#include "attention/quantise/segment.cuh"
 #include "ptx/sync.cuh"
 
 namespace anyattn::kernels {
@@ -79,15 +80,18 @@ class QuarterRow {
     if constexpr (kPairedRuns < kRuns) reflect();
   }
 
-  /// Gives the scale, which is NaN if an element is.
-  DEVICE float quantise(u16* row, bool write) {
+  /// The smallest scale that fits the row. It is NaN if an element is.
+  DEVICE float own_scale() {
     u32 largest = __float_as_uint(1e-30f);
 #pragma unroll
     for (int i = 0; i < 8 * kRuns; ++i) largest = max(largest, __float_as_uint(at(i)) & 0x7fffffff);
 #pragma unroll
     for (int distance = 1; distance < 4; distance *= 2)
       largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    const float scale = shortened(__uint_as_float(largest) * (1.f / 127));
+    return shortened(__uint_as_float(largest) * (1.f / 127));
+  }
+
+  DEVICE void quantise(u16* row, float scale, bool write) const {
     const float inverse = __fdividef(1.f, scale);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -98,7 +102,6 @@ class QuarterRow {
       };
       if (write) *reinterpret_cast<uint2*>(row + channel(run) / 2) = {word(0), word(4)};
     }
-    return scale;
   }
 
  private:
@@ -120,6 +123,28 @@ class QuarterRow {
 
   float x_[kRuns][8];
 };
+
+/// The scale that the block's keys share, or 0. Keys that are not `seen` have no say.
+DEVICE float shared_scale(float own, bool seen) {
+  __shared__ float4 of_warps[8];
+  const auto join = [](const float4& a, const float4& b) {
+    return float4{fmaxf(a.x, b.x), fminf(a.y, b.y), a.z + b.z, a.w + b.w};
+  };
+  float4 all = seen ? float4{own, own, own * own, 1} : float4{1e-32f, infinity(), 0, 0};
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2) {
+    const auto other = [&](float x) { return __shfl_xor_sync(kAllLanes, x, distance); };
+    all = join(all, {other(all.x), other(all.y), other(all.z), other(all.w)});
+  }
+  if (lane() == 0) of_warps[threadIdx.x / 32] = all;
+  __syncthreads();
+  all = of_warps[0];
+#pragma unroll
+  for (int warp = 1; warp < 8; ++warp) all = join(all, of_warps[warp]);
+  const auto [largest, smallest, squares, count] = all;
+  const bool cheap = squares < infinity() && largest * largest * count <= 4 * squares && largest <= 8 * smallest;
+  return cheap ? shortened(largest) : 0.f;
+}
 
 extern "C" __global__ void __launch_bounds__(256)
     anyattn_quantise_rows(const __grid_constant__ QuantiseRowsParams params) {
@@ -155,7 +180,20 @@ extern "C" __global__ void __launch_bounds__(256)
     if (lane() % 4 == 0 && wanted == token) params.quantised.lse_shift[matrix * tokens + token] = dot * scoring.scale;
   }
   row.rotate();
-  const float scale = row.quantise(row_of<u16>(result.bytes, batch, head, token), wanted == token);
+  float scale = row.own_scale();
+  if (keys) {
+    const bool seen = wanted == token && largest_bias(scoring, batch, head, token) != -infinity();
+    // Under a dense mask, a query that was not asked may still see the key.
+    bool alone = Config::dense_mask && !seen && wanted == token;
+    if constexpr (Config::packed) {
+      const int* sequence_of = scoring.sequence_of + sizes.queries;
+      alone |= sequence_of[token] != sequence_of[min(wanted / kRunKeys * kRunKeys, tokens - 1)];
+    }
+    const float shared = shared_scale(alone ? not_a_number() : scale, seen || alone);
+    if (shared != 0) scale = shared;
+    if (threadIdx.x == 0) params.quantised.run_scales[(matrix * result.pitch + wanted) / kRunKeys] = shared;
+  }
+  row.quantise(row_of<u16>(result.bytes, batch, head, token), scale, wanted == token);
   if (lane() % 4 == 0)
     result.scales[matrix * result.pitch + wanted] = wanted != token ? 0.f : keys ? scale : scale / QuarterRow::kGain;
 }
