@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/attention/call.hpp"
+#include "cuda/attention/enqueue.hpp"
 #include "cuda/attention/split_keys.hpp"
 #include "cuda/attention/tuned.hpp"
 #include "cuda/runtime/nvrtc.hpp"
@@ -48,18 +49,6 @@ std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
   return concat("tiles of ", tiling.tile_queries, " queries x ", tiling.tile_keys, " keys",
                 tiling.head_splits > 1 ? concat(" in ", tiling.head_splits, " head splits") : "", " on ",
                 geometry.blocks, " blocks with ", geometry.shared_bytes, " bytes of shared memory");
-}
-
-template <class Call, class Plan, class Tensors>
-size_t measure_and_enqueue(const Problem& problem, const Tensors& tensors, const Plan& plan, const Card& card,
-                           const Context& context) {
-  Workspace measured;
-  const Call layout(problem, tensors, plan, measured);
-  if (auto workspace = context.workspace(measured.bytes())) {
-    Launcher launcher(problem.device().index, card.architecture, context.stream);
-    Call(problem, tensors, plan, *workspace).enqueue(launcher);
-  }
-  return measured.bytes();
 }
 
 }  // namespace

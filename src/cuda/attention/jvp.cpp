@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/attention/enqueue.hpp"
 #include "cuda/attention/prepared_mask.hpp"
 #include "cuda/kernels/attention/jvp_params.hpp"
 #include "cuda/kernels/attention/mma/jvp_params.hpp"
@@ -172,13 +173,7 @@ size_t Jvp::run(const JvpTensors& tensors, const Context& context) const {
   const Card card = find_card(problem_.device().index, 0);
   const ForwardPlan plan =
       plan_jvp(problem_, backend_, card, tensors.tangents, has_aligned_rows(tensors.tangent_output, 8));
-  Workspace measured;
-  const JvpCall layout(problem_, tensors, plan, measured);
-  if (auto workspace = context.workspace(measured.bytes())) {
-    Launcher launcher(problem_.device().index, card.architecture, context.stream);
-    JvpCall(problem_, tensors, plan, *workspace).enqueue(launcher);
-  }
-  return measured.bytes();
+  return measure_and_enqueue<JvpCall>(problem_, tensors, plan, card, context);
 }
 
 }  // namespace anyattn::cuda
