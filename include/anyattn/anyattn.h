@@ -317,6 +317,10 @@ ANYATTN_API anyattn_status anyattn_set_nvrtc_path(const char* path);
  * used has a value that starts with "error: " and says how to mend it. */
 ANYATTN_API anyattn_status anyattn_cuda_status(const char** text);
 
+/* Where `anyattn tune` stores a card's results, and how many calls this process has read from there. The path is empty
+ * if there is no such card or no cache folder. */
+ANYATTN_API anyattn_status anyattn_cuda_tuning_file(int32_t device_index, const char** path, int64_t* calls);
+
 /* The instruction sets that the CPU back end can use on this machine, best first, separated by spaces. */
 ANYATTN_API const char* anyattn_cpu_targets(void);
 

@@ -54,10 +54,18 @@ const char* cuda_status() {
   return text;
 }
 
+nb::tuple tuning_file(int32_t device_index) {
+  const char* path = nullptr;
+  int64_t calls = 0;
+  check(without_gil(anyattn_cuda_tuning_file, device_index, &path, &calls));
+  return nb::make_tuple(path, calls);
+}
+
 void define_module(nb::module_& module) {
   module.def("version", anyattn_version);
   module.def("cpu_targets", anyattn_cpu_targets);
   module.def("cuda_status", cuda_status);
+  module.def("tuning_file", tuning_file);
   module.def("set_nvrtc_path", [](const char* path) { check(anyattn_set_nvrtc_path(path)); });
   module.def("bind_torch", bind_torch, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   module.def("are_plain", are_plain);

@@ -98,6 +98,7 @@ def test_a_later_run_keeps_other_calls_and_the_nearest_serves(card, path):
     assert "tiling 4 forward" in card.plan(EXACT, 8400)
     assert "the usual tiling forward" in card.plan(EXACT, 8800)
     assert "has 10 calls" in card.plan()
+    assert f"10 calls from {path}" in card.plan()
 
 
 @needs_cc

@@ -1,7 +1,6 @@
 """`explain`, and private views of the planner and the compiler."""
 
 import functools
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,10 +43,8 @@ def compile_for(architecture: int, *arguments: Any, **options: Any) -> str:
 @functools.cache
 def tuning_file(device_index: int) -> tuple[Path | None, int]:
     """Where `anyattn tune` stores a GPU's results, and how many calls this process has read from there."""
-    locate_nvrtc()
-    pattern = rf"^tuning of cuda:{device_index}: (.*\.tuning) (?:has (\d+) calls|is ignored)"
-    found = re.search(pattern, _native.cuda_status(), re.MULTILINE)
-    return (Path(found[1]), int(found[2] or 0)) if found else (None, 0)
+    path, calls = _native.tuning_file(device_index)
+    return Path(path) if path else None, calls
 
 
 def cpu_targets() -> list[str]:

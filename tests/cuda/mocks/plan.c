@@ -18,5 +18,8 @@ int main(int count, char** arguments) {
   if (fused) puts(anyattn_compile(&problem, 0, &text) == ANYATTN_OK ? text : anyattn_last_error());
   anyattn_cuda_status(&text);
   puts(text);
+  int64_t calls = 0;
+  anyattn_cuda_tuning_file(0, &text, &calls);
+  printf("%d calls from %s\n", (int)calls, text);
   return 0;
 }
