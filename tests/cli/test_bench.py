@@ -188,6 +188,17 @@ def test_other_packages_are_checked_or_say_why_they_did_not_run(tmp_path, monkey
     assert "not installed" in forward["flash4"]["detail"]
 
 
+def test_a_peer_in_8_bits_stands_beside_the_8_bit_rows(tmp_path, monkeypatch):
+    def int8_attention(*tensors, attn_mask):
+        return 1.02 * exact(*tensors, attn_mask=attn_mask)
+
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", types.SimpleNamespace(int8_attention=int8_attention))
+    options = "--dtypes", "bf16", "--peers", "kitchen", "--precision", "exact", "int8"
+    assert main([*TINY, *options, "--json", str(tmp_path / "b.json")]) == 0
+    rows = json.loads((tmp_path / "b.json").read_text())["rows"]
+    assert [row["candidates"].get("kitchen", {}).get("status") for row in rows] == [None, "ok", None, "refuses"]
+
+
 def test_the_plot_takes_every_peer(tmp_path, monkeypatch):
     for name in PACKAGES:
         monkeypatch.setitem(PACKAGES, name, lambda: exact)

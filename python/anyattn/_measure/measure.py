@@ -15,6 +15,7 @@ from anyattn._measure.cases import Attention, Case, Inputs, make_bare_call, make
 from anyattn._measure.check import Checker
 from anyattn._measure.machine import is_out_of_memory
 from anyattn._measure.memory import peak_bytes
+from anyattn._measure.packages import EIGHT_BIT_PACKAGES
 from anyattn._measure.peers import TORCH_DEFAULT, RefusedError, fits, peer_attention
 from anyattn._measure.precompile import Job
 from anyattn._measure.timing import ROUNDS, HostTimer, Timer, make_timer, median_seconds
@@ -38,6 +39,11 @@ class Settings:
     def job(self, case: Case, dtype: str, backward: bool, precision: str) -> Job:
         lowest = None if precision == "exact" else precision
         return Job(case, dtype, backward, self.backend, lowest, self.centre_keys, self.deterministic)
+
+    def peers_of(self, precision: str) -> list[str]:
+        """Peers in 8 bits stand only beside the 8-bit rows, if there are any."""
+        takes_all = precision != "exact" or len(self.precisions) == 1
+        return [name for name in self.peers if takes_all or name not in EIGHT_BIT_PACKAGES]
 
 
 @dataclass
@@ -113,7 +119,7 @@ def measure(case: Case, dtype: str, passes: Sequence[bool], settings: Settings) 
         if not is_out_of_memory(error):
             raise
         for backward, precision in itertools.product(passes, settings.precisions):
-            outcomes = {name: Measurement("no memory") for name in (OURS, *settings.peers)}
+            outcomes = {name: Measurement("no memory") for name in (OURS, *settings.peers_of(precision))}
             yield Row(case, dtype, backward, precision, measurements=outcomes)
         return
     for backward in passes:
@@ -128,7 +134,8 @@ def measure(case: Case, dtype: str, passes: Sequence[bool], settings: Settings) 
         for precision in settings.precisions:
             ours = _claim(found[precision])
             over_exact = exact / ours.seconds if exact and ours.seconds and precision != "exact" else None
-            yield Row(case, dtype, backward, precision, over_exact, {OURS: ours} | peers)
+            rivals = {name: peers[name] for name in settings.peers_of(precision)}
+            yield Row(case, dtype, backward, precision, over_exact, {OURS: ours} | rivals)
 
 
 def measure_enabled(row: Row, settings: Settings) -> Row:
@@ -184,7 +191,8 @@ def take_turns(
         try:
             timer = HostTimer(call, settings.device) if settings.host else make_timer(call, settings.device)
             served = next(iter(anyattn.stats() - before), ("-", "exact"))
-            verdict = checker(_checkable(timer.results, attention, checker.inputs), served[1])
+            precision = "int8_fp8" if name in EIGHT_BIT_PACKAGES else served[1]  # both round P and V to 8 bits too
+            verdict = checker(_checkable(timer.results, attention, checker.inputs), precision)
             peak = peak_bytes(call, settings.device)
         except RefusedError:
             found[name] = Measurement("refuses")

@@ -1,7 +1,7 @@
-"""Peers that are not behind torch's scaled_dot_product_attention, given its signature. None is run by default."""
+"""Peers that are not behind torch's scaled_dot_product_attention, given its signature."""
 
 import functools
-import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from anyattn._measure.cases import Attention
+
+_WIDEST_IN_KITCHEN = 256
 
 
 def _flash4() -> Attention:
@@ -31,6 +33,18 @@ def _sage() -> Attention:
             raise NotImplementedError("it takes no mask and has no backward")
         # By default it centres the keys in place, which would change the other candidates' inputs.
         output: Tensor = function(query, key - key.mean(2, keepdim=True), value, is_causal=is_causal, smooth_k=False)
+        return output
+
+    return attention
+
+
+def _kitchen() -> Attention:
+    function = importlib.import_module("comfy_kitchen").int8_attention
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, is_causal: bool) -> Tensor:
+        if is_causal or query.requires_grad or query.shape[-1] > _WIDEST_IN_KITCHEN:
+            raise NotImplementedError("it is not causal, has no backward, and takes no head this wide")
+        output: Tensor = function(query, key, value, attn_mask=attn_mask)
         return output
 
     return attention
@@ -60,4 +74,9 @@ def _flex() -> Attention:
     return attention
 
 
-PACKAGES: dict[str, Callable[[], Attention]] = {"flash4": _flash4, "sage": _sage, "flex": _flex}
+PACKAGES: dict[str, Callable[[], Attention]] = {"flash4": _flash4, "sage": _sage, "kitchen": _kitchen, "flex": _flex}
+EIGHT_BIT_PACKAGES = frozenset(("sage", "kitchen"))
+
+
+def default_eight_bit_peers() -> tuple[str, ...]:
+    return ("kitchen",) if importlib.util.find_spec("comfy_kitchen") else ()

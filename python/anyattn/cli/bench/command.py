@@ -18,7 +18,7 @@ from anyattn._measure import machine, sweep
 from anyattn._measure.batches import Run, measure_all
 from anyattn._measure.cases import CPU_CASES, GPU_CASES, HOST_CASES, OTHER_CASES, SMALL_OTHER_CASES, Case
 from anyattn._measure.measure import Row, Settings, measure_enabled
-from anyattn._measure.packages import PACKAGES
+from anyattn._measure.packages import PACKAGES, default_eight_bit_peers
 from anyattn._measure.peers import DEFAULT_PEERS, PEERS, TORCH_DEFAULT
 from anyattn._measure.precompile import BACKENDS, PRECISIONS, compile_all
 from anyattn._measure.timing import ROUNDS
@@ -117,7 +117,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     any_call = arguments.other or arguments.sweep
-    default_peers = (TORCH_DEFAULT,) if arguments.host or any_call else DEFAULT_PEERS[device.type]
+    default_peers: tuple[str, ...] = (TORCH_DEFAULT,) if arguments.host or any_call else DEFAULT_PEERS[device.type]
+    if on_gpu and not arguments.host and set(arguments.precision) != {"exact"}:
+        default_peers += default_eight_bit_peers()
     peers = default_peers if arguments.peers is None else tuple(dict.fromkeys(arguments.peers))
     seed = secrets.randbits(31) if arguments.seed is None else arguments.seed
     settings = Settings(

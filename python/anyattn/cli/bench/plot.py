@@ -13,7 +13,7 @@ from anyattn.cli.bench.report import group, rival
 
 _COLOURS = {
     OURS: "#d55e00", "cudnn": "#0072b2", "flash": "#56b4e9", "efficient": "#009e73", "math": "#b0b0b0",
-    "flash4": "#cc79a7", "sage": "#e69f00", "flex": "#505050", "torch": "#0072b2",
+    "flash4": "#cc79a7", "sage": "#e69f00", "kitchen": "#f0e442", "flex": "#505050", "torch": "#0072b2",
 }  # fmt: skip
 
 
@@ -21,13 +21,13 @@ def draw(rows: Sequence[Row], caption: str, on_gpu: bool, suffix: str) -> bytes:
     groups = group(rows)
     dtypes = list(dict.fromkeys(row.format_name for row in rows))
     passes = list(dict.fromkeys(row.pass_name for row in rows))
-    names = list(rows[0].measurements)
+    names = list(dict.fromkeys(name for row in rows for name in row.measurements))
     panel_height = 1 + 0.12 * (len(names) + 0.5) * max(map(len, groups.values()))
     figure = Figure(figsize=(1.5 + 5.5 * len(passes), 1 + panel_height * len(dtypes)), layout="constrained")
     panels = figure.subplots(len(dtypes), len(passes), squeeze=False)
     for (dtype, pass_name), members in groups.items():
         axes = panels[dtypes.index(dtype)][passes.index(pass_name)]
-        _draw(axes, members, names, 1e12 if on_gpu else 1e9)
+        _draw(axes, members, list(members[0].measurements), 1e12 if on_gpu else 1e9)
         axes.set_title(f"{dtype}, {pass_name}", loc="left")
         axes.set_xlabel(f"{'T' if on_gpu else 'G'}FLOP/s; labels give the speed-up over {rival(members)}")
     handles = [Patch(color=_COLOURS[name], label=f"torch {name}" if name in PEERS else name) for name in names]
