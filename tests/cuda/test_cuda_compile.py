@@ -147,8 +147,8 @@ def test_every_8_bit_head_size_fits_the_card(architecture, precision, dtype):
 def test_8_bit_kernels_compile_for_the_real_card(architecture, backend, head_size):
     tensors = stand_ins(1, 8, 1024, 1024, head_size, dtype=torch.float16)
     report = compile_for(architecture, *tensors, backend=backend, precision="int8_fp8")
-    assert f"'anyattn_quantise_rows' for 'sm_{architecture}" in report
-    assert ("anyattn_quantise_values" in report) == (architecture >= 89)
+    assert f"'anyattn_quantise_inputs' for 'sm_{architecture}" in report
+    assert ("anyattn_requantise_values" in report) == (architecture >= 89)
     assert not re.search(r"C75\d\d", report), report
     assert spilled_bytes(report) <= 256, report
 

@@ -35,6 +35,8 @@ template <class T>
 T __shfl_xor_sync(unsigned, T, int);
 template <class T>
 T __ldg(const T*);
+template <class T>
+T __ldcs(const T*);
 int __any_sync(unsigned, bool);
 unsigned __ballot_sync(unsigned, bool);
 int __syncthreads_or(int), __syncthreads_count(int), __float_as_int(float);
@@ -69,6 +71,7 @@ struct Config {
   ANYATTN_MASK_FIELDS(FIELD)
   ANYATTN_SCORE_FIELDS(FIELD)
   ANYATTN_PRECISION_FIELDS(FIELD)
+  ANYATTN_VALUE_RANGE_FIELDS(FIELD)
   ANYATTN_TILE_FIELDS(FIELD)
   ANYATTN_BACKWARD_FIELDS(FIELD)
   ANYATTN_CENTRING_FIELDS(FIELD)
@@ -123,10 +126,9 @@ struct RowConfig {
 #include "attention/combine_splits.cuh"
 #include "attention/finish_backward.cuh"
 #include "attention/prepare_backward.cuh"
-#include "attention/quantise/column_stats.cuh"
 #include "attention/quantise/find_centres.cuh"
-#include "attention/quantise/quantise_rows.cuh"
-#include "attention/quantise/quantise_values.cuh"
+#include "attention/quantise/quantise_inputs.cuh"
+#include "attention/quantise/requantise_values.cuh"
 #include "attention/visibility/copy_finite.cuh"
 #include "attention/visibility/find_row_tops.cuh"
 #include "attention/visibility/find_spans.cuh"

@@ -121,7 +121,7 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
   if (problem.visibility.packing) list.push_back(FiniteInput::kernel(problem));
   const auto add = [&](const Tiling& tiling, Pass pass) {
     for (const Kernel& kernel : PreparedMask::kernels_for(problem, tiling, pass)) list.push_back(kernel);
-    for (const Kernel& kernel : PreparedCentres::kernels_for(problem, pass)) list.push_back(kernel);
+    for (const Kernel& kernel : PreparedCentres::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     list.push_back(tiling.kernel);
   };

@@ -13,7 +13,7 @@ struct PreparedInputs {
         value(problem.value, workspace),
         mask(problem, tiling, pass, workspace),
         finite(problem, pass == Pass::forward ? value : query, workspace),
-        centres(problem, pass, workspace),
+        centres(problem, tiling, pass, workspace),
         quantised(problem, tiling, pass, with_lse, workspace) {}
 
   void fill(Launcher& launcher, Pass pass) const {

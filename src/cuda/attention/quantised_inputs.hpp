@@ -24,6 +24,7 @@ class QuantisedInputs {
  private:
   const Problem& problem_;
   const Tiling& tiling_;
+  Pass pass_;
   Tensor query_bytes_, key_bytes_, value_bytes_, centred_key_;
   kernels::Quantised params_{};
 };

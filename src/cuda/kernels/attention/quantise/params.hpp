@@ -7,32 +7,34 @@
   X(bool, int8, false)   /* for Q K^T */ \
   X(bool, float8, false) /* for P V */
 
+#define ANYATTN_VALUE_RANGE_FIELDS(X) X(bool, narrow_values, false) /* scaled to kLargestNarrowValue */
+
 #define ANYATTN_QUANTISE_VALUES_FIELDS(X) X(int, tile_keys, 128)
 
 namespace anyattn::kernels {
 
 /// Vectors for each batch entry or packed sequence and each key head, padded to a multiple of 8 channels.
 struct Centres {
-  float* key;
-  float* value;        // these two for FP8
-  float* value_reach;  // the largest distance of a visible value from its centre
+  float* key;            // numbers of the keys' dtype
+  float* value;          // the rest is for scaled values
+  float* value_reach;    // no visible value lies further from its centre
+  float* sampled_reach;  // what that was before the values were read
+  int* out_of_reach;     // one flag: whether the two differ anywhere
 };
+
+/// A centre is drawn from one in this many keys.
+constexpr int kKeysOfSample = 16;
 
 /// See sampled_centre.cuh.
 constexpr int kCentreSamples = 64, kCentreChannels = 64;
 
-/// One channel of some visible keys or values. Their mean is sum / weight.
-struct alignas(16) ColumnStats {
-  float sum, weight, low, high;
-};
+/// See find_centres.cuh.
+constexpr int kFindThreads = 256, kFindChannels = 16;
 
 struct FindCentresParams {
   View key, value;
   Scoring scoring;
   Centres centres;
-  ColumnStats* key_stats;  // these two are [rows][parts][channels]
-  ColumnStats* value_stats;
-  int rows, parts;
 };
 
 /// The pairs of bytes in a row of int8 queries or keys.
@@ -57,20 +59,16 @@ struct Quantised {
 /// Centred keys are multiplied by this, so that they cannot overflow.
 constexpr float kCentredKeyFactor = 0.5f;
 
-struct QuantiseRowsParams {
-  View query, key, centred_key;
-  Scoring scoring;
-  const float* key_centres;
-  Quantised quantised;
-  unsigned query_blocks;
-};
+/// See quantise_inputs.cuh and quantise_values.cuh.
+constexpr int kQuantiseThreads = 2 * kRunKeys, kPatchKeys = 32, kPatchChannels = 64;
 
-struct QuantiseValuesParams {
-  View value;
-  View result;  // with axes (batch and head, tile, channel, pair of keys)
-  int tiles;
+struct QuantiseParams {
+  View query, key, value, centred_key;
+  View value_bytes;  // in FP8 with axes (batch and head, tile, channel, pair of keys), else float16 rows
   Scoring scoring;
   Centres centres;
+  Quantised quantised;
+  unsigned key_blocks, query_blocks, value_patches, value_tiles;
 };
 
 }  // namespace anyattn::kernels

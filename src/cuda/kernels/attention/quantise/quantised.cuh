@@ -14,6 +14,10 @@ namespace anyattn::kernels {
 
 constexpr float kLargestFloat8 = 448;
 
+/// Takes the place of that where P V is summed in float16, which holds 64 products of the two. In `int8` the values are
+/// then scaled too, and are float16.
+constexpr float kLargestNarrowValue = 2.25f;
+
 /// What the two products of the forward multiply.
 template <class Config>
 struct Operands {
@@ -50,7 +54,16 @@ class PairCentre {
   PairCentre() = default;
   DEVICE PairCentre(float low, float high)
       : shift_(ptx::pack<Element>(low * -kCentredKeyFactor, high * -kCentredKeyFactor)) {}
-  DEVICE void subtract_from(u32& pair) const { pair = ptx::fma_pairs<Element>(pair, kFactors, shift_); }
+  DEVICE void subtract_from(u32& pair) const {
+    if constexpr (kArchitecture >= 80 || Element == DType::float16) {
+      pair = ptx::fma_pairs<Element>(pair, kFactors, shift_);
+    } else {
+      const auto half = [&](int i) {
+        return fmaf(ptx::widen<Element>(pair, i), kCentredKeyFactor, ptx::widen<Element>(shift_, i));
+      };
+      pair = ptx::pack<Element>(half(0), half(1));
+    }
+  }
 
  private:
   static_assert(kCentredKeyFactor == 0.5f);

@@ -34,7 +34,7 @@ DEVICE void sample_centre(const View& view, const Scoring& scoring, u32 block, f
   const auto* column =
       row_of<Bits<Config::element>>(view, segment.batch, segment.key_head, 0) + min(channel, kChannels - 1);
   // The error that a centre's own noise lets into dQ grows as the root of keys over samples, so those keep their ratio.
-  const int rounds = max((segment.keys.end - segment.keys.first) / (16 * kCentreSamples), 1);
+  const int rounds = max((segment.keys.end - segment.keys.first) / (kKeysOfSample * kCentreSamples), 1);
   float quietest = infinity();
   float count = 0, sum = 0, squares = 0;
 #pragma unroll 1

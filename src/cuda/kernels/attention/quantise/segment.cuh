@@ -42,10 +42,6 @@ DEVICE float largest_bias(const Scoring& scoring, int batch, int key_head, int k
   return bias;
 }
 
-DEVICE ColumnStats joined(const ColumnStats& a, const ColumnStats& b) {
-  return {a.sum + b.sum, a.weight + b.weight, fminf(a.low, b.low), fmaxf(a.high, b.high)};
-}
-
 /// One key head of a batch entry or of a packed sequence.
 struct Segment {
   int batch, key_head;
