@@ -146,19 +146,32 @@ def test_a_hidden_key_may_hold_anything(rig):
 
 
 @on(SLICED, HOPPER, MMA, HOPPER_FLOAT16, MMA_FLOAT32)
-@pytest.mark.parametrize(("shared", "percent"), [("values", 1), ("keys", 3), ("sink", 1)])
-def test_offsets_and_a_sink(rig, shared, percent):
+@pytest.mark.parametrize("shared", ["values", "keys", "later keys", "tangents", "sink", "later sink"])
+def test_offsets_and_a_sink(rig, shared):
     """With dV, its own term would hide the others' errors."""
     inputs, tangents = draw(rig, 2, 2, 200, 1024)
     query, key, value = inputs
-    value += (3 if shared == "keys" else 10) * torch.randn_like(value[:, :, :1])
-    if shared == "keys":
-        key += 10 * torch.randn_like(key[:, :, :1])
-    if shared == "sink":  # the first key takes 99% of every query's weight
-        query[..., 0], key[..., 0], key[:, :, 0] = 2, 0, 0
-        key[:, :, 0, 0] = 48
+    value += (3 if "keys" in shared else 10) * torch.randn_like(value[:, :, :1])
+    first = 700 if "later" in shared else 0
+    if "keys" in shared:
+        key[:, :, first:] += 10 * torch.randn_like(key[:, :, :1])
+    if shared == "tangents":
+        tangents[1] += 30 * torch.randn_like(key[:, :, :1])
+    if "sink" in shared:  # one key takes 99% of every query's weight
+        query[..., 0], key[..., 0], key[:, :, first] = 2, 0, 0
+        key[:, :, first, 0] = 48
     tangents[2] = None
-    assert percent_error(check(rig, inputs, tangents)[0], reference(inputs, tangents)[0]) < percent
+    assert percent_error(check(rig, inputs, tangents)[0], reference(inputs, tangents)[0]) < 0.6
+
+
+@on(SLICED, HOPPER, MMA)
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"window": (150, 20)}])
+def test_offsets_under_a_band(rig, options):
+    """The rows of a warp meet their first keys in different tiles, and the heads of a causal call take turns."""
+    inputs, tangents = draw(rig, 2, rig.size(gpu=20, cpu=1), 700, 700)
+    inputs[1] += 10 * torch.randn_like(inputs[1][:, :, :1])
+    tangents[2] = None
+    assert percent_error(check(rig, inputs, tangents, **options)[0], reference(inputs, tangents, **options)[0]) < 0.6
 
 
 @on(SLICED_FLOAT16, HOPPER_FLOAT16, MMA_FLOAT16)

@@ -101,7 +101,11 @@ class JvpCall {
         key_(problem.key, tensors.tangents.key, workspace),
         value_(problem.value, tensors.tangents.value, workspace),
         output_(tensors.forward.output, workspace),
-        mask_(problem, plan.tiling, Pass::forward, workspace) {}
+        mask_(problem, plan.tiling, Pass::forward, workspace) {
+    const bool scores_move = tensors.tangents.query.present() || tensors.tangents.key.present();
+    if (scores_move && problem.dtype() != DType::float32)
+      trials_ = workspace.take<kernels::JvpTrial>(problem.batch * problem.heads * problem.queries);
+  }
 
   void enqueue(Launcher& launcher) const {
     for (const Dual* dual : {&query_, &key_, &value_}) {
@@ -119,9 +123,10 @@ class JvpCall {
                                          .output_residual = tensors_.forward.output_residual,
                                          .scoring = mask_.scoring(),
                                          .query_tiles = kernels::Divisor(plan_.query_tiles),
-                                         .heads = kernels::Divisor(problem_.heads)};
+                                         .heads = kernels::Divisor(problem_.heads),
+                                         .causal_order = plan_.causal_order};
     kernels::TmaJvpParams params{{forward, query_.tangent.view(), key_.tangent.view(), value_.tangent.view(),
-                                  view_of(tensors_.tangent_output), tensors_.tangent_lse}};
+                                  view_of(tensors_.tangent_output), tensors_.tangent_lse, trials_}};
     const Tiling& tiling = plan_.tiling;
     const auto map = [&](const Dual& dual, int rows, kernels::TensorMap& primal, kernels::TensorMap& tangent) {
       primal = tensor_map(dual.primal.tensor(), rows, tiling.tma_swizzle);
@@ -133,6 +138,8 @@ class JvpCall {
       map(value_, tiling.tile_keys, params.value_map, params.tangent_value_map);
     }
     launcher.launch(tiling.kernel, plan_.geometry, params);
+    params.repeats = true;
+    if (trials_ != nullptr) launcher.launch(tiling.kernel, plan_.geometry, params);
   }
 
  private:
@@ -142,6 +149,7 @@ class JvpCall {
   Dual query_, key_, value_;
   AlignedInput output_;
   PreparedMask mask_;
+  kernels::JvpTrial* trials_ = nullptr;
 };
 
 }  // namespace

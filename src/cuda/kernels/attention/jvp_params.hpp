@@ -16,10 +16,18 @@
 
 namespace anyattn::kernels {
 
+/// What the first launch finds for a query: dlse, and a number whose sum over a work tile is positive if that needs the
+/// second launch.
+struct JvpTrial {
+  float mean, excess;
+};
+
 /// The forward's results are only read.
 struct JvpParams : ForwardParams {
   View tangent_query, tangent_key, tangent_value, tangent_output;
   float* tangent_lse;
+  JvpTrial* trials;  // null where there is no second launch
+  bool repeats;      // whether this is that one
 };
 
 struct TmaJvpParams : JvpParams {

@@ -7,6 +7,10 @@
 //
 // An offset that the values share cancels in that difference. So the sums are of P and W as they were rounded, and O is
 // read with its residual.
+//
+// A number that is taken from a row's tangents of the scores leaves dO as it is, and the nearer it is to dlse, the less
+// cancels. In 16 bits, each row takes their mean in its first tile with any weight, which removes an offset that the
+// keys share. Where that proves far off, as under a later sink, a second launch takes dlse itself.
 #pragma once
 
 #include "attention/forward_work.cuh"
@@ -29,7 +33,26 @@ class JvpRows {
     for (int half = 0; half < 2; ++half) {
       const float lse = params.lse[i64(matrix()) * queries() + min(query(half), queries() - 1)];
       reference_[half] = lse == -infinity() ? 0.f : lse;
+      has_shift_[half] = params.repeats;
+      if (kShifts && params.repeats)
+        shift_[half] = params.trials[i64(matrix()) * queries() + min(query(half), queries() - 1)].mean;
     }
+  }
+
+  /// Whether this is the second launch, and the first was good enough for the work tile. All its warps agree.
+  DEVICE static bool is_done(const JvpParams& params, const ForwardWork<Config>& work) {
+    if (!kShifts || !params.repeats) return false;
+    const Sizes& sizes = params.scoring.sizes;
+    const JvpTrial* trials = params.trials + i64(work.batch * sizes.heads + work.head) * sizes.queries;
+    float excess = 0;
+#pragma unroll
+    for (int row = 0; row < Config::tile_queries; row += 32) {
+      const int query = work.first_query + row + lane();
+      if (query < min(work.first_query + Config::tile_queries, sizes.queries)) excess += trials[query].excess;
+    }
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) excess += __shfl_xor_sync(kAllLanes, excess, distance);
+    return !any_lane(excess > 0);
   }
 
   DEVICE auto dense_tile(const Visit& visit) const {
@@ -44,15 +67,23 @@ class JvpRows {
     const int first_key = visit.tile * Config::tile_keys;
     transform.squash(x);
 #pragma unroll
-    for (int i = 0; i < kMoved; ++i)
-      moved[i] *= params_.scoring.scale * (Config::softcap ? fmaf(x[i], -x[i], 1.f) : 1.f);
+    for (int i = 0; i < kMoved; ++i) {
+      const float slope = params_.scoring.scale * (Config::softcap ? fmaf(x[i], -x[i], 1.f) : 1.f);
+      moved[i] = fmaf(moved[i], slope, -shift_[half_of(i)]);
+    }
     const bool masked = any_lane(TileWalk<Config>::needs_mask(visit, common_));
     work_.mask(params_).template apply<false>(x, transform, dense, masked, first_query, first_key);
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) x[i] = ptx::exp2((x[i] - reference_[half_of(i)]) * kLog2e);
 #pragma unroll
-    for (int i = 0; i < kMoved; ++i)
-      moved[i] = kHidesKeys ? ptx::select(x[i] == 0, 0.f, x[i] * moved[i]) : x[i] * moved[i];
+    for (int i = 0; i < (kHidesKeys ? kMoved : 0); ++i) moved[i] = ptx::select(x[i] == 0, 0.f, moved[i]);
+    if (kShifts && any_lane(!has_shift_[0] || !has_shift_[1])) find_shifts(x, moved);
+#pragma unroll
+    for (int i = 0; i < kMoved; ++i) {
+      const float weighted = x[i] * moved[i];
+      if constexpr (kShifts) squares_[half_of(i)] = fmaf(weighted, moved[i], squares_[half_of(i)]);
+      moved[i] = weighted;
+    }
     if constexpr (Rounded == DType::float16) lift(x, moved, rescale);
     add_rows(weight_sum_, x);
     if constexpr (kScoresMove) add_rows(moved_sum_, moved);
@@ -67,8 +98,13 @@ class JvpRows {
       const float normaliser = ptx::select(sum == 0, 0.f, 1 / sum);
       const float mean = quad_sum(float(moved_sum_[half])) * normaliser;
       const float factor = normaliser * ScoreTransform<Config>::kept_factor(params_.scoring);
-      if (params_.tangent_lse != nullptr && thread_column() == 0 && query(half) < queries())
-        params_.tangent_lse[i64(matrix()) * queries() + query(half)] = mean;
+      const float variance = fmaf(-mean, mean, quad_sum(squares_[half]));
+      if (thread_column() == 0 && query(half) < queries()) {
+        const i64 row = i64(matrix()) * queries() + query(half);
+        if (params_.tangent_lse != nullptr) params_.tangent_lse[row] = mean + shift_[half];
+        if (kShifts && !params_.repeats)
+          params_.trials[row] = {mean + shift_[half], mean * mean - kToleratedSquare * variance};
+      }
       for_each_output(min(query(half), queries() - 1), [&](int run, int j, float output) {
         float& element = tangent[4 * run + 2 * half + j];
         element = kScoresMove ? fmaf(output, -mean, element * factor) : element * factor;
@@ -80,6 +116,9 @@ class JvpRows {
 
  private:
   static constexpr int kMoved = kScoresMove ? Scores::size : 0;
+  static constexpr bool kShifts = kScoresMove && Config::element != DType::float32;
+  /// Of the shift's distance from dlse, in standard deviations. It lets the rounding of W count three times.
+  static constexpr float kToleratedSquare = 8;
   /// A hidden key's weight is 0, which must not meet a NaN in the key or in its tangent.
   static constexpr bool kHidesKeys = Config::key_mask || Config::dense_mask || Config::banded;
   using Sum = Either<Config::element == DType::float32, double, float>;
@@ -87,6 +126,26 @@ class JvpRows {
   DEVICE int matrix() const { return work_.batch * params_.scoring.sizes.heads + work_.head; }
   DEVICE int queries() const { return params_.scoring.sizes.queries; }
   DEVICE int query(int half) const { return work_.first_query + row_ + thread_row() + 8 * half; }
+
+  /// Until a row has any weight, its shift is 0 and has had no effect.
+  DEVICE void find_shifts(const Scores& x, Scores& moved) {
+    float weights[2] = {}, sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < kMoved; ++i) {
+      weights[half_of(i)] += x[i];
+      sums[half_of(i)] = fmaf(x[i], moved[i], sums[half_of(i)]);
+    }
+    float found[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float weight = quad_sum(weights[half]), sum = quad_sum(sums[half]);
+      found[half] = ptx::select(!has_shift_[half] && weight > 0, __fdividef(sum, weight), 0.f);
+      shift_[half] += found[half];
+      has_shift_[half] |= weight > 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kMoved; ++i) moved[i] -= found[half_of(i)];
+  }
 
   /// P falls with the row's length, and a tangent may have any size. So in float16, a power of two brings the row's
   /// largest P or W so far near the top of the range. It cancels in the quotients.
@@ -144,6 +203,8 @@ class JvpRows {
   int row_;
   Span common_;
   float reference_[2];
+  float shift_[2] = {}, squares_[2] = {};  // the second is this thread's part of rowsum(W * W / P)
+  bool has_shift_[2];
   float top_[2] = {0x1p-30f, 0x1p-30f};         // below any row's largest P
   Sum weight_sum_[2] = {}, moved_sum_[2] = {};  // this thread's parts
 };

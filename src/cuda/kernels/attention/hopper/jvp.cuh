@@ -184,6 +184,7 @@ struct Jvp {
     }
     __syncthreads();
     ptx::follow_previous_kernel();
+    if (Rows::is_done(params, Work(blockIdx.x, params))) return;
 
     constexpr int kLaunchRegisters = launch_registers(kWarpgroups + 1);
     const int warpgroup = uniform(int(threadIdx.x / 128));

@@ -42,6 +42,7 @@ struct Jvp {
     const int key_head = work.key_head(params);
     const int first_row = int(threadIdx.x / 32) * 16;
     ptx::follow_previous_kernel();
+    if (Rows::is_done(params, work)) return;
 
     const auto walk = work.walk(params);
     if (walk.first < walk.end) {
