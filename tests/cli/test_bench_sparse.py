@@ -16,10 +16,16 @@ def tiny(monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_writes_a_row_for_each_pattern_and_pass(device, tmp_path):
-    options = ["--device", device, "--size", "small", "--rounds", "1", "--peers", "--cases", "*d64", "[uwd]*"]
+    options = ["--device", device, "--size", "small", "--rounds", "1", "--peers", "--cases", "*d64", "[uwdn]*"]
     assert main(["bench", "--sparse", *options, "--json", str(tmp_path / "rows.json")]) == 0
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    assert len(rows) == 10 and all(row["seconds"].keys() >= {"anyattn", "dense"} and row["share"] < 1 for row in rows)
+    assert len(rows) == 12 and all(row["seconds"].keys() >= {"anyattn", "dense"} and row["share"] < 1 for row in rows)
+
+
+@pytest.mark.gpu
+def test_the_int8_row_runs_in_8_bits():
+    assert main(["bench", "--sparse", "--size", "small", "--rounds", "1", "--peers", "--cases", "*int8"]) == 0
+    assert set(anyattn.stats()) == {("hopper", "int8")}
 
 
 def test_a_wrong_result_gets_no_time(monkeypatch, capsys):

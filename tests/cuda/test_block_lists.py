@@ -4,11 +4,13 @@ import re
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import anyattn
 from anyattn import sparse
 from anyattn._attention.explain import compile_for, explain_for
 from block_masks import make_mask, random_mask, spread
+from eight_bits import assert_within, draw
 from exactness import assert_exact, run_both_ways
 from rigs import HOPPER, HOPPER_FLOAT16, HOPPER_INT8, MMA, MMA_FLOAT32, MMA_INT8, T4, mma, on
 
@@ -90,8 +92,36 @@ def test_few_queries_split_their_keys(rig):
 
 
 @on(HOPPER_INT8, MMA_INT8)
-def test_8_bits(rig):
-    check(rig, rig.inputs(1, 2, 400, 500), *random_mask((1, 2), (400, 500), (64, 64), (1, 1), rig.device))
+@pytest.mark.parametrize(
+    ("head_size", "size", "elements"),
+    [
+        (64, (64, 64), (1, 1)),
+        (128, (128, 128), None),
+        (128, (128, 128), (2, 1)),
+        (128, (64, 64), None),
+        (72, (48, 100), (1, 1)),
+    ],
+)
+def test_8_bits(rig, head_size, size, elements):
+    """With grouped heads and more work tiles than blocks. Sampling has kernels of its own."""
+    inputs = rig.inputs(2, 12, 900, 1100, head_size, kv_heads=4)
+    mask, dense = random_mask((2, 12), (900, 1100), size, elements, rig.device)
+    check(rig, inputs, mask, dense, enable_gqa=True)
+    output, lse = anyattn.attention(*inputs, mask, enable_gqa=True, return_lse=True, **rig.options)
+    assert_within({"output": output, "lse": lse}, (*inputs, dense), precision="int8", enable_gqa=True)
+    assert set(anyattn.stats()) == {(rig.backend, "int8")}
+
+
+@on(HOPPER_INT8, MMA_INT8)
+@pytest.mark.parametrize("hidden", [1e3, float("nan")])
+@pytest.mark.parametrize("visible", [256, 300])
+def test_8_bits_take_no_centre_or_scale_from_hidden_keys(rig, hidden, visible):
+    *inputs, _ = draw(rig, "offset", 1, 2, 400, 700, 128)
+    mask = create_block_mask(lambda b, h, query, key: key < visible, None, None, 400, 700, rig.device)
+    seen = inputs[0], *(tensor[:, :, :visible] for tensor in inputs[1:])
+    inputs[1][:, :, visible:] = hidden
+    output = anyattn.attention(*inputs, mask, **rig.options)
+    assert_within({"output": output}, (*seen, None), precision="int8", kind="offset")
 
 
 @on(HOPPER, MMA)
@@ -130,7 +160,7 @@ def test_a_graph_follows_its_lists_and_what_mask_mod_captures(rig):
 
 
 @on(HOPPER)
-def test_no_call_waits_and_kept_tiles_serve_a_graph(rig):
+def test_no_call_waits_and_a_builder_serves_a_graph(rig):
     inputs, grad_output = rig.inputs(1, 2, 2100, 2100, 128), rig.randn(1, 2, 2100, 128)
     mask, positions = sparse.causal_frames(7, 300, device=rig.device), torch.arange(2100, device=rig.device) // 300
     captured, dense = random_mask((1, 2), (2100, 2100), (128, 128), (1, 1), rig.device)

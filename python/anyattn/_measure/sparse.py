@@ -1,6 +1,5 @@
 """Times block-sparse calls, beside compiled FlexAttention and beside dense attention."""
 
-import copy
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,7 @@ from anyattn._measure.timing import ClockTimer, Timer, median_seconds
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-OURS, FIRST, FLEX, DENSE = "anyattn", "first", "flex", "dense"
+OURS, FLEX, DENSE = "anyattn", "flex", "dense"
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Pattern:
     kind: str
     block: int = 128
     head_size: int = 128
+    precision: str | None = None  # of 8 bits, for GPUs only
 
 
 PATTERNS = (
@@ -37,8 +37,10 @@ PATTERNS = (
     Pattern("uneven", "uneven"),
     Pattern("window", "window"),
     Pattern("documents", "documents"),
+    Pattern("neighbourhood", "neighbourhood"),
     Pattern("random-128-d64", "random", head_size=64),
     Pattern("random-64-d64", "random", block=64, head_size=64),
+    Pattern("random-128-int8", "random", precision="int8"),
 )
 SIZES = {"full": (12, 32768), "small": (2, 8192)}  # heads and tokens
 
@@ -53,7 +55,7 @@ class Row:
 
 
 class _EagerTimer:
-    """A model calls eagerly, and CUDA graphs keep fewer bit tiles. The first of three calls lets the host get ahead."""
+    """It counts the tracing of `mask_mod`, as a graph would not. The first of three calls lets the host get ahead."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -100,6 +102,18 @@ def _mask_mod(kind: str, tokens: int, device: torch.device) -> Callable[..., Ten
     if kind == "documents":
         document = torch.arange(tokens, device=device) // (tokens // 8 - 37)
         return lambda sample, head, query, key: document[query] == document[key]
+    if kind == "neighbourhood":  # in 8 frames whose rows have 32 tokens, so that every block is partial
+        height = tokens // 256
+
+        def near(query: Tensor, key: Tensor, size: int, width: int) -> Tensor:
+            first = (query % size - width // 2).clamp(0, size - width)
+            return (key % size >= first) & (key % size < first + width)
+
+        return lambda sample, head, query, key: (
+            near(query // (32 * height), key // (32 * height), 8, 3)
+            & near(query // 32, key // 32, height, max(height * 9 // 32, 1))
+            & near(query, key, 32, 15)
+        )
     return None
 
 
@@ -113,10 +127,11 @@ def measure(
     mask, dense = make_mask(pattern, heads, tokens, device)
     query, key, value, grad_output = _ends((inputs.query, inputs.key, inputs.value, inputs.grad_output))
     checker = Checker(Inputs(query, key, value, grad_output, dense))
+    if pattern.precision:  # on a back end that is named, it runs even where it would not pay
+        plan = anyattn.explain(inputs.query, inputs.key, inputs.value, mask, **options)
+        options |= {"backend": plan.backend, "precision": pattern.precision}
     ours = functools.partial(anyattn.attention, **options)
     candidates: dict[str, Attention] = {OURS: ours, DENSE: ours}
-    if device.type == "cuda" and _mask_mod(pattern.kind, tokens, device):
-        candidates[FIRST] = lambda *tensors, attn_mask, **_: ours(*tensors, _unseen(attn_mask))
     if with_flex:
         candidates[FLEX] = _compiled_flex(pattern)
     for backward in passes:
@@ -129,7 +144,8 @@ def measure(
             except Exception as error:  # the compiler has exceptions of its own
                 faults[name] = f"fails: {error}".splitlines()[0]
                 continue
-            if name != DENSE and not (verdict := checker(_ends(timer.results))).ok:
+            precision = pattern.precision if name == OURS else None
+            if name != DENSE and not (verdict := checker(_ends(timer.results), precision)).ok:
                 faults[name] = f"is wrong: {verdict}"
             else:
                 timers[name] = timer
@@ -138,13 +154,6 @@ def measure(
 
 def _ends(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor[:, [0, -1]] for tensor in tensors]
-
-
-def _unseen(mask: "BlockMask") -> "BlockMask":
-    """The same mask, with a `mask_mod` for which no bit tiles are kept."""
-    mask = copy.copy(mask)
-    mask.mask_mod = functools.partial(mask.mask_mod)
-    return mask
 
 
 def _compiled_flex(pattern: Pattern) -> Attention:

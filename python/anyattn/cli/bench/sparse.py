@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from anyattn._measure import machine
-from anyattn._measure.sparse import DENSE, FIRST, FLEX, OURS, PATTERNS, SIZES, Pattern, Row, measure
+from anyattn._measure.sparse import DENSE, FLEX, OURS, PATTERNS, SIZES, Pattern, Row, measure
 from anyattn.cli.destination import JsonDestination
 from anyattn.cli.errors import UsageError
 from anyattn.cli.options import refuse_other_options, training_dtype
@@ -22,9 +22,7 @@ _OPTIONS = (
     "cases", "size", "dtypes", "passes", "peers", "backend", "deterministic", "device", "threads",
     "rounds", "seed", "json",
 )  # fmt: skip
-_NOTE = (
-    "The ideal is the dense time, times the share of blocks. `first` is a call whose mask_mod has no kept bit tiles."
-)
+_NOTE = "The ideal is the dense time in the same precision, times the share of blocks."
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +36,8 @@ def run(arguments: argparse.Namespace, device: torch.device, passes: Sequence[bo
     refuse_other_options(arguments, "sparse", _OPTIONS)
     if arguments.peers or len(arguments.dtypes or ()) > 1:
         raise UsageError("--sparse takes one dtype. Its peer is FlexAttention, which --peers with no name leaves out")
-    patterns, on_gpu = _patterns(arguments.cases or ["*"]), device.type == "cuda"
+    on_gpu = device.type == "cuda"
+    patterns = _patterns(arguments.cases or ["*"], on_gpu)
     size = arguments.size or ("full" if on_gpu else "small")
     dtype = arguments.dtypes[0] if arguments.dtypes else training_dtype(device) if on_gpu else "float32"
     json = arguments.json and JsonDestination(arguments.json)
@@ -64,8 +63,8 @@ def run(arguments: argparse.Namespace, device: torch.device, passes: Sequence[bo
     return int(any(row.faults.keys() - {FLEX} for row in rows))
 
 
-def _patterns(wanted: Sequence[str]) -> list[Pattern]:
-    known = {pattern.name: pattern for pattern in PATTERNS}
+def _patterns(wanted: Sequence[str], on_gpu: bool) -> list[Pattern]:
+    known = {pattern.name: pattern for pattern in PATTERNS if on_gpu or not pattern.precision}
     for text in wanted:
         if not fnmatch.filter(known, text):
             raise UsageError(f"no case matches {text!r}; those of --sparse are {', '.join(known)}")
@@ -73,13 +72,13 @@ def _patterns(wanted: Sequence[str]) -> list[Pattern]:
 
 
 def _print(console: Console, rows: Sequence[Row]) -> None:
-    numbers = (Column(name, justify="right") for name in ("share", "ms", "of ideal", "flex", "speedup", "first"))
+    numbers = (Column(name, justify="right") for name in ("share", "ms", "of ideal", "flex", "speedup"))
     table = Table("case", "pass", *numbers, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for row in rows:
-        ours, dense, flex, first = map(row.seconds.get, (OURS, DENSE, FLEX, FIRST))
+        ours, dense, flex = map(row.seconds.get, (OURS, DENSE, FLEX))
         figures = (
             ours and ours * 1e3, ours and dense and dense * row.share / ours, flex and flex * 1e3,
-            ours and flex and flex / ours, first and first * 1e3,
+            ours and flex and flex / ours,
         )  # fmt: skip
         cells = ("-" if figure is None else f"{figure:.2f}" for figure in figures)
         table.add_row(row.pattern, "training" if row.backward else "forward", f"{row.share:.3f}", *cells)
