@@ -46,10 +46,12 @@ endif()
 add_library(anyattn_objects OBJECT
   src/api/attention.cpp
   src/api/library.cpp
+  src/api/mask_program.cpp
   src/api/rowwise.cpp
   src/rowwise/problem.cpp
   src/attention/backward.cpp
   src/attention/blocks.cpp
+  src/attention/mask_program.cpp
   src/attention/planner.cpp
   src/core/executor.cpp
   src/core/process.cpp

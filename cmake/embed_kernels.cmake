@@ -26,8 +26,8 @@ foreach(width RANGE 8 256 8)
 endforeach()
 file(WRITE "${GENERATED}/wgmma_operands.cuh" "${macros}${operands}\n")
 
-file(COPY "${KERNELS}/../../attention/dropout.hpp" "${KERNELS}/../../attention/thresholds.hpp"
-     DESTINATION "${GENERATED}/attention")
+file(COPY "${KERNELS}/../../attention/dropout.hpp" "${KERNELS}/../../attention/mask_steps.hpp"
+     "${KERNELS}/../../attention/thresholds.hpp" DESTINATION "${GENERATED}/attention")
 
 set(arrays "")
 set(table "")

@@ -15,6 +15,7 @@ endif()
 nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS
   binding/attention.cpp
   binding/devices.cpp
+  binding/mask_program.cpp
   binding/module.cpp
   binding/rowwise.cpp
   binding/shortcut.cpp

@@ -44,14 +44,16 @@ def dense_of(mask, batch=1, heads=1):
     """What compiled FlexAttention shows: the full blocks, and of the partial ones what `mask_mod` keeps."""
     from torch.nn.attention.flex_attention import create_mask
 
+    device = mask.kv_indices.device
+
     def listed(counts, indices):
-        columns = torch.arange(-(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1]))
-        is_entry = torch.arange(indices.shape[-1]) < counts[..., None]
+        columns = torch.arange(-(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1]), device=device)
+        is_entry = torch.arange(indices.shape[-1], device=device) < counts[..., None]
         return spread(
             ((indices[..., None] == columns) & is_entry[..., None]).any(-2), mask.BLOCK_SIZE, mask.seq_lengths
         )
 
     dense = listed(mask.kv_num_blocks, mask.kv_indices) & create_mask(
-        mask.mask_mod, batch, heads, *mask.seq_lengths, "cpu"
+        mask.mask_mod, batch, heads, *mask.seq_lengths, device
     )
     return dense if mask.full_kv_indices is None else dense | listed(mask.full_kv_num_blocks, mask.full_kv_indices)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 KERNELS = "src/cuda/kernels"
-_SHARED = ("src/attention/dropout.hpp", "src/attention/thresholds.hpp")  # embedded beside the kernels
+# These are embedded beside the kernels.
+_SHARED = ("src/attention/dropout.hpp", "src/attention/mask_steps.hpp", "src/attention/thresholds.hpp")
 _COMMON = (f"{KERNELS}/ptx", f"{KERNELS}/common", *_SHARED)
 _VISIBILITY, _QUANTISE = f"{KERNELS}/attention/visibility", f"{KERNELS}/attention/quantise"
 _HOST = ("include", "src/core")

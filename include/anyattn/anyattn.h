@@ -250,6 +250,88 @@ ANYATTN_API anyattn_status anyattn_jvp(const anyattn_problem* problem, const any
 ANYATTN_API anyattn_status anyattn_jvp_compile(const anyattn_problem* problem, const anyattn_jvp_tensors* tensors,
                                                int32_t architecture, const char** report);
 
+/* A mask program says whether a query sees a key, as FlexAttention's mask_mod does. Each step converts its operands a,
+ * b and c to its `type`, and gives a number of that type; a comparison gives a bool. Integers wrap around. */
+typedef enum anyattn_mask_operation {
+  ANYATTN_MASK_SAMPLE = 0, /* these four give the score's place, which is never beyond the lengths */
+  ANYATTN_MASK_HEAD = 1,
+  ANYATTN_MASK_QUERY = 2,
+  ANYATTN_MASK_KEY = 3,
+  ANYATTN_MASK_CONSTANT = 4, /* `integer`, or `real` in a floating-point type */
+  /* a as an index along an axis of size `integer`; a negative one counts from the end */
+  ANYATTN_MASK_INDEX = 5,
+  ANYATTN_MASK_LOAD = 6, /* one of the `integer` elements at `data`, by the index a, read as above and in 64 bits */
+  ANYATTN_MASK_CONVERT = 7,
+  ANYATTN_MASK_FLOOR = 8, /* these four in floating point only */
+  ANYATTN_MASK_SQRT = 9,
+  ANYATTN_MASK_EXP = 10,
+  ANYATTN_MASK_LOG2 = 11,
+  ANYATTN_MASK_ADD = 12,
+  ANYATTN_MASK_SUBTRACT = 13,
+  ANYATTN_MASK_MULTIPLY = 14,
+  ANYATTN_MASK_DIVIDE = 15,  /* integers round towards zero */
+  ANYATTN_MASK_MINIMUM = 16, /* these two pass on a NaN */
+  ANYATTN_MASK_MAXIMUM = 17,
+  ANYATTN_MASK_LESS = 18,
+  ANYATTN_MASK_LESS_EQUAL = 19,
+  ANYATTN_MASK_EQUAL = 20,
+  ANYATTN_MASK_FLOOR_DIVIDE = 21, /* these six in integers and bools only */
+  ANYATTN_MASK_AND = 22,
+  ANYATTN_MASK_OR = 23,
+  ANYATTN_MASK_XOR = 24,
+  ANYATTN_MASK_SHIFT_LEFT = 25, /* a count out of range shifts all bits out */
+  ANYATTN_MASK_SHIFT_RIGHT = 26,
+  ANYATTN_MASK_SELECT = 27 /* a if c, read as a bool, is true; else b */
+} anyattn_mask_operation;
+
+typedef enum anyattn_mask_type {
+  ANYATTN_MASK_BOOL = 0,
+  ANYATTN_MASK_UINT8 = 1,
+  ANYATTN_MASK_INT8 = 2,
+  ANYATTN_MASK_INT16 = 3,
+  ANYATTN_MASK_INT32 = 4,
+  ANYATTN_MASK_INT64 = 5,
+  ANYATTN_MASK_FLOAT16 = 6, /* these two are loaded as they are, and computed in float32 */
+  ANYATTN_MASK_BFLOAT16 = 7,
+  ANYATTN_MASK_FLOAT32 = 8,
+  ANYATTN_MASK_FLOAT64 = 9
+} anyattn_mask_type;
+
+typedef struct anyattn_mask_step {
+  int32_t operation;   /* anyattn_mask_operation */
+  int32_t type;        /* anyattn_mask_type */
+  int32_t operands[3]; /* the places of earlier steps, as far as the operation has operands */
+  int64_t integer;
+  double real;
+  const void* data;
+} anyattn_mask_step;
+
+/* All arrays but `steps` are in the device's memory. */
+typedef struct anyattn_mask_program {
+  size_t size;
+  const anyattn_mask_step* steps; /* the query sees the key if the last gives anything but 0 */
+  int32_t step_count;
+  int32_t device_type; /* anyattn_device_type */
+  int32_t device_index;
+  int64_t queries, keys; /* L and S */
+  /* These as in anyattn_problem. A list's tiles are made for its own sample and head, so lists may share a tile only if
+   * the program does not tell them apart. */
+  int64_t block_queries, block_keys;
+  anyattn_block_lists partial_blocks;
+  const int32_t* first_tiles;
+  uint32_t* tiles;
+  int64_t tile_count;
+} anyattn_mask_program;
+
+/* Writes the bit tiles of the listed blocks, and no others. It needs no workspace. An index out of range and an integer
+ * division by 0 are refused on the CPU. On a GPU, where a check would wait, the first is clamped and the second gives
+ * 0. There a kernel is compiled for each sequence of operations, types and operands, while numbers and addresses may
+ * change freely, and more than 384 steps or 64 loads give ANYATTN_UNSUPPORTED. The second function is as
+ * anyattn_compile, and reads only the steps. */
+ANYATTN_API anyattn_status anyattn_make_tiles(const anyattn_mask_program* program, const anyattn_context* context);
+ANYATTN_API anyattn_status anyattn_make_tiles_compile(const anyattn_mask_program* program, int32_t architecture,
+                                                      const char** report);
+
 /* The row-wise operators, which work on each token alone. They run on CUDA devices, compute in float32, and give the
  * same bits in every run. */
 typedef enum anyattn_operation {

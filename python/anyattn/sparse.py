@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
-from anyattn._attention import check_tensor, kept_tiles
+from anyattn._attention import check_tensor
 from anyattn._attention.sliced import without_autocast
 from anyattn._scalars import read_number
 
@@ -161,7 +161,6 @@ def _of_groups(groups: Tensor, sees: Tensor, block_size: int, device: _Device) -
     def mask_mod(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return sees[groups[query], groups[key]]
 
-    kept_tiles.constant.add(mask_mod)
     elements = mask_mod if partial.any() else noop_mask
     return _block_mask(partial.to(device), full.to(device), block_size, (tokens, tokens), elements)
 

@@ -26,8 +26,9 @@ class Launch {
   }
 
   /// Leaves any other failure to the caller.
-  anyattn_status run(const anyattn_rowwise& call) {
-    const anyattn_status status = without_gil(anyattn_rowwise_run, &call, &context_);
+  template <class Function, class Call>
+  anyattn_status run(Function function, const Call& call) {
+    const anyattn_status status = without_gil(function, &call, &context_);
     if (failure_) std::rethrow_exception(failure_);
     return status;
   }

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "attention.hpp"
+#include "mask_program.hpp"
 #include "rowwise.hpp"
 #include "snapshot.hpp"
 #include "tensors.hpp"
@@ -71,6 +72,7 @@ void define_module(nb::module_& module) {
   module.def("are_plain", are_plain);
   module.def("check_storage", check_storage);
   define_attention(module);
+  define_mask_program(module);
   define_shortcut(module);
   define_snapshot(module);
   define_rowwise(module);

@@ -292,7 +292,7 @@ class Pass {
       report += text;
       return;
     }
-    const anyattn_status status = Launch(tensors_[like], view).run(call_);
+    const anyattn_status status = Launch(tensors_[like], view).run(anyattn_rowwise_run, call_);
     require(status != ANYATTN_INVALID_ARGUMENT && status != ANYATTN_UNSUPPORTED);
     check(status);
   }

@@ -140,7 +140,8 @@ struct UsualBackward {
     const auto saved = nb::cast<nb::tuple>(field<"saved_tensors">(node));  // a checkpoint gives them only once
     const nb::object options = field<"options">(node), none = nb::none();
     const nb::object tensors = nb::steal(PyTuple_GetSlice(saved.ptr(), 2, PY_SSIZE_T_MAX));
-    if (!saved[0].is_none() && are_plain(saved) && !is_true(field<"mask_gradient">(options))) {
+    const bool lacks_tiles = !saved[saved.size() - 2].is_none() && nb::hasattr(node, "recipe");  // of partial blocks
+    if (!saved[0].is_none() && !lacks_tiles && are_plain(saved) && !is_true(field<"mask_gradient">(options))) {
       const nb::object call = make_record(call_type, tensors + nb::make_tuple(options));
       const nb::object gradients = backward(call, saved[1], saved[0], grad_output, none, none, empty_in_order);
       if (!gradients.is_none()) return gradients + nb::make_tuple(none);

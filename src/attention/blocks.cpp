@@ -13,14 +13,14 @@ void check_range(const char* name, int64_t value, int64_t least) {
   fail(name, " is ", value, "; it must be at least ", least, " and below 2^31");
 }
 
-BlockLists read_lists(const char* name, const anyattn_block_lists& raw, const Problem& problem, int64_t rows) {
+BlockLists read_lists(const char* name, const anyattn_block_lists& raw, int64_t batch, int64_t heads, int64_t rows) {
   check_range("the width of block lists", raw.width, 0);
   check_range("count_stride", raw.count_stride, 0);
   check_range("index_stride", raw.index_stride, 0);
   if (raw.batch == 0 && raw.heads == 0 && raw.counts == nullptr) return {};
-  if ((raw.batch != 1 && raw.batch != problem.batch) || (raw.heads != 1 && raw.heads != problem.heads)) {
+  if ((raw.batch != 1 && raw.batch != batch) || (raw.heads != 1 && raw.heads != heads)) {
     fail("the lists of ", name, " blocks are for ", raw.batch, " samples and ", raw.heads, " heads, but the call has ",
-         problem.batch, " and ", problem.heads, "; each must be 1 or the full size");
+         batch, " and ", heads, "; each must be 1 or the full size");
   }
   return {.counts = raw.counts,
           .indices = raw.indices,
@@ -65,11 +65,33 @@ std::optional<Blocks> read_blocks(const anyattn_problem& raw, const Problem& pro
                 .keys = raw.block_keys,
                 .rows = rows,
                 .columns = ceil_div(problem.keys, raw.block_keys),
-                .full = read_lists("full", raw.full_blocks, problem, rows),
-                .partial = read_lists("partial", raw.partial_blocks, problem, rows),
+                .full = read_lists("full", raw.full_blocks, problem.batch, problem.heads, rows),
+                .partial = read_lists("partial", raw.partial_blocks, problem.batch, problem.heads, rows),
                 .first_tiles = raw.first_tiles,
                 .tiles = raw.tiles,
                 .tile_count = raw.tile_count};
+}
+
+Blocks read_blocks(const anyattn_mask_program& raw) {
+  const anyattn_block_lists& lists = raw.partial_blocks;
+  check_range("queries", raw.queries, 0);
+  check_range("keys", raw.keys, 0);
+  check_range("block_queries", raw.block_queries, 1);
+  check_range("block_keys", raw.block_keys, 1);
+  check_range("tile_count", raw.tile_count, 0);
+  check_range("the batch of block lists", lists.batch, 0);
+  check_range("the heads of block lists", lists.heads, 0);
+  check_range("the number of lists for one row of blocks", lists.batch * lists.heads, 0);
+  const int64_t rows = ceil_div(raw.queries, raw.block_queries);
+  check_range("the number of block lists", lists.batch * lists.heads * rows, 0);
+  return {.queries = raw.block_queries,
+          .keys = raw.block_keys,
+          .rows = rows,
+          .columns = ceil_div(raw.keys, raw.block_keys),
+          .partial = read_lists("partial", lists, lists.batch, lists.heads, rows),
+          .first_tiles = raw.first_tiles,
+          .tiles = raw.tiles,
+          .tile_count = raw.tile_count};
 }
 
 void check_arrays(const Blocks& blocks) {

@@ -8,8 +8,9 @@
 
 namespace anyattn {
 
-/// Reads no list's data.
+/// These read no list's data.
 std::optional<Blocks> read_blocks(const anyattn_problem& raw, const Problem& problem);
+Blocks read_blocks(const anyattn_mask_program& raw);
 
 /// Refuses null arrays.
 void check_arrays(const Blocks& blocks);

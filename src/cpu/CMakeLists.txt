@@ -7,6 +7,7 @@ target_sources(anyattn_objects PRIVATE
   attention/block_map.cpp
   attention/centres.cpp
   attention/forward.cpp
+  attention/make_tiles.cpp
   attention/mask_gradient.cpp
   attention/packed.cpp
   attention/rows.cpp

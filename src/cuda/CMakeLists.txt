@@ -5,6 +5,7 @@ target_sources(anyattn_objects PRIVATE
   attention/call.cpp
   attention/finite_input.cpp
   attention/jvp.cpp
+  attention/make_tiles.cpp
   runtime/driver.cpp
   runtime/kernel.cpp
   runtime/nvrtc.cpp
@@ -31,7 +32,7 @@ add_custom_command(
   OUTPUT ${embedded}
   COMMAND ${CMAKE_COMMAND} -DKERNELS=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DOUTPUT=${embedded}
           -DGENERATED=${CMAKE_CURRENT_BINARY_DIR}/generated -P ${script}
-  DEPENDS ${kernel_files} ../attention/dropout.hpp ../attention/thresholds.hpp ${script}
+  DEPENDS ${kernel_files} ../attention/dropout.hpp ../attention/mask_steps.hpp ../attention/thresholds.hpp ${script}
   COMMENT "Embedding the CUDA kernels")
 add_library(anyattn_kernel_sources STATIC ${embedded})
 target_link_libraries(anyattn_kernel_sources PRIVATE anyattn_settings)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import anyattn
 from anyattn._attention import blocks, mask_mod, sliced
 from anyattn._attention.explain import explain_for
-from block_masks import make_mask, random_mask
+from block_masks import dense_of, make_mask, random_mask
 from exactness import assert_exact, plain_attention, run_both_ways
 from rigs import ALL_CPUS, CPU, CPU_INT8, HOPPER, MMA, SLICED, SLICED_GPU, Rig, needs_vnni, on
 
@@ -51,12 +51,17 @@ def test_8_bits_when_they_are_named():
 
 
 @BOTH
-def test_where_the_counts_cannot_be_read(rig, monkeypatch):
+@pytest.mark.parametrize("traced", [False, True])
+def test_where_the_counts_cannot_be_read(rig, traced, monkeypatch):
     """As on a GPU, and in several steps and slices."""
+    monkeypatch.setattr(blocks, "_has_kernel", lambda _: traced)
     monkeypatch.setattr(blocks, "is_eager", lambda _: False)
     monkeypatch.setattr(mask_mod, "_CPU_SCORES", 5000)
     monkeypatch.setattr(sliced, "CPU_SCORES", 5000)
-    check(rig, rig.inputs(2, 3, 90, 130, 8), *random_mask((1, 3), (90, 130), (20, 40), (2, 1), rig.device))
+    inputs, (mask, dense) = rig.inputs(2, 3, 90, 130, 8), random_mask((1, 3), (90, 130), (20, 40), (2, 1), rig.device)
+    check(rig, inputs, mask, dense)
+    mask.kv_indices, mask.kv_num_blocks = mask.kv_indices[..., :1], mask.kv_num_blocks.clamp(max=1)
+    check(rig, inputs, mask, dense_of(mask, 2, 3))  # a tile for each entry takes less room than one for each block
 
 
 def test_preparing_and_slicing_read_no_value():

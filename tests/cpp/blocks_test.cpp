@@ -91,5 +91,41 @@ TEST(Blocks, BadListsAreRefused) {
   }
 }
 
+TEST(MaskProgram, WritesTheListedTilesAndRefusesAnIndexOutOfRange) {
+  constexpr int64_t kTokens = 300, kSide = 130, kWords = 5;
+  std::vector<int16_t> documents(kTokens);
+  for (int64_t token = 0; token < kTokens; ++token) documents[token] = int16_t(token / 47);
+  anyattn_mask_step steps[] = {{ANYATTN_MASK_QUERY, ANYATTN_MASK_INT64},
+                               {ANYATTN_MASK_KEY, ANYATTN_MASK_INT32},
+                               {ANYATTN_MASK_LOAD, ANYATTN_MASK_INT16, {0}, kTokens, 0, documents.data()},
+                               {ANYATTN_MASK_LOAD, ANYATTN_MASK_INT16, {1}, kTokens, 0, documents.data()},
+                               {ANYATTN_MASK_EQUAL, ANYATTN_MASK_FLOAT32, {2, 3}}};
+  const int32_t counts[] = {1, 0, 1}, indices[] = {1, 0, 2}, first_tiles[] = {0, 1, 2};
+  std::vector<uint32_t> tiles(3 * kSide * kWords, 77);
+  const anyattn_mask_program program{.size = sizeof program,
+                                     .steps = steps,
+                                     .step_count = 5,
+                                     .queries = kTokens,
+                                     .keys = kTokens,
+                                     .block_queries = kSide,
+                                     .block_keys = kSide,
+                                     .partial_blocks = {counts, indices, 1, 1, 1},
+                                     .first_tiles = first_tiles,
+                                     .tiles = tiles.data(),
+                                     .tile_count = 3};
+  const anyattn_context context{.size = sizeof context};
+  ASSERT_EQ(anyattn_make_tiles(&program, &context), ANYATTN_OK) << anyattn_last_error();
+  for (int64_t query = 0; query < kTokens; ++query) {
+    const int64_t row = query / kSide, left = indices[row] * kSide;
+    for (int64_t key = 0; key < std::min(kSide, kTokens - left); ++key) {
+      const uint32_t word = tiles[query * kWords + key / 32];
+      ASSERT_TRUE(row == 1 ? word == 77 : (word >> key % 32 & 1) == (query / 47 == (left + key) / 47));
+    }
+  }
+  steps[3].integer = kTokens - 1;
+  EXPECT_EQ(anyattn_make_tiles(&program, &context), ANYATTN_INVALID_ARGUMENT);
+  EXPECT_STREQ(anyattn_last_error(), "the mask program has an index out of range");
+}
+
 }  // namespace
 }  // namespace anyattn::test

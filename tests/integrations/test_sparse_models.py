@@ -5,8 +5,10 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 import anyattn
+from anyattn._attention import blocks
 from block_masks import dense_of
 from exactness import plain_attention
+from rigs import CPU, HOPPER_FLOAT16, MMA_FLOAT32, on
 
 diffusers = pytest.importorskip("diffusers", minversion="0.43")
 
@@ -76,28 +78,38 @@ def ltx2_decoder(_):
         decoder_upsample_channel_reductions=(1,) * 4, spatial_compression_ratio=2, temporal_compression_ratio=1,
     )  # fmt: skip
     latents = torch.randn(1, 4, 3, 4, 4)
-    return model, lambda: model(latents, torch.Generator().manual_seed(0)).sample
+    return model, lambda: model(latents, torch.Generator(latents.device).manual_seed(0)).sample
 
 
+@on(CPU, MMA_FLOAT32, HOPPER_FLOAT16)
 @pytest.mark.parametrize("build", [kandinsky5, wan_animate_2, anyflow, qwen_image_21, ltx2_decoder])
-def test_outputs_and_gradients_match(build, monkeypatch):
+def test_outputs_and_gradients_match(rig, build, monkeypatch):
+    """The weights stay in float32, and only attention gets the rig's dtype, so that its errors are not drowned."""
     from diffusers.models.attention_dispatch import _AttentionBackendRegistry as registry
 
     from anyattn.integrations.diffusers import switch
 
     monkeypatch.setattr(registry, "_active_backend", registry._active_backend)
-    model, run = build(monkeypatch)
-    for parameter in model.parameters():  # gates that start at zero would hide the attention
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.device(rig.device):
+        model, run = build(monkeypatch)
+    for parameter in model.to(rig.device).parameters():  # gates that start at zero would hide the attention
         torch.nn.init.normal_(parameter, std=0.3)
 
     def results():
         output = run()
         return output, torch.autograd.grad(output.sin().sum(), list(model.parameters()), materialize_grads=True)
 
+    def in_dtype(query, key, value, attend=flex.flex_attention, **options):
+        return attend(*(tensor.to(rig.dtype) for tensor in (query, key, value)), **options).float()
+
+    monkeypatch.delattr(blocks, "_run_in_torch")  # every mask_mod is traced
     anyattn.stats(reset=True)
-    with switch(model):
+    with switch(model), monkeypatch.context() as patch:
+        patch.setattr(flex, "flex_attention", in_dtype)
         ours = results()
-    assert set(anyattn.stats()) == {("cpu", "exact")}
+    backends = {backend for backend, _ in anyattn.stats()}
+    assert backends - {"mma"} <= {rig.backend} <= backends
     masks = []
 
     def densely(query, key, value, block_mask, scale, **_):
@@ -107,6 +119,7 @@ def test_outputs_and_gradients_match(build, monkeypatch):
     monkeypatch.setattr(flex, "flex_attention", densely)
     wanted = results()
     assert any(mask is not None and not mask.all() for mask in masks)
+    tolerance = 1e-4 if rig.dtype == torch.float32 else 10 * torch.finfo(rig.dtype).eps
     for pair in (ours[:1], wanted[:1]), (ours[1], wanted[1]):
         result, reference = (torch.cat([tensor.flatten() for tensor in tensors]) for tensors in pair)
-        assert (result - reference).norm() < 1e-4 * reference.norm()
+        assert (result - reference).norm() < tolerance * reference.norm()

@@ -53,6 +53,8 @@ float fmaxf(float, float), fminf(float, float), __fadd_rn(float, float), __fmul_
     __fdividef(float, float);
 float fmaf(float, float, float), __fmaf_rn(float, float, float);
 bool isnan(float);
+double floor(double), sqrt(double), exp(double), log2(double), __dmul_rn(double, double),
+    __longlong_as_double(long long);
 // NOLINTEND(bugprone-reserved-identifier)
 
 #define ANYATTN_ARCHITECTURE 90
@@ -109,6 +111,9 @@ struct HopperJvpConfig : JvpConfig {
 struct MmaJvpConfig : JvpConfig {
   ANYATTN_MMA_JVP_FIELDS(FIELD)
 };
+struct TilesConfig {
+  static constexpr int table[] = {2, 5, 0, 0, 0, 1, 1, 3, 5, 0, 0, 0, 2, 0, 18, 5, 0, 1, 1, 3, 0};  // query < key
+};
 struct RowConfig {
   ANYATTN_ROW_LAYOUT_FIELDS(FIELD)
   ANYATTN_ROW_FIELDS(FIELD)
@@ -159,6 +164,9 @@ struct RowConfig {
 #undef Config
 #define Config MmaJvpConfig
 #include "attention/mma/jvp.cuh"
+#undef Config
+#define Config TilesConfig
+#include "attention/visibility/make_tiles.cuh"
 #undef Config
 #define Config RowConfig
 #include "rowwise/activate.cuh"

@@ -10,6 +10,7 @@ from torch import Tensor
 from anyattn._attention.blocks import is_block_mask, with_blocks
 from anyattn._attention.call import Call, Options
 from anyattn._attention.layout import autocast, split_into_calls
+from anyattn._attention.passes import thread
 from anyattn._native import BACKENDS, PRECISIONS
 from anyattn._scalars import read_flag, read_number
 
@@ -69,7 +70,9 @@ def read_call(
         *gradients_needed(query, key, value, mask),
     )
     call = Call(query, key, value, mask, None, None, None, None, None, None, options)
-    return call if blocks is None else with_blocks(call, blocks)
+    if blocks is None:
+        return call
+    return with_blocks(call, blocks, is_compared=not torch.compiler.is_compiling() and thread.keeper is not None)
 
 
 def first_call(*arguments: Any, **options: Any) -> Call:

@@ -2,15 +2,14 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anyattn._attention import mask_mod
+from anyattn._attention import mask_mod, mask_program, mask_trace
 from anyattn._attention.call import Call
-from anyattn._attention.kept_tiles import Keeper
-from anyattn._torch.private import is_eager
+from anyattn._torch.private import DEVICES_WITH_KERNELS, are_transforms_active, is_eager, may_be_replayed
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -18,11 +17,18 @@ if TYPE_CHECKING:
 # Importing it takes seconds, and no BlockMask can exist before something else has.
 FLEX = "torch.nn.attention.flex_attention"
 
-_FEWEST_KEPT_SCORES = 1 << 22  # fewer take no longer to evaluate than to look up
-_KEEPING_GAIN = 8  # tiles that can be kept may be this many times as many as those that cannot
 _HIDDEN, _FULL = -1, -2
 
 _Lists = tuple[Tensor, Tensor]  # counts and indices, each with four axes
+_Pair = tuple[int, int]
+
+
+class _Room(NamedTuple):
+    """For the listed entries if they can be counted; else for every entry or for every block, whichever is less."""
+
+    first_tiles: Tensor
+    tiles: int
+    by_entry: bool
 
 
 def is_block_mask(mask: object) -> bool:
@@ -56,8 +62,11 @@ def misfit(mask: "BlockMask", query: Tensor, key: Tensor, value: Tensor) -> str:
     return ""
 
 
-def with_blocks(call: Call, mask: "BlockMask") -> Call:
-    """The call gets copies of the lists, so the caller may change them before the backward."""
+def with_blocks(call: Call, mask: "BlockMask", *, is_compared: bool) -> Call:
+    """The call gets copies of the lists, so the caller may change them before the backward.
+
+    `is_compared` says that its tensors' bits must be the same if it is made again.
+    """
     query, key, value, *_, options = call
     if reason := misfit(mask, query, key, value):
         raise ValueError(reason)
@@ -67,11 +76,12 @@ def with_blocks(call: Call, mask: "BlockMask") -> Call:
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         full = torch.cat(_read_lists(mask.full_kv_num_blocks, mask.full_kv_indices), 3)
     counts, indices = _read_lists(mask.kv_num_blocks, mask.kv_indices)
-    first_tiles = counts
-    if mask.mask_mod is not sys.modules[FLEX].noop_mask and 0 not in (*indices.shape, *query.shape[:2], lengths[1]):
-        first_tiles, tiles = _make_tiles(mask, (counts, indices), _samples_and_heads(query, key, value), size, lengths)
-        counts, first_tiles = torch.broadcast_tensors(counts, first_tiles)
-    partial = torch.cat((counts, first_tiles, indices.expand(*counts.shape[:3], -1)), 3)
+    if mask.mask_mod is sys.modules[FLEX].noop_mask or 0 in (*indices.shape, *query.shape[:2], lengths[1]):
+        partial = _joined((counts, indices), counts)
+    else:
+        spread, lists = _samples_and_heads(query, key, value), (counts, indices)
+        made = _run_program(mask.mask_mod, lists, spread, size, lengths, options.needs_backward, is_compared)
+        partial, tiles = made or _run_in_torch(mask.mask_mod, lists, spread, size, lengths)
     *given, _, _, backward, mask_gradient = options  # torch 2.6 cannot compile `_replace`
     options = type(options)(*given, *size, backward, mask_gradient)  # type: ignore[arg-type, call-arg]
     return Call(query, key, value, None, None, None, None, full, partial, tiles, options)
@@ -115,8 +125,11 @@ def _can_read(counts: Tensor) -> bool:
     return counts.is_cpu and is_eager(counts)
 
 
-def _keeps_tiles(counts: Tensor) -> bool:
-    return counts.is_cuda and is_eager(counts)
+def _has_kernel(counts: Tensor) -> bool:
+    """Not in a graph, whose tensors may later have other strides than its steps would hold."""
+    if torch.compiler.is_compiling() or are_transforms_active() or may_be_replayed():
+        return False
+    return type(counts) is Tensor and counts.device.type in DEVICES_WITH_KERNELS
 
 
 def _read_lists(counts: Tensor, indices: Tensor) -> _Lists:
@@ -131,36 +144,54 @@ def _narrowed(numbers: Tensor) -> Tensor:
     return numbers if numbers.dtype == torch.int32 else numbers.clamp(-1, 2**31 - 1).int()
 
 
-def _make_tiles(
-    mask: "BlockMask", lists: _Lists, spread: tuple[int, int], size: tuple[int, int], lengths: tuple[int, int]
+def _joined(lists: _Lists, first_tiles: Tensor) -> Tensor:
+    """Samples and heads that share lists may differ in their tiles."""
+    counts, first_tiles = torch.broadcast_tensors(lists[0], first_tiles)
+    return torch.cat((counts, first_tiles, lists[1].expand(*counts.shape[:3], -1)), 3)
+
+
+def _room_for_tiles(lists: _Lists, apart: _Pair, columns: int) -> _Room:
+    """`apart` are the samples and heads that `mask_mod` tells apart."""
+    (counts, indices), (batch, heads, rows, width) = lists, lists[1].shape
+    of_entries, of_blocks = (max(apart[0], batch), max(apart[1], heads), rows, width), (*apart, rows, columns)
+    if _can_read(counts):
+        counts = counts.expand(*of_entries[:3], 1).clamp(0, width)
+        return _Room(counts.flatten().cumsum(0, dtype=torch.int32).view(counts.shape) - counts, int(counts.sum()), True)
+    by_entry = math.prod(of_entries) < math.prod(of_blocks)
+    sizes = of_entries if by_entry else of_blocks
+    steps = (0, math.prod(sizes), width) if by_entry else (-1, -1 - math.prod(sizes), -columns)
+    first_tiles = torch.arange(*steps, dtype=torch.int32, device=indices.device).view(*sizes[:3], 1)
+    return _Room(first_tiles, math.prod(sizes), by_entry)
+
+
+def _run_program(
+    function: mask_mod.MaskMod, lists: _Lists, spread: _Pair, size: _Pair, lengths: _Pair, needs_backward: bool,
+    zeroed: bool,
+) -> tuple[Tensor, Tensor] | None:  # fmt: skip
+    """The partial blocks and their tiles, if a kernel can make them."""
+    if not _has_kernel(lists[0]) or (program := mask_trace.trace(function, lists[0].device)) is None:
+        return None
+    apart = spread[0] if program.reads_sample else 1, spread[1] if program.reads_head else 1
+    room = _room_for_tiles(lists, apart, -(-lengths[1] // size[1]))
+    partial, recipe = _joined(lists, room.first_tiles), mask_program.Recipe(program.steps, room.tiles, size, lengths)
+    if (tiles := recipe.make_tiles(partial, zeroed)) is None:
+        return None
+    if needs_backward:
+        mask_program.attach(tiles, recipe)
+    return partial, tiles
+
+
+def _run_in_torch(
+    function: mask_mod.MaskMod, lists: _Lists, spread: _Pair, size: _Pair, lengths: _Pair
 ) -> tuple[Tensor, Tensor]:
-    """Each partial list's first tile, and the tiles. Samples and heads that share lists may differ in `mask_mod`."""
-    (counts, indices), device = lists, lists[0].device
-    is_worth_keeping = _keeps_tiles(counts) and lengths[0] * lengths[1] > _FEWEST_KEPT_SCORES
-    keeper = Keeper(mask, (spread, size, lengths), device) if is_worth_keeping else None
-    if keeper is not None and (kept := keeper.find()) is not None:
-        return kept
-    apart = mask_mod.spread(mask.mask_mod, *spread, device)
-    shape = max(apart[0], counts.shape[0]), max(apart[1], counts.shape[1]), counts.shape[2]
-    counts, indices = counts.expand(*shape, -1), indices.expand(*shape, -1)
-    grid = *apart, shape[2], -(-lengths[1] // size[1])
-
-    def evaluate(*places: Tensor) -> Tensor:
-        return mask_mod.evaluate(mask.mask_mod, places, size, lengths)
-
-    def numbered(sizes: tuple[int, ...]) -> Tensor:
-        return torch.arange(math.prod(sizes[:3]), dtype=torch.int32, device=device).view(*sizes[:3], 1) * sizes[3]
-
-    if _can_read(counts):  # a tile for each entry
-        counts = counts.clamp(0, indices.shape[3])
-        *places, entry = (torch.arange(indices.shape[3], device=device) < counts).nonzero().unbind(1)
-        first_tiles = counts.flatten().cumsum(0, dtype=torch.int32).view(counts.shape) - counts
-        return first_tiles, evaluate(*places, indices[(*places, entry)].long())
-    gain = _KEEPING_GAIN if keeper is not None and keeper.can_keep else 1
-    if math.prod(grid) > gain * indices.numel():  # one for each entry that the lists have room for
-        places = mask_mod.every_place(indices.shape, device)[:3]
-        return numbered(indices.shape), evaluate(*places, indices.flatten().long())
-    tiles = ~numbered(grid), evaluate(*mask_mod.every_place(grid, device))  # one for each block, whatever the lists
-    if keeper is not None:
-        keeper.keep(tiles)
-    return tiles
+    device, columns = lists[0].device, -(-lengths[1] // size[1])
+    room = _room_for_tiles(lists, mask_mod.spread(function, *spread, device), columns)
+    partial = _joined(lists, room.first_tiles)
+    if _can_read(partial):
+        *places, entry = (torch.arange(partial.shape[3] - 2, device=device) < partial[..., :1]).nonzero().unbind(1)
+        places.append(partial[(*places, entry + 2)].long())
+    elif room.by_entry:
+        places = [*mask_mod.every_place(partial[..., 2:].shape, device)[:3], partial[..., 2:].flatten().long()]
+    else:
+        places = mask_mod.every_place((*room.first_tiles.shape[:3], columns), device)
+    return partial, mask_mod.evaluate(function, places, size, lengths)

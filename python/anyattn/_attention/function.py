@@ -14,6 +14,7 @@ from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
 from anyattn._attention.jvp import fused_tangents, leaves_state
 from anyattn._attention.layout import check_storage, empty_in_order, has_four_axes, map_samples, private_copy
+from anyattn._attention.mask_program import recipe_of
 from anyattn._native import are_plain, record_results, shortcut, usual_backward
 from anyattn._torch.derivatives import Rule, apply_rule
 from anyattn._torch.duals import below_jvp
@@ -82,6 +83,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         *tensors, ctx.options = inputs[4]
+        if tensors[-1] is not None and dual_level() < 0 and (recipe := recipe_of(tensors[-1])) is not None:
+            ctx.recipe, tensors[-1] = recipe, None
         # Checkpointing matches saved tensors by order and shape. With the state first, a recomputation that goes
         # through torch's attention instead is an error, where it could otherwise swap query and key unnoticed.
         ctx.save_for_backward(output[2][0], output[0], *tensors)
@@ -95,6 +98,9 @@ class Attention(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         saved, options = ctx.saved_tensors if saved is None else saved, ctx.options
         state, output, *tensors = saved
+        if tensors[-2] is not None and hasattr(ctx, "recipe"):
+            tensors[-1] = ctx.recipe.make_tiles(tensors[-2])
+            assert tensors[-1] is not None  # the forward's were made in the same way
         if tensors[3] is not None and ctx.needs_input_grad[3] and not options.mask_gradient:
             options = options._replace(mask_gradient=True)
         if grad_output is None:

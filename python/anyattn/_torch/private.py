@@ -91,7 +91,6 @@ def view_base(tensor: Tensor) -> Tensor | None:
 without_subclasses = probe("._C:DisableTorchFunctionSubclass")  # without it, no lse is of a subclass
 without_dispatch_modes = probe(".utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 without_proxy_tracing = functools.cache(lambda: probe(".fx.experimental.proxy_tensor:disable_proxy_modes_tracing"))
-assert_async = probe(":_assert_async")
 is_deterministic = probe("._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
 current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 choose_sdpa_kernel: Callable[..., int] = probe(":_fused_sdp_choice", lambda *_, **__: 0)  # an SDPBackend; 0 is MATH

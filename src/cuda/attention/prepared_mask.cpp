@@ -41,6 +41,8 @@ TileConfig tile_config(const Tiling& tiling, Pass pass) {
 }
 Kernel norms_kernel(const Problem& problem) { return Kernel(kMeasureNorms, head_config(problem)); }
 
+}  // namespace
+
 kernels::BlockListView view_of_lists(const BlockLists& lists) {
   return {.counts = lists.size() > 0 ? lists.counts : nullptr,
           .indices = lists.indices,
@@ -50,8 +52,6 @@ kernels::BlockListView view_of_lists(const BlockLists& lists) {
           .count_stride = int(lists.count_stride),
           .index_stride = int(lists.index_stride)};
 }
-
-}  // namespace
 
 PreparedMask::PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace)
     : problem_(problem), tiles_(tile_config(tiling, pass)) {

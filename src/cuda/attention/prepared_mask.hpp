@@ -10,6 +10,8 @@
 
 namespace anyattn::cuda {
 
+kernels::BlockListView view_of_lists(const BlockLists& lists);
+
 class PreparedMask {
  public:
   PreparedMask(const Problem& problem, const Tiling& tiling, Pass pass, Workspace& workspace);

@@ -58,6 +58,11 @@ std::string Kernel::source(int architecture) const {
     for (const ConfigField* field = fields_[part]; field->name != nullptr; ++field, ++value)
       text += concat("  static constexpr ", declaration(*field, *value), ";\n");
   }
+  if (!table_.empty()) {
+    text += "  static constexpr int table[] = {";
+    for (const int number : table_) text += concat(number, ",");
+    text += "};\n";
+  }
   return concat(text, "};\n}\n#include \"", file_->path, "\"\n");
 }
 
@@ -67,7 +72,8 @@ Launcher::Launcher(int device_index, int architecture, void* stream)
     : context_(device_index), target_{architecture, real_architecture(device_index)}, stream_(stream) {}
 
 void* Launcher::function(const Kernel& kernel, const Geometry& geometry) const {
-  using Key = std::tuple<uint64_t, int, const KernelFile*, decltype(kernel.fields_), decltype(kernel.values_)>;
+  using Key = std::tuple<uint64_t, int, const KernelFile*, decltype(kernel.fields_), decltype(kernel.values_),
+                         decltype(kernel.table_)>;
   struct Hash {
     size_t operator()(const Key& key) const {
       const auto& values = std::get<4>(key);
@@ -80,7 +86,7 @@ void* Launcher::function(const Kernel& kernel, const Geometry& geometry) const {
   };
   static Loaded& loaded = *new Loaded;  // outlives every thread that may still launch at exit
 
-  const Key key{context_.id(), target_.planned, kernel.file_, kernel.fields_, kernel.values_};
+  const Key key{context_.id(), target_.planned, kernel.file_, kernel.fields_, kernel.values_, kernel.table_};
   std::unique_lock lock(loaded.mutex);
   if (const auto found = loaded.functions.find(key); found != loaded.functions.end()) return found->second;
 

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "cuda/runtime/config.hpp"
 #include "cuda/runtime/driver.hpp"
@@ -36,6 +38,9 @@ class Kernel {
      ...);
   }
 
+  /// These become the array `Config::table`.
+  void set_table(std::vector<int> numbers) { table_ = std::move(numbers); }
+
   /// The text that is compiled: the Config, and an include of the file.
   std::string source(int architecture) const;
 
@@ -48,6 +53,7 @@ class Kernel {
   const KernelFile* file_;
   std::array<const ConfigField*, 10> fields_{};  // of each part; the address stands for the names
   std::array<int, 40> values_{};
+  std::vector<int> table_;
   size_t part_count_ = 0, value_count_ = 0;
 };
 

@@ -129,6 +129,21 @@ struct MapBlocksParams {
   bool backward;
 };
 
+constexpr int kMaxMaskSteps = 384, kMaxMaskLoads = 64;  // a kernel's arguments have 4 KiB
+constexpr int kMakeTilesWarps = 4;
+
+struct MakeTilesParams {
+  BlockListView lists;
+  const int* first_tiles;
+  unsigned* tiles;
+  int tile_count;
+  int heads, rows, columns;
+  int queries, keys, block_queries, block_keys;
+  int blocks_per_list;
+  i64 numbers[kMaxMaskSteps];  // each step's integer, or the bits of its double
+  const void* arrays[kMaxMaskLoads];
+};
+
 struct CopyFiniteParams {
   View source, destination;
   Scoring scoring;
