@@ -83,8 +83,9 @@ T of_integers(T a, T b) {
 template <Operation Which, class T>
 T combined(T a, T b) {
   using enum Operation;
-  if constexpr (Which == minimum) return a < b || a != a ? a : b;
-  if constexpr (Which == maximum) return a > b || a != a ? a : b;
+  [[maybe_unused]] const bool is_nan = a != a;  // NOLINT(misc-redundant-expression)
+  if constexpr (Which == minimum) return a < b || is_nan ? a : b;
+  if constexpr (Which == maximum) return a > b || is_nan ? a : b;
   if constexpr (Which == less) return a < b;
   if constexpr (Which == less_equal) return a <= b;
   if constexpr (Which == equal) return a == b;

@@ -103,9 +103,9 @@ class Interpreter {
   void share(int place, int query) {
     State& state = states_[place];
     with_number(program_.steps[place].result(), [&]<class T>(T) {
-      const T* numbers = state.own.as<T>();
-      state.changed = query == 0 || std::memcmp(numbers + query, numbers + query - 1, sizeof(T)) != 0;
-      if (state.changed) std::fill_n(state.shared.as<T>(), count_, numbers[query]);
+      const std::byte* bytes = state.own.bytes + query * sizeof(T);
+      state.changed = query == 0 || std::memcmp(bytes, bytes - sizeof(T), sizeof(T)) != 0;
+      if (state.changed) std::fill_n(state.shared.as<T>(), count_, state.own.as<T>()[query]);
     });
   }
 
