@@ -113,6 +113,36 @@ def test_gradients_of_long_flat_rows(rig):
     rig.check(0.1 * query, key, value)
 
 
+@on(*QUANTISED_GPUS)
+@pytest.mark.parametrize("size", [0.001, 3, 30, 1000])
+def test_outlier_keys_cost_the_others_no_accuracy(rig, size):
+    """They must set neither a shared scale nor the centre. A window hides them from the queries that are judged."""
+    query, key, value = rig.inputs(1, 8, 1024, 1024, 128)
+    key += 10
+    key[:, :, 32:48] *= size
+    with poisoned():
+        output = anyattn.attention(query, key, value, window=(8, 8), **rig.options)
+    wanted = reference_results((query, key, value), window=(8, 8))["output"]
+    for rows in slice(0, 24), slice(56, None):
+        assert percent_error(output[:, :, rows], wanted[:, :, rows]) < getattr(LIMITS["normal"], rig.precision)[0]
+
+
+@pytest.mark.parametrize("size", [100, 2000])
+def test_an_outlier_value_does_not_saturate(rig, size):
+    """Each query looks at one key, whose value a sample is unlikely to meet. Channel 9 is 0 for all others."""
+    query, key, value = rig.inputs(1, 2, 16, 8192, 128)
+    keys = torch.randperm(8192, device=rig.device)[:16]
+    query = 3 * key[:, :, keys]
+    value[..., 9] = 0
+    value[:, :, keys, 9] = 1
+    value[:, :, keys, 3] = size * torch.tensor([1, -1] * 8, device=rig.device, dtype=rig.dtype)
+    with poisoned():
+        output = anyattn.attention(query, key, value, **rig.options)
+    wanted = reference_results((query, key, value))["output"]
+    assert ((output - wanted)[..., [3, 9]].abs() <= 0.13 * wanted[..., [3, 9]].abs()).all()
+    assert percent_error(output[..., 10:], wanted[..., 10:]) < getattr(LIMITS["spread_8"], rig.precision)[0]
+
+
 def test_huge_values(rig):
     """They lie past the range of float16 unless that is the dtype."""
     query, key, value, grad_output = rig.randn(4, 1, 2, 256, 128)

@@ -21,7 +21,10 @@ PreparedCentres::PreparedCentres(const Problem& problem, const Tiling& tiling, P
   const bool sampled = samples_centres(problem) && pass == Pass::backward;
   if (sampled || uses_int8(problem)) centres_.key = workspace.take<float>(rows * round_up(problem.head_size, 8));
   if (sampled) sampling_blocks_ = rows * ceil_div(problem.head_size, kernels::kCentreChannels);
-  if (uses_int8(problem)) blocks_ = rows * ceil_div(problem.head_size, kernels::kFindChannels);
+  if (!uses_int8(problem)) return;
+
+  centres_.key_shifts = workspace.take<uint16_t>(rows * round_up(problem.head_size, 8));
+  blocks_ = rows * ceil_div(problem.head_size, kernels::kFindChannels);
   if (!scales_values(problem, tiling, pass)) return;
 
   for (float** vectors : {&centres_.value, &centres_.value_reach, &centres_.sampled_reach})

@@ -5,7 +5,7 @@
 namespace anyattn::cuda {
 namespace {
 
-using kernels::kQuantiseThreads, kernels::kRunKeys;
+using kernels::Divisor, kernels::kQuantiseThreads, kernels::kRunKeys;
 
 constexpr KernelFile kQuantise{"attention/quantise/quantise_inputs.cuh", "anyattn_quantise_inputs"};
 constexpr KernelFile kRequantise{"attention/quantise/requantise_values.cuh", "anyattn_requantise_values"};
@@ -41,7 +41,7 @@ QuantisedInputs::QuantisedInputs(const Problem& problem, const Tiling& tiling, P
   params_.key = take_scales(key_bytes_, tiling.tile_keys, workspace);
   params_.run_scales = workspace.take<float>(batch * problem.kv_heads * params_.key.pitch / kRunKeys);
   if (with_lse) params_.lse_shift = workspace.take<float>(batch * problem.heads * problem.queries);
-  if (pass == Pass::backward) {
+  if (pass == Pass::backward && !tiling.can_centre_keys) {
     const Extents shape{batch, problem.kv_heads, problem.keys, round_up(problem.head_size, 8)};
     centred_key_ = take_tensor(problem.dtype(), shape, workspace);
   }
@@ -81,7 +81,11 @@ void QuantisedInputs::fill(Launcher& launcher, const AlignedInput& query, const 
       .key_blocks = unsigned(problem_.batch * problem_.kv_heads * params_.key.pitch / kRunKeys),
       .query_blocks = unsigned(problem_.batch * problem_.heads * params_.query.pitch / kRunKeys),
       .value_patches = unsigned(patches),
-      .value_tiles = unsigned(tiles)};
+      .heads = Divisor(problem_.heads),
+      .key_heads = Divisor(problem_.kv_heads),
+      .query_runs = Divisor(ceil_div(problem_.queries, kRunKeys)),
+      .key_runs = Divisor(params_.key.pitch / kRunKeys),
+      .value_tiles = Divisor(ceil_div(problem_.keys, tile_keys))};
   const int64_t value_blocks = ceil_div(patches, kQuantiseThreads / 32);
   launcher.launch(kernel(kQuantise, problem_, tiling_, pass_),
                   {value_blocks + params.key_blocks + params.query_blocks, kQuantiseThreads}, params);

@@ -262,8 +262,8 @@ class Hopper final : public cuda::CudaBackend {
             .shared_bytes = kernels::kHopperSharedBytes,
             .persistent = true,
             .order_counters = 4,  // each warp adds its own rows
-            .can_centre_keys =
-                tuning.keys_in_registers || (tuning.keys == 128 && !staged),  // in place, or into a second tile
+            .can_centre_keys = tuning.keys_in_registers || cuda::uses_int8(problem) ||
+                               (tuning.keys == 128 && !staged),  // in place, or into a second tile
             .tma_swizzle = tuning.swizzle,
             .stages_biases = tuning.bias_stages > 0};
   }

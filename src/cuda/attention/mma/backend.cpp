@@ -122,16 +122,17 @@ class Tiles {
   }
 
   cuda::Tiling tiling(const cuda::KernelFile& file, int bytes, const cuda::Card& card) const {
-    cuda::Tiling tiling{.kernel = cuda::Kernel(file, tuning_),
-                        .tile_queries = tuning_.queries,
-                        .tile_keys = tuning_.keys,
-                        .threads = 32 * tuning_.warps,
-                        .shared_bytes = bytes,
-                        .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
-                        .head_splits = head_splits_,
-                        .order_counters = head_splits_,
-                        .can_centre_keys = element_bytes_ == 2 && !problem_.visibility.packing,
-                        .stages_biases = bias_stages_ > 0};
+    cuda::Tiling tiling{
+        .kernel = cuda::Kernel(file, tuning_),
+        .tile_queries = tuning_.queries,
+        .tile_keys = tuning_.keys,
+        .threads = 32 * tuning_.warps,
+        .shared_bytes = bytes,
+        .blocks_per_multiprocessor = blocks_that_fit(tuning_, bytes, card),
+        .head_splits = head_splits_,
+        .order_counters = head_splits_,
+        .can_centre_keys = element_bytes_ == 2 && !problem_.visibility.packing && !cuda::uses_int8(problem_),
+        .stages_biases = bias_stages_ > 0};
     if (&file == &kBackward) form_groups(tiling, card);
     tiling.kernel.add(LayoutConfig{bias_stages_, head_splits_, bytes, tiling.group_blocks, tiling.group_bytes});
     return tiling;

@@ -4,8 +4,8 @@
 //   P = exp(scale K Q^T + mask - lse)     dS = P * (V dO^T - delta)     dV += P dO     dK += dS Q     dQ += dS^T K
 #pragma once
 
+#include "attention/backward_terms.cuh"
 #include "attention/backward_work.cuh"
-#include "attention/quantise/quantised.cuh"
 
 namespace anyattn::kernels {
 
@@ -29,8 +29,12 @@ struct BackwardStep {
   /// Whether dV and dS take different weights.
   static constexpr bool kTwoWeights = Config::dropout || Config::softcap;
 
+  template <bool Held>
+  using Terms =
+      Either<Config::int8, QuantisedTerms<Config::tile_queries, Held, Biased>, ExactTerms<Config::tile_queries, Held>>;
+
   template <class Dense>
-  static constexpr bool kQuickUnder = Dense::kQuick && !Config::int8;
+  static constexpr bool kQuickUnder = Dense::kQuick&& Terms<false>::kQuickUnderDense;
 
   const BackwardParams& params;
   const BackwardWork<Config>& work;
@@ -38,6 +42,16 @@ struct BackwardStep {
   int step, row;
   const float* query_scales = nullptr;  // in 8 bits: those of the statistics' queries, and of the work tile's keys
   const float* key_scales = nullptr;
+
+  /// What `to_weights` and `differentiate` read of shared memory. A kernel with registers to spare has it `Held` early.
+  template <bool Held>
+  DEVICE Terms<Held> terms() const {
+    return Terms<Held>({statistics.lse2 + first_column(), query_scales + first_column(), key_scales + row});
+  }
+  template <bool Held>
+  DEVICE ColumnValues<Config::tile_queries, Held> deltas() const {
+    return ColumnValues<Config::tile_queries, Held>(statistics.delta + first_column());
+  }
 
   /// Whether `to_weights` must take its general path, the work tile's `partial` aside, given the statistics' `extreme`.
   /// The whole warp must call it.
@@ -53,10 +67,15 @@ struct BackwardStep {
   /// dropped, and `value_weights` gets those for dV.
   template <class Dense>
   DEVICE void to_weights(Scores& x, Scores& value_weights, const Dense& dense, bool general) const {
+    to_weights(x, value_weights, dense, general, terms<false>());
+  }
+  template <class Dense>
+  DEVICE void to_weights(Scores& x, Scores& value_weights, const Dense& dense, bool general, const auto& terms) const {
     if (ScoreTransform<Config>::kPlain && !general) {
-      to_weights_quickly(x, dense);
+      to_weights_quickly(x, dense, terms);
       if constexpr (kTwoWeights) value_weights = x;
     } else {
+      terms.restore(x);
       to_weights_in_general(x, value_weights, dense);
     }
     const auto drop = [&](int i) {
@@ -70,10 +89,14 @@ struct BackwardStep {
   /// Turns V dO^T into dS. `weight(i)` is what `to_weights` left in x[i].
   template <class Weight>
   DEVICE void differentiate(Scores& x, const Weight& weight, bool general) const {
+    differentiate(x, weight, general, deltas<false>());
+  }
+  template <class Weight>
+  DEVICE void differentiate(Scores& x, const Weight& weight, bool general, const auto& deltas) const {
 #pragma unroll
     for (int i = 0; i < Scores::size; ++i) {
       if constexpr (Config::dropout) x[i] = weight(i) > 0 ? x[i] * params.scoring.dropout.factor : 0.f;
-      x[i] = (x[i] - of_query(statistics.delta, i)) * (Config::dropout ? fabsf(weight(i)) : weight(i));
+      x[i] = (x[i] - deltas[i]) * (Config::dropout ? fabsf(weight(i)) : weight(i));
     }
     if (ElementMask<Config>::kIsolates && general) {
 #pragma unroll
@@ -106,19 +129,18 @@ struct BackwardStep {
 
  private:
   template <class Dense>
-  DEVICE void to_weights_quickly(Scores& x, const Dense& dense) const {
-    if (kQuickUnder<Dense> && dense.partial) {
-      // A query that sees a NaN has it in its lse.
-      return dense.template for_each<0, Scores::size>([&](int i, auto entry) {
-        x[i] = ptx::exp2(masked_exponent<true>(x[i], params.scoring.scale, -of_query(statistics.lse2, i), entry));
-      });
+  DEVICE void to_weights_quickly(Scores& x, const Dense& dense, const auto& terms) const {
+    if constexpr (kQuickUnder<Dense>) {
+      if (dense.partial) {
+        // A query that sees a NaN has it in its lse.
+        return dense.template for_each<0, Scores::size>([&](int i, auto entry) {
+          x[i] = ptx::exp2(masked_exponent<true>(x[i], params.scoring.scale, terms.offset(i), entry));
+        });
+      }
     }
     const float scale2 = params.scoring.scale * kLog2e;
 #pragma unroll
-    for (int i = 0; i < Scores::size; ++i) {
-      if constexpr (Config::int8) x[i] = dequantise<Biased>(x[i], shortened(key_scale(i) * scale2));
-      x[i] = ptx::exp2(fmaf(x[i], Config::int8 ? of_query(query_scales, i) : scale2, -of_query(statistics.lse2, i)));
-    }
+    for (int i = 0; i < Scores::size; ++i) x[i] = ptx::exp2(terms.exponent(x[i], i, scale2));
   }
 
   template <class Dense>
@@ -126,10 +148,6 @@ struct BackwardStep {
     // Round each score as the forward's online step did, and subtract the two halves of lse one after the other.
     const ScoreTransform<Config> transform(params.scoring, work.batch, work.head);
     const ElementMask<Config> mask = work.mask(params);
-    if constexpr (Config::int8) {
-#pragma unroll
-      for (int i = 0; i < Scores::size; ++i) x[i] = dequantise<Biased>(x[i], key_scale(i)) * of_query(query_scales, i);
-    }
     transform.squash(x);
     const Scores squashed = x;
     mask.template apply<true>(x, transform, dense, true, work.first_query(step), work.first_key + row);
@@ -143,11 +161,10 @@ struct BackwardStep {
     }
   }
 
-  DEVICE float of_query(const float* values, int i) const {
-    return of_column(values + (Config::tile_queries < kStatisticsRows ? work.first_query(step) % kStatisticsRows : 0),
-                     i);
+  DEVICE int first_column() const {
+    return Config::tile_queries < kStatisticsRows ? work.first_query(step) % kStatisticsRows : 0;
   }
-  DEVICE float key_scale(int i) const { return key_scales[row + thread_row() + 8 * half_of(i)]; }
+  DEVICE float of_query(const float* values, int i) const { return of_column(values + first_column(), i); }
 };
 
 }  // namespace anyattn::kernels

@@ -12,7 +12,7 @@ namespace anyattn::kernels {
 /// ordered_add.cuh.
 template <class Config>
 struct BackwardWork {
-  /// Whether the main kernel centres the keys itself. In 8 bits they come centred.
+  /// Whether `mma` centres the keys itself. In 8 bits they come to it centred.
   static constexpr bool kSubtractsCentre = Config::centred_keys && !Config::int8;
 
   int batch, head, first_key;

@@ -12,6 +12,7 @@ template <class Config>
 struct Backward {
   using Layout = BackwardLayout<Config>;
   using Shared = typename Layout::Shared;
+  using Factors = BackwardFactors<Config>;
 
   DEVICE static void produce(const TmaBackwardParams& params, Shared& shared) {
     Cursor<Layout::kWorkStages> work_at;
@@ -25,17 +26,13 @@ struct Backward {
       shared.work[work_at.stage()] = work;
       constexpr bool kLoadsCentre = Layout::kSubtractsCentre && !Config::packed;
       constexpr int kWorkBytes = Layout::KeyTile::bytes + Layout::ValueTile::bytes +
-                                 (kLoadsCentre ? sizeof(shared.centre[0]) : 0) +
-                                 (Config::int8 ? Layout::KeyFactor::bytes + Layout::kKeys * sizeof(float) : 0);
+                                 (kLoadsCentre ? sizeof(shared.centre[0]) : 0) + Factors::kBytesWithKeys;
       ptx::Barrier& work_full = shared.work_ring.expect(work_at, work.steps > 0 ? kWorkBytes : 0);
       if (work.steps < 0) return;
       if (work.steps == 0) continue;
 
       const int key_head = work.key_head(params);
-      if constexpr (Config::int8) {
-        shared.key_bytes[work_at.stage()].load(params.key_bytes_map, work_full, work.batch, key_head, work.first_key);
-        ptx::load_bulk(shared.key_scales[work_at.stage()], work.key_scales(params), work_full);
-      }
+      Factors::load_with_keys(params, shared, work, work_at.stage(), work_full);
       if constexpr (kLoadsCentre) ptx::load_bulk(shared.centre[work_at.stage()], work.centre(0, params), work_full);
       shared.key[work_at.stage()].load(params.key_map, work_full, work.batch, key_head, work.first_key);
       shared.value[work_at.stage()].load(params.value_map, work_full, work.batch, key_head, work.first_key);
@@ -45,8 +42,8 @@ struct Backward {
         const int query = work.first_query(step);
         Layout::Biases::fill(shared, query_at.count, work.visit(step).partial, params.bias_map, params.scoring.biases,
                              work.batch, work.head, query, work.first_key);
-        if constexpr (Config::int8) load_factor(params, shared, work, query, {query_at.count});
-        constexpr int kRestBytes = Layout::GradOutputTile::bytes + (Config::int8 ? 0 : sizeof(RowStatistics));
+        Factors::load_ahead(params, shared, work, query, query_at.count);
+        constexpr int kRestBytes = Layout::GradOutputTile::bytes + Factors::kBytesWithGradOutput;
         shared.query_ring.wait_empty(query_at);
         ptx::Barrier* full =
             &shared.query_ring.expect(query_at, Layout::QueryTile::bytes + (Layout::kGradOutputRing ? 0 : kRestBytes));
@@ -58,20 +55,9 @@ struct Backward {
           full = &shared.grad_output_ring.expect(at, kRestBytes);
         }
         shared.grad_output[at.stage()].load(params.grad_output_map, *full, work.batch, work.head, query);
-        if constexpr (!Config::int8)
-          ptx::load_bulk(shared.statistics[at.stage()], work.statistics(query, params), *full);
+        Factors::load_with_grad_output(params, shared, work, query, at.count, *full);
       }
     }
-  }
-
-  DEVICE static void load_factor(const TmaBackwardParams& params, Shared& shared, const BackwardWork<Config>& work,
-                                 int query, const Cursor<Layout::kFactorStages>& at) {
-    shared.factor_ring.wait_empty(at);
-    ptx::Barrier& full = shared.factor_ring.expect(
-        at, Layout::QueryFactor::bytes + sizeof(shared.query_scales[0]) + sizeof(RowStatistics));
-    shared.query_bytes[at.stage()].load(params.query_bytes_map, full, work.batch, work.head, query);
-    ptx::load_bulk(shared.query_scales[at.stage()], work.query_scales(query, params), full);
-    ptx::load_bulk(shared.statistics[at.stage()], work.statistics(query, params), full);
   }
 
   DEVICE static void run(const TmaBackwardParams& params) {
@@ -86,7 +72,7 @@ struct Backward {
       if constexpr (Layout::kGradOutputRing) shared.grad_output_ring.init(1, 4 * Layout::kKeyWarpgroups);
       Layout::Biases::init(shared, params.bias_map, 4 * Layout::kKeyWarpgroups);
       shared.scores_ring.init(Layout::kKeys / 16, 4);
-      if constexpr (Config::int8) shared.factor_ring.init(1, 4 * Layout::kKeyWarpgroups);
+      Factors::init(shared);
       ptx::fence_async();
     }
     if (OrderedAdd<Config>::kActive && threadIdx.x < 4) shared.mailboxes[threadIdx.x] = 0;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/backward_step.cuh"
-#include "attention/hopper/backward_layout.cuh"
+#include "attention/hopper/backward_factors.cuh"
 
 namespace anyattn::kernels::hopper {
 
@@ -24,6 +24,7 @@ class KeyConsumer {
 
   using Mask = ElementMask<Config>;
   using Biases = typename Layout::Biases;
+  using Factors = BackwardFactors<Config>;
   using Step = BackwardStep<Config, false>;
   static_assert(!Config::softcap || !SumsKeys || !SumsValues, "a warpgroup holds one set of weights");
 
@@ -54,14 +55,14 @@ class KeyConsumer {
  private:
   DEVICE const BackwardWork<Config>& work() const { return shared_.work[work_at_.stage()]; }
   DEVICE Step step_at(int step) const {
-    Step result{params_, work(), shared_.statistics[statistics_at().stage()], step, first_row_of_warp()};
-    if constexpr (Config::int8) {
-      result.query_scales = shared_.query_scales[statistics_at().stage()];
-      result.key_scales = shared_.key_scales[work_at_.stage()];
-    }
-    return result;
+    return {params_,
+            work(),
+            Factors::statistics(shared_, query_at_.count),
+            step,
+            first_row_of_warp(),
+            Factors::query_scales(shared_, query_at_.count),
+            Factors::key_scales(shared_, work_at_.stage())};
   }
-  DEVICE Cursor<Layout::kStatisticsStages> statistics_at() const { return {query_at_.count}; }
   DEVICE auto& grad_output(u32 count) const { return shared_.grad_output[count % Layout::kGradOutputStages]; }
   DEVICE auto previous() const { return query_at_.previous(); }
   DEVICE int first_row_of_warp() const { return first_row_ + 16 * warp_in_group(); }
@@ -113,7 +114,7 @@ class KeyConsumer {
     const bool partial = any_lane(work().partial != 0);
     if (Mask::kCleansKeys || (Mask::kHidesKeys && partial)) clean_hidden_keys();
     ResidentRows<Operands<Config>::of_scores, typename Layout::KeyFactor, Config::keys_in_registers> keys(
-        shared_.key_factor(work_at_.stage()), first_row_);
+        Factors::keys(shared_, work_at_.stage()), first_row_);
     ResidentRows<kElement, typename Layout::ValueTile, Config::values_in_registers> values(
         shared_.value[work_at_.stage()], first_row_);
     if constexpr (Layout::kSubtractsCentre) centre_keys();
@@ -131,14 +132,15 @@ class KeyConsumer {
       ptx::wgmma_commit();
     };
     const auto start_scores = [&] {
-      shared_.statistics_ring().wait_full(statistics_at());
-      if constexpr (Layout::kGradOutputRing || (Config::int8 && kEarlyGradWeights))
-        shared_.query_ring.wait_full(query_at_);
+      Factors::wait(shared_, query_at_.count);
+      if constexpr (kEarlyGradWeights) Factors::wait_for_rest(shared_, query_at_.count);
       extreme = step_at(0).statistics.extreme;  // before the products fill the queue to shared memory
+      const auto terms = step_at(0).template terms<Factors::kHoldsStatistics>();
       ptx::wgmma_fence();
-      keys.start_product(scores, shared_.query_factor(Config::int8 ? statistics_at().stage() : query_at_.stage()));
+      keys.start_product(scores, Factors::queries(shared_, query_at_.count));
       ptx::wgmma_commit();
       if constexpr (kEarlyGradWeights) start_grad_weights();
+      return terms;
     };
     const auto dense_tile = [&](int step) {
       return work().dense_tile(step, first_row_of_warp(), Biases::staged(shared_, query_at_.count), params_);
@@ -146,17 +148,17 @@ class KeyConsumer {
     const auto needs_general_step = [&](int step, const auto& dense) {
       return step_at(step).needs_general_step(extreme, dense) || partial;
     };
-    const auto to_weights = [&](int step, const auto& dense, bool general) {
+    const auto to_weights = [&](int step, const auto& dense, bool general, const auto& terms) {
       Scores value_weights;
       pin(scores);
-      step_at(step).to_weights(scores, value_weights, dense, general);
+      step_at(step).to_weights(scores, value_weights, dense, general, terms);
       if constexpr (Step::kTwoWeights && !SumsKeys) scores = value_weights;
       pin(scores);
       Biases::release(shared_, query_at_.count);
     };
     // Leaves the operands of start_sums in `weights` and `grad_scores`.
     const auto differentiate = [&](int step, bool general) {
-      if constexpr (Config::int8 && !kEarlyGradWeights) shared_.query_ring.wait_full(query_at_);
+      if constexpr (!kEarlyGradWeights) Factors::wait_for_rest(shared_, query_at_.count);
       if constexpr (SumsValues || kOneScoreTile) weights.round_from(scores);
       constexpr bool kEarlyValues = kOneScoreTile && SumsValues && !kSignedWeights;
       if constexpr (kOneScoreTile) {
@@ -174,12 +176,13 @@ class KeyConsumer {
         ptx::wgmma_fence();
         start_grad_weights();
         if constexpr (kEarlyValues) start_grad_value();
-        ptx::wgmma_wait<int(kEarlyValues)>();
       }
+      const auto deltas = step_at(step).template deltas<Factors::kHoldsStatistics>();
+      if constexpr (kOneScoreTile) ptx::wgmma_wait<int(kEarlyValues)>();
       if constexpr (SumsKeys) {
         pin(grad_weights);
         step_at(step).differentiate(
-            grad_weights, [&](int i) { return kOneScoreTile ? weights.widened(i) : scores[i]; }, general);
+            grad_weights, [&](int i) { return kOneScoreTile ? weights.widened(i) : scores[i]; }, general, deltas);
         step_at(step).add_to_mask(grad_weights);
 #pragma unroll
         for (int i = 0; i < (kSignedWeights ? Packed::size : 0); ++i)
@@ -197,7 +200,7 @@ class KeyConsumer {
         }
         grad_scores.round_from(grad_weights);
       }
-      if constexpr (Config::int8 || Layout::kGradOutputRing) shared_.statistics_ring().release(statistics_at());
+      Factors::release(shared_, query_at_.count);
       query_at_.advance();
     };
     const auto pin_sums = [&] {
@@ -229,26 +232,26 @@ class KeyConsumer {
       }
     };
 
-    start_scores();
+    const auto first_terms = start_scores();
     const auto first_dense = dense_tile(0);
     Biases::wait(shared_, query_at_.count);
     ptx::wgmma_wait<int(kEarlyGradWeights)>();
     const bool first_general = needs_general_step(0, first_dense);
-    to_weights(0, first_dense, first_general);
+    to_weights(0, first_dense, first_general, first_terms);
     ptx::wgmma_wait<0>();
     differentiate(0, first_general);
 
     // Each later tile's exponentials run beside the sums of the tile before.
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
-      start_scores();
+      const auto terms = start_scores();
       start_sums();
       const auto dense = dense_tile(step);
       const bool general = needs_general_step(step, dense);
       publish();
       Biases::wait(shared_, query_at_.count);
       ptx::wgmma_wait<int(kEarlyGradWeights) + 1>();
-      to_weights(step, dense, general);
+      to_weights(step, dense, general, terms);
       finish_sums();
       differentiate(step, general);
     }

@@ -40,8 +40,7 @@ struct BackwardLayout {
   static constexpr int kScoreStages = 2;
   using Biases = BiasRing<Config>;
 
-  // What K Q^T is made of. In 8 bits these are further tiles. The queries' bytes then come first, with the statistics
-  // and in a ring of their own, as too few stages of the others would fit to hold those for a step longer.
+  // What K Q^T is made of; see backward_factors.cuh.
   using KeyFactor = Tile<kKeys, Operands<Config>::key_columns, Config::swizzle>;
   using QueryFactor = Tile<kStatisticsRows, Operands<Config>::key_columns, Config::swizzle>;
   static constexpr int kFactorStages = kKeyColumns <= 128 ? 3 : 2;
@@ -54,9 +53,9 @@ struct BackwardLayout {
     Ring<kFactorStages> factor_ring;
   };
 
-  /// Once K Q^T has its keys in registers, their tile serves only dQ and is centred in place.
-  static constexpr bool kSubtractsCentre = BackwardWork<Config>::kSubtractsCentre;
-  static constexpr bool kCentredTile = kSubtractsCentre && !Config::keys_in_registers;
+  /// Once K Q^T has its keys in registers or as bytes, their tile serves only dQ and is centred in place.
+  static constexpr bool kSubtractsCentre = Config::centred_keys;
+  static constexpr bool kCentredTile = kSubtractsCentre && !Config::keys_in_registers && !Config::int8;
   struct CentredTiles {
     KeyTile centred_key[kWorkStages];
   };
@@ -101,33 +100,12 @@ struct BackwardLayout {
     u64 mailboxes[4];  // where work tiles are ordered, each warp's latest signal
     typename Biases::Barriers bias_ring;
 
-    DEVICE KeyFactor& key_factor(u32 stage) {
-      if constexpr (Config::int8)
-        return this->key_bytes[stage];
-      else
-        return key[stage];
-    }
     /// What dQ's product reads.
     DEVICE KeyTile& key_of_grad_query(u32 stage) {
       if constexpr (kCentredTile)
         return this->centred_key[stage];
       else
         return key[stage];
-    }
-    DEVICE QueryFactor& query_factor(u32 stage) {
-      if constexpr (Config::int8)
-        return this->query_bytes[stage];
-      else
-        return query[stage];
-    }
-    /// Guards the statistics, and in 8 bits `query_factor`.
-    DEVICE Ring<kStatisticsStages>& statistics_ring() {
-      if constexpr (Config::int8)
-        return this->factor_ring;
-      else if constexpr (kGradOutputRing)
-        return grad_output_ring;
-      else
-        return query_ring;
     }
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);

@@ -15,11 +15,12 @@ namespace anyattn::kernels {
 
 /// Vectors for each batch entry or packed sequence and each key head, padded to a multiple of 8 channels.
 struct Centres {
-  float* key;            // numbers of the keys' dtype
-  float* value;          // the rest is for scaled values
-  float* value_reach;    // no visible value lies further from its centre
-  float* sampled_reach;  // what that was before the values were read
-  int* out_of_reach;     // one flag: whether the two differ anywhere
+  float* key;                  // numbers of the keys' dtype
+  unsigned short* key_shifts;  // in 8 bits: those as PairCentre holds them
+  float* value;                // the rest is for scaled values
+  float* value_reach;          // no visible value lies further from its centre
+  float* sampled_reach;        // what that was before the values were read
+  int* out_of_reach;           // one flag: whether the two differ anywhere
 };
 
 /// A centre is drawn from one in this many keys.
@@ -68,7 +69,9 @@ struct QuantiseParams {
   Scoring scoring;
   Centres centres;
   Quantised quantised;
-  unsigned key_blocks, query_blocks, value_patches, value_tiles;
+  unsigned key_blocks, query_blocks, value_patches;
+  Divisor heads, key_heads;
+  Divisor query_runs, key_runs, value_tiles;  // of a head
 };
 
 }  // namespace anyattn::kernels

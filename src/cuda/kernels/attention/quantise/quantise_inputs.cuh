@@ -1,7 +1,8 @@
 // The one pass over the inputs of an 8-bit call. Its blocks take a run of keys each, then 64 queries each unless the
 // main kernel quantises those, then four patches of scaled values each.
 //
-// It follows find_centres.cuh, which starts it only once all earlier kernels are done. So it may load before it waits.
+// It follows find_centres.cuh, which lets it start only once all earlier kernels are done. So it may load before it
+// waits.
 #pragma once
 
 #include "attention/quantise/quantise_keys.cuh"
@@ -13,17 +14,15 @@ namespace anyattn::kernels {
 /// A warp's 16 of some QuantisedRows.
 struct RowsOfWarp {
   const QuantisedRows& all;
-  int batch, head, first;
+  Piece piece;
+  int first;
   i64 first_scale;
 
-  /// Neighbouring blocks take neighbouring heads, which most callers keep side by side.
-  DEVICE RowsOfWarp(const QuantisedRows& rows, u32 block, u32 heads) : all(rows) {
-    const u32 blocks_of_head = u32(rows.pitch) / kRunKeys;
-    batch = int(block / heads / blocks_of_head);
-    head = int(block % heads);
-    first = int(block / heads % blocks_of_head) * kRunKeys + 16 * warp_in_group();
-    first_scale = (i64(batch) * heads + head) * rows.pitch + first;
-  }
+  DEVICE RowsOfWarp(const QuantisedRows& rows, u32 block, const Divisor& heads, const Divisor& runs)
+      : all(rows),
+        piece(block, heads, runs),
+        first(piece.index * kRunKeys + 16 * warp_in_group()),
+        first_scale(i64(piece.batch * heads.value + piece.head) * rows.pitch + first) {}
 
   template <class Rounded>
   DEVICE void store(const Rounded& rounded, int tokens) const {
@@ -33,7 +32,8 @@ struct RowsOfWarp {
       const int row = thread_row() + 8 * half;
       const bool inside = first + row < tokens;
       // Neighbouring lanes swap a register, so that a row's four lanes write one whole sector.
-      u16* start = row_of<u16>(all.bytes, batch, head, first + row) + odd * 8 + lane() % 4 / 2 * 4;
+      u16* start =
+          ptx::indivisible(row_of<u16>(all.bytes, piece.batch, piece.head, first + row) + odd * 8 + lane() % 4 / 2 * 4);
 #pragma unroll
       for (int step = 0; step < RowPairs<Config>::kSteps; ++step) {
         const u32 left = rounded.bytes[4 * step + half], right = rounded.bytes[4 * step + 2 + half];
@@ -45,23 +45,25 @@ struct RowsOfWarp {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kQuantiseThreads)
+constexpr int kQuantiseBlocks = Config::head_size <= 128 ? 5 : 2;
+
+extern "C" __global__ void __launch_bounds__(kQuantiseThreads, kQuantiseBlocks)
     anyattn_quantise_inputs(const __grid_constant__ QuantiseParams params) {
   const Sizes& sizes = params.scoring.sizes;
   ptx::let_next_kernel_start();
   if (blockIdx.x < params.key_blocks) {
-    const RowsOfWarp rows(params.quantised.key, blockIdx.x, u32(sizes.heads) / sizes.gqa_group);
-    const QuantisedKeys keys(params, rows.batch, rows.head, rows.first);
+    const RowsOfWarp rows(params.quantised.key, blockIdx.x, params.key_heads, params.key_runs);
+    const QuantisedKeys keys(params, rows.piece, rows.first);
     rows.store(keys, sizes.keys);
     if (threadIdx.x == 0) params.quantised.run_scales[rows.first_scale / kRunKeys] = keys.run_scale;
   } else if (const u32 block = blockIdx.x - params.key_blocks; block < params.query_blocks) {
-    const RowsOfWarp rows(params.quantised.query, block, sizes.heads);
+    const RowsOfWarp rows(params.quantised.query, block, params.heads, params.query_runs);
     ptx::await_previous_kernel();
-    rows.store(QuantisedQueries<Config>(params, rows.batch, rows.head, rows.first), sizes.queries);
+    rows.store(QuantisedQueries<Config>(params, rows.piece.batch, rows.piece.head, rows.first), sizes.queries);
   } else if constexpr (Config::float8 || Config::narrow_values) {
     const u32 index = (block - params.query_blocks) * (kQuantiseThreads / 32) + warp_in_group();
     if (index >= params.value_patches) return;
-    const ValuePatch patch(params, index);
+    ValuePatch patch(params, index);
     ptx::await_previous_kernel();
     patch.round(params.centres.sampled_reach);
   }

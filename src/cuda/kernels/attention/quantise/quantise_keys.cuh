@@ -1,6 +1,7 @@
 // Centres and quantises a run of keys, for a block with a warp for every 16 of them.
 #pragma once
 
+#include "attention/quantise/piece.cuh"
 #include "attention/quantise/rotated_rows.cuh"
 #include "attention/quantise/segment.cuh"
 #include "ptx/sync.cuh"
@@ -44,20 +45,25 @@ struct QuantisedKeys {
   float run_scale;
 
   /// Awaits the centres once the keys are on their way.
-  DEVICE QuantisedKeys(const QuantiseParams& params, int batch, int head, int first_key) {
+  DEVICE QuantisedKeys(const QuantiseParams& params, const Piece& piece, int first_key) {
+    const auto [batch, head, run] = piece;
     const Scoring& scoring = params.scoring;
     const Sizes& sizes = scoring.sizes;
     RowPairs<Config> rows(global_rows(params.key, batch, head, first_key, sizes.keys));
+    piece.prefetch_ahead(params.key, first_key + lane() / 2, lane() % 2 * (Config::head_size > 64 ? 64 : 0), params);
     const int keys[2] = {first_key + thread_row(), first_key + thread_row() + 8};
     const Vote votes[2] = {vote_of(scoring, batch, head, keys[0]), vote_of(scoring, batch, head, keys[1])};
     ptx::await_previous_kernel();
 
+    const RowPairs<Config> shifts([&](int row, int channel) {
+      return run_at(params.centres.key_shifts + piece.centres_of<Config::head_size>(first_key + row, params),
+                    channel)[0];
+    });
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = sizes.queries + min(keys[half], sizes.keys - 1);
-      rows.beside(half,
-                  params.centres.key + centre_offset<Config::head_size, Config::packed>(scoring, batch, head, token),
-                  [](u32& pair, float low, float high) { PairCentre<Config::element>(low, high).subtract_from(pair); });
+    for (int i = 0; i < 8 * rows.kSteps; ++i) {
+      const int half = i % 2, step = i / 8, pair = i / 2 % 4;
+      PairCentre<Config::element>(shifts.x[Config::packed ? half : 0][step][pair])
+          .subtract_from(rows.x[half][step][pair]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

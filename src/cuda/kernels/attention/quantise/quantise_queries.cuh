@@ -15,7 +15,7 @@ struct QuantisedQueries {
   /// `load` is as for RowPairs. Also writes the queries' lse_shift if that is wanted, from each row's first lane.
   template <class Params, class Load>
   DEVICE QuantisedQueries(const Params& params, int batch, int head, int first_query, const Load& load) {
-    RowPairs<Config> rows(load);
+    const RowPairs<Config> rows(load);
     if (params.quantised.lse_shift != nullptr) write_shifts(rows, params, batch, head, first_query);
     const RotatedRows<Config> rotated(rows);
 #pragma unroll
@@ -31,7 +31,8 @@ struct QuantisedQueries {
 
  private:
   template <class Params>
-  DEVICE static void write_shifts(RowPairs<Config>& rows, const Params& params, int batch, int head, int first_query) {
+  DEVICE static void write_shifts(const RowPairs<Config>& rows, const Params& params, int batch, int head,
+                                  int first_query) {
     const Scoring& scoring = params.scoring;
     const Sizes& sizes = scoring.sizes;
 #pragma unroll

@@ -54,6 +54,8 @@ class PairCentre {
   PairCentre() = default;
   DEVICE PairCentre(float low, float high)
       : shift_(ptx::pack<Element>(low * -kCentredKeyFactor, high * -kCentredKeyFactor)) {}
+  DEVICE explicit PairCentre(u32 shifts) : shift_(shifts) {}
+  DEVICE u32 shifts() const { return shift_; }
   DEVICE void subtract_from(u32& pair) const {
     if constexpr (kArchitecture >= 80 || Element == DType::float16) {
       pair = ptx::fma_pairs<Element>(pair, kFactors, shift_);

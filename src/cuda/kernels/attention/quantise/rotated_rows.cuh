@@ -6,6 +6,11 @@
 
 namespace anyattn::kernels {
 
+/// The 8 channels that RowPairs asks of a row. Written so, a row's runs share one address.
+DEVICE const uint4* run_at(const u16* row, int channel) {
+  return reinterpret_cast<const uint4*>(ptx::indivisible(row + channel % 32) + channel / 32 * 32);
+}
+
 /// The rows as they lie in memory. Of its two rows, a thread has 8 adjacent channels of every 32.
 template <class Config>
 struct RowPairs {
@@ -28,7 +33,7 @@ struct RowPairs {
 
   /// Calls f(pair, those two channels of the centre) for each pair of a row.
   template <class F>
-  DEVICE void beside(int half, const float* centre, const F& f) {
+  DEVICE void beside(int half, const float* centre, const F& f) const {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; i += 2) {
       const int step = i / 4;
@@ -71,17 +76,17 @@ class RotatedRows {
     const u64 signs = (lane() & 2) != 0 ? ((lane() & 1) != 0 ? 0x9e3779b97f4a7c15 : 0xbf58476d1ce4e5b9)
                                         : ((lane() & 1) != 0 ? 0x94d049bb133111eb : 0xd6e8feb86659fd93);
 #pragma unroll
-    for (int group = 0; group < 2 * kSteps; ++group) {
-      u32 pairs[4];
+    for (int step = 0; step < kSteps; ++step) {
+      u32 pairs[8];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int pair = 2 * group + i / 2;
-        pairs[i] = rows.x[i % 2][pair / 4][pair % 4] ^ (u32(signs >> pair / 16 * 32) << pair % 16 & 0x80008000);
+      for (int i = 0; i < 8; ++i) {
+        const int pair = 4 * step + i / 2;
+        pairs[i] = rows.x[i % 2][step][i / 2] ^ (u32(signs >> pair / 16 * 32) << pair % 16 & 0x80008000);
       }
-      transform_16(x_ + 8 * group, pairs);
+      transform_32(x_ + 16 * step, pairs);
     }
 #pragma unroll
-    for (int distance = 8; distance < 16 * kPairedSteps; distance *= 2) {
+    for (int distance = 16; distance < 16 * kPairedSteps; distance *= 2) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         if ((i & distance) == 0) butterfly(x_[i], x_[i + distance]);
@@ -117,29 +122,35 @@ class RotatedRows {
     a = sum;
   }
 
-  /// The Hadamard transform of 16 columns, from the left side of a product into its result.
-  DEVICE static void transform_16(float* x, const u32* pairs) {
+  /// The Hadamard transform of 32 columns, from the left side of a product into its result.
+  DEVICE static void transform_32(float* x, const u32* pairs) {
     if constexpr (kArchitecture >= 80 || kElement == DType::float16) {
       constexpr u32 kOnes = kElement == DType::bfloat16 ? 0x3f803f80 : 0x3c003c00;
-      const u32 entries =
-          kOnes ^ (__popc(thread_column() & thread_row()) % 2 != 0 ? 0x80008000 : 0) ^ u32(thread_row()) << 31;
+      const auto negated_by = [](u32 pair, int row, int column) {
+        return __popc(row & column) % 2 != 0 ? pair ^ 0x80008000 : pair;
+      };
+      const u32 entries = negated_by(kOnes, thread_column(), thread_row()) ^ u32(thread_row()) << 31;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] = 0;
-      const u32 left[2] = {entries, entries}, right[2] = {entries, entries ^ 0x80008000};
-      ptx::mma<kElement>(x, pairs, left);
-      ptx::mma<kElement>(x + 4, pairs, right);
+      for (int i = 0; i < 16; ++i) x[i] = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int depth = i / 4 * 2, block = i % 4;
+        const u32 right[2] = {negated_by(entries, depth, block), negated_by(entries, depth + 1, block)};
+        ptx::mma<kElement>(x + 4 * block, pairs + 2 * depth, right);
+      }
     } else {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] = ptx::widen<kElement>(pairs[i / 2], i % 2);
+      for (int i = 0; i < 16; ++i) x[i] = ptx::widen<kElement>(pairs[i / 2], i % 2);
 #pragma unroll
-      for (int i = 0; i < 8; i += 2) butterfly(x[i], x[i + 1]);
+      for (int i = 0; i < 64; ++i) {
+        const int distance = 1 << i / 16;  // 2 is that of the two rows
+        if (distance != 2 && (i % 16 & distance) == 0) butterfly(x[i % 16], x[i % 16 + distance]);
+      }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) butterfly(x[i], x[i + 4]);
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int distance = 1 + i / 8;
-        x[i % 8] =
-            __fmaf_rn(x[i % 8], (lane() & distance) != 0 ? -1.f : 1.f, __shfl_xor_sync(kAllLanes, x[i % 8], distance));
+      for (int i = 0; i < 32; ++i) {
+        const int distance = 1 + i / 16;
+        x[i % 16] = __fmaf_rn(x[i % 16], (lane() & distance) != 0 ? -1.f : 1.f,
+                              __shfl_xor_sync(kAllLanes, x[i % 16], distance));
       }
     }
   }
@@ -162,7 +173,7 @@ class RotatedRows {
 /// Reads the rows from `first` on for RowPairs. The last of the `tokens` stands for those past it.
 DEVICE auto global_rows(const View& view, int batch, int head, int first, int tokens) {
   return [=, start = row_of<u16>(view, batch, head, 0), stride = view.token_stride](int row, int channel) {
-    return __ldcs(reinterpret_cast<const uint4*>(start + min(first + row, tokens - 1) * stride + channel));
+    return __ldcs(run_at(start + min(first + row, tokens - 1) * stride, channel));
   };
 }
 
