@@ -10,6 +10,7 @@ namespace anyattn::hopper {
 namespace {
 
 constexpr cuda::KernelFile kForward{"attention/hopper/forward.cuh", "anyattn_hopper_forward"};
+constexpr cuda::KernelFile kInt8Forward{"attention/hopper/int8_forward.cuh", "anyattn_hopper_int8_forward"};
 constexpr cuda::KernelFile kBackward{"attention/hopper/backward.cuh", "anyattn_hopper_backward"};
 
 ANYATTN_CONFIG(ForwardTuning, ANYATTN_HOPPER_FORWARD_FIELDS);
@@ -95,7 +96,7 @@ constexpr Rule<BackwardTuning> kNarrowBlockBackwardRules[] = {
 };
 
 constexpr Rule<ForwardTuning> kInt8ForwardRules[] = {
-    {128,    {2,          128,  128,     2,            true,         true,  4}},
+    {128,    {3,          128,  128,     1,            false,        true,  0}},
     {256,    {2,          64,   128,     1,            false,        true,  8}},
 };
 
@@ -221,9 +222,11 @@ class Hopper final : public cuda::CudaBackend {
     tuning = choice.pick(tuning, forward_rules(problem), wide_enough(problem));
     fit_blocks(tuning, problem);
     if (cuda::wants_staged_biases(problem)) tuning.bias_stages = std::max(tuning.bias_stages, 2);
+    const bool int8 = cuda::uses_int8(problem);
+    if (int8) tuning.keys = int(round_up(tuning.keys, kernels::kRunKeys));
     choice.apply_overrides(tuning);
     if (!cuda::wants_staged_biases(problem)) tuning.bias_stages = 0;
-    return {.kernel = cuda::Kernel(kForward, tuning),
+    return {.kernel = cuda::Kernel(int8 ? kInt8Forward : kForward, tuning),
             .tile_queries = 64 * tuning.warpgroups,
             .tile_keys = tuning.keys,
             .threads = 128 * (tuning.warpgroups + 1),
@@ -232,7 +235,8 @@ class Hopper final : public cuda::CudaBackend {
             .splits = last_wave_splits(problem, tuning, card),
             .persistent = true,
             .tma_swizzle = tuning.swizzle,
-            .stages_biases = tuning.bias_stages > 0};
+            .stages_biases = tuning.bias_stages > 0,
+            .quantises_queries = int8};
   }
 
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& /*card*/, cuda::Choice& choice) const override {

@@ -63,6 +63,10 @@ struct ForwardWork {
     const QuantisedRows& keys = params.quantised.key;
     return keys.scales + i64(key_matrix(params)) * keys.pitch + tile * Config::tile_keys;
   }
+  DEVICE const float* run_scales(int tile, const ForwardParams& params) const {
+    const i64 runs_of_head = u32(params.quantised.key.pitch) / kRunKeys;
+    return params.quantised.run_scales + key_matrix(params) * runs_of_head + tile * (Config::tile_keys / kRunKeys);
+  }
 
   /// Whether a tile that nothing but `dense` masks can take the skip-rescale step.
   template <class Dense>
@@ -155,14 +159,18 @@ struct ForwardWork {
     for (int half = 0; half < 2; ++half) {
       const int query = min(first_query + row + thread_row() + 8 * half, params.scoring.sizes.queries - 1);
       const i64 at = centre_offset<Columns, Config::packed>(params.scoring, batch, key_head(params), query);
+      const auto* reach = reinterpret_cast<const float2*>(params.centres.value_reach + at + thread_column());
+      const auto* centre = reinterpret_cast<const float2*>(params.centres.value + at + thread_column());
 #pragma unroll
-      for (int j = 0; j < Columns / 4; ++j) {
-        const int i = j / 2 * 4 + 2 * half + j % 2;
-        const float value =
-            fmaf(output[i], of_column(params.centres.value_reach + at, i), of_column(params.centres.value + at, i));
-        output[i] = normaliser[half] == 0 ? 0.f : value;
+      for (int i = 2 * half; i < Fragment<Columns>::size; i += 4) {
+        const float2 factors = reach[column_of(i) / 2], shifts = centre[column_of(i) / 2];
+        output[i] = fmaf(output[i], factors.x, shifts.x);
+        output[i + 1] = fmaf(output[i + 1], factors.y, shifts.y);
       }
     }
+    if (!any_lane(normaliser[0] == 0 || normaliser[1] == 0)) return;
+#pragma unroll
+    for (int i = 0; i < Fragment<Columns>::size; ++i) output[i] = normaliser[half_of(i)] == 0 ? 0.f : output[i];
   }
 };
 

@@ -30,13 +30,16 @@ class Softmax {
     }
   }
 
-  /// The same under a partial tile of a dense mask.
+  /// The same under a tile of a dense mask.
   template <int From, int To, int Columns, class Dense>
   DEVICE void skip_rescale_part(Fragment<Columns>& x, float scale, const Dense& dense, float (&sum)[2]) const {
-    dense.template for_each<From, To>([&](int i, auto entry) {
-      x[i] = ptx::exp2(masked_exponent<false>(x[i], scale, reference_[half_of(i)] * -kLog2e, entry));
-      sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
-    });
+    if (Dense::kQuick && dense.partial) {
+      return dense.template for_each<From, To>([&](int i, auto entry) {
+        x[i] = ptx::exp2(masked_exponent<false>(x[i], scale, reference_[half_of(i)] * -kLog2e, entry));
+        sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
+      });
+    }
+    skip_rescale_part<From, To>(x, {scale, scale}, sum);
   }
 
   /// Ends the skip-rescale step. Returns false, with the state untouched, if a weight may be too large to round to
@@ -112,7 +115,7 @@ class Softmax {
             ptx::select(sum == 0.f, 0.f, (reference - lse) + log_sum)};
   }
 
- private:
+ protected:
   static constexpr float kWeightLimit = Element == DType::float16 ? 6e4f : 1e9f;
 
   /// FP8 weights are 2^kLift at the reference. That leaves 2.6 nats above it, and 10 below before they round to 0.
@@ -121,6 +124,8 @@ class Softmax {
 
   float reference_[2] = {-infinity(), -infinity()};
   float sum_[2] = {};  // this thread's part
+
+ private:
   float lost_[2] = {};
   bool may_skip_rescale_ = false;
 };

@@ -38,6 +38,12 @@ DEVICE void store_shared_if(bool condition, void* destination, const uint4& x) {
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+/// Brings the map's box into L2.
+DEVICE void prefetch_box(const TensorMap& map, int channel, int token, int head, int batch) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(channel),
+               "r"(token), "r"(head), "r"(batch));
+}
+
 /// Loads the map's box. What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
 DEVICE void load_box(u32 destination, const TensorMap& map, Barrier& barrier, int channel, int token, int head,
                      int batch) {

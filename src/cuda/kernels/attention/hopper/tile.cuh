@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/hopper/params.hpp"
+#include "attention/quantise/quantised.cuh"
 #include "common/fragment.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
@@ -123,9 +124,9 @@ class ResidentRows {
     }
   }
 
-  /// Starts result = rows other^T.
+  /// Starts result = rows other^T, or adding that to it.
   template <class Other>
-  DEVICE void start_product(Fragment<Other::rows>& result, const Other& other) {
+  DEVICE void start_product(Fragment<Other::rows>& result, const Other& other, bool add = false) {
     using Wgmma = ptx::Wgmma<Other::rows>;
     const ptx::Descriptor left = tile_.descriptor() + Source::offset(first_row_, 0);
     const ptx::Descriptor right = other.descriptor();
@@ -133,9 +134,9 @@ class ResidentRows {
     for (int step = 0; step < Source::column_steps; ++step) {
       const ptx::Descriptor b = right + Other::offset(0, 16 * step);
       if constexpr (InRegisters) {
-        Wgmma::template from_registers<Element, 0>(result.x, registers_.step(step), b, step > 0);
+        Wgmma::template from_registers<Element, 0>(result.x, registers_.step(step), b, add || step > 0);
       } else {
-        Wgmma::template from_shared<Element, 0, 0>(result.x, left + Source::offset(0, 16 * step), b, step > 0);
+        Wgmma::template from_shared<Element, 0, 0>(result.x, left + Source::offset(0, 16 * step), b, add || step > 0);
       }
     }
   }
@@ -192,6 +193,25 @@ struct alignas(256) Ones {
   DEVICE void fill() {
     if (threadIdx.x < 64) pairs[threadIdx.x] = ptx::pack<Element>(1, 1);
     ptx::fence_async();
+  }
+};
+
+/// Two constant operands whose product is kIntegerZero throughout. It has the shape of an int8 product, which may
+/// therefore add to it without a wait.
+struct alignas(256) IntegerZero {
+  u32 sides[2][64];
+
+  DEVICE void fill() {
+    static_assert(32 * 512 * 768 == kIntegerZero);
+    if (threadIdx.x < 128)
+      sides[threadIdx.x / 64][threadIdx.x % 64] = threadIdx.x < 64 ? 0x60606060 : 0x62626262;  // E5M2
+    ptx::fence_async();
+  }
+
+  template <int Columns>
+  DEVICE void start_filling(Fragment<Columns>& result) const {
+    const auto side = [&](int i) { return ptx::Descriptor::make(shared_address(sides[i]), 32, 0, 0); };
+    ptx::Wgmma<Columns>::template from_shared<DType::float8, 0, 0>(result.x, side(0), side(1), false);
   }
 };
 
