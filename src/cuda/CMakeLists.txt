@@ -3,6 +3,7 @@ target_sources(anyattn_objects PRIVATE
   attention/backend.cpp
   runtime/cache.cpp
   attention/call.cpp
+  attention/decoding.cpp
   attention/finite_input.cpp
   attention/jvp.cpp
   attention/make_tiles.cpp
@@ -13,6 +14,7 @@ target_sources(anyattn_objects PRIVATE
   attention/prepared_centres.cpp
   attention/prepared_mask.cpp
   attention/quantised_inputs.cpp
+  attention/split_results.cpp
   attention/tuned.cpp
   rowwise/call.cpp
   rowwise/group_norm.cpp

@@ -58,6 +58,7 @@ double floor(double), sqrt(double), exp(double), log2(double), __dmul_rn(double,
 // NOLINTEND(bugprone-reserved-identifier)
 
 #define ANYATTN_ARCHITECTURE 90
+#include "attention/decoding_params.hpp"
 #include "attention/hopper/params.hpp"
 #include "attention/jvp_params.hpp"
 #include "attention/mma/jvp_params.hpp"
@@ -99,6 +100,9 @@ struct MmaWideConfig : MmaConfig {
 };
 struct MmaBackwardConfig : MmaConfig {
   static constexpr int shared_bytes = 74784;
+};
+struct DecodingConfig : Config {
+  ANYATTN_DECODING_FIELDS(FIELD)
 };
 struct JvpConfig : Config {
   ANYATTN_JVP_FIELDS(FIELD)
@@ -158,6 +162,9 @@ struct RowConfig {
 #undef Config
 #define Config MmaBackwardConfig
 #include "attention/mma/backward.cuh"
+#undef Config
+#define Config DecodingConfig
+#include "attention/decoding.cuh"
 #undef Config
 #define Config HopperJvpConfig
 #include "attention/hopper/jvp.cuh"

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/attention/call.hpp"
+#include "cuda/attention/decoding.hpp"
 #include "cuda/attention/enqueue.hpp"
 #include "cuda/attention/split_keys.hpp"
 #include "cuda/attention/tuned.hpp"
@@ -49,6 +50,19 @@ std::string describe_tiles(const Tiling& tiling, const Geometry& geometry) {
   return concat("tiles of ", tiling.tile_queries, " queries x ", tiling.tile_keys, " keys",
                 tiling.head_splits > 1 ? concat(" in ", tiling.head_splits, " head splits") : "", " on ",
                 geometry.blocks, " blocks with ", geometry.shared_bytes, " bytes of shared memory");
+}
+
+std::string describe_tiles(const Problem& problem, const ForwardPlan& plan) {
+  std::string text = describe_tiles(plan.tiling, plan.geometry);
+  if ((plan.key_splits > 0 || plan.writes_packed_heads) && can_pack_heads(problem))
+    text += "; a group's query heads share their tiles";
+  if (plan.key_splits > 1) text += concat("; the keys are split into ", plan.key_splits, " parts");
+  return text;
+}
+
+/// Any other tuning than the usual one is of the back end's own tiles.
+bool decodes(const Problem& problem, const Card& card, const Choice& choice) {
+  return choice.is_usual() && suits_decoding(problem, card);
 }
 
 }  // namespace
@@ -97,10 +111,9 @@ std::string CudaBackend::describe(const Problem& problem, int architecture) cons
   Choice forward_tiling = forward_choice(tuned), backward_tiling = backward_choice(tuned);
   const ForwardPlan forward = usual_forward(problem, card, forward_tiling);
   std::string text = concat(limits_.name, " forward for sm_", card.architecture, ": ",
-                            describe_tiles(forward.tiling, forward.geometry));
-  if ((forward.key_splits > 0 || forward.writes_packed_heads) && can_pack_heads(problem))
-    text += "; a group's query heads share their tiles";
-  if (forward.key_splits > 1) text += concat("; the keys are split into ", forward.key_splits, " parts");
+                            decodes(problem, card, forward_tiling)
+                                ? cuda::describe(problem, plan_decoding(problem, card, problem.needs_backward))
+                                : describe_tiles(problem, forward));
   const auto tuning = [&] {
     return describe_tuning(limits_.name, problem, architecture, forward_tiling, backward_tiling);
   };
@@ -127,9 +140,15 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
   };
   const TunedCall* tuned = find_tuned(limits_.name, problem, architecture);
   Choice forward_tiling = forward_choice(tuned), backward_tiling = backward_choice(tuned);
-  const ForwardPlan forward = usual_forward(problem, card, forward_tiling);
-  add(forward.tiling, Pass::forward);
-  if (forward.key_splits > 0) list.push_back(forward.combine);
+  if (decodes(problem, card, forward_tiling)) {
+    const DecodingPlan plan = plan_decoding(problem, card, problem.needs_backward);
+    list.push_back(plan.kernel);
+    if (plan.key_splits > 1) list.push_back(plan.combine);
+  } else {
+    const ForwardPlan forward = usual_forward(problem, card, forward_tiling);
+    add(forward.tiling, Pass::forward);
+    if (forward.key_splits > 0) list.push_back(forward.combine);
+  }
   if (problem.needs_backward) {
     const BackwardPlan backward = usual_backward(problem, card, backward_tiling);
     add(backward.tiling, Pass::backward);
@@ -143,6 +162,10 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
 size_t CudaBackend::run(const Problem& problem, const ForwardTensors& tensors, const Context& context) const {
   const Card card = find_card(problem.device().index, 0);
   Choice choice = forward_choice(find_tuned(limits_.name, problem, 0));
+  if (decodes(problem, card, choice)) {
+    const DecodingPlan plan = plan_decoding(problem, card, tensors.output_residual != nullptr);
+    return measure_and_enqueue<DecodingCall>(problem, tensors, plan, card, context);
+  }
   const ForwardPlan plan = choose_forward(
       problem, card, {has_aligned_rows(tensors.output, kResultAlignment), tensors.output_residual != nullptr}, choice);
   return measure_and_enqueue<ForwardCall>(problem, tensors, plan, card, context);

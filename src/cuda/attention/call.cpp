@@ -16,28 +16,12 @@ const Tensor& first_present(const Tensor& replacement, const auto& input) {
 
 ForwardCall::ForwardCall(const Problem& problem, const ForwardTensors& tensors, const ForwardPlan& plan,
                          Workspace& workspace)
-    : given_(problem),
-      problem_(plan.key_splits > 0 || plan.writes_packed_heads ? with_packed_heads(problem) : problem),
+    : problem_(plan.key_splits > 0 || plan.writes_packed_heads ? with_packed_heads(problem) : problem),
       tensors_(tensors),
       plan_(plan),
       inputs_(problem_, plan.tiling, Pass::forward, tensors.lse != nullptr || tensors.lse_residual != nullptr,
               workspace),
-      partials_(take_partials(workspace)) {}
-
-kernels::Partials ForwardCall::take_partials(Workspace& workspace) const {
-  if (plan_.key_splits == 0) return {};
-  const int64_t count = problem_.rows() * plan_.key_splits;
-  return {kernels::Divisor(plan_.key_splits), workspace.take<kernels::PartialRow>(count),
-          workspace.take<float>(count * round_up(problem_.value_size, 8))};
-}
-
-void ForwardCall::combine(Launcher& launcher, kernels::ForwardParams params) const {
-  params.scoring.sizes.heads = int(given_.heads);
-  params.scoring.sizes.queries = int(given_.queries);
-  params.heads = kernels::Divisor(given_.heads);
-  const int64_t threads = given_.rows() * round_up(given_.value_size, 32);
-  launcher.launch(plan_.combine, {ceil_div(threads, kernels::kCombineThreads), kernels::kCombineThreads}, params);
-}
+      split_results_(problem, tensors, plan.key_splits, workspace) {}
 
 void ForwardCall::enqueue(Launcher& launcher) const {
   inputs_.fill(launcher, Pass::forward);
@@ -58,7 +42,7 @@ void ForwardCall::enqueue(Launcher& launcher) const {
        .heads = kernels::Divisor(problem_.heads),
        .quantised = inputs_.quantised.params(),
        .centres = inputs_.centres.centres(),
-       .partials = partials_,
+       .partials = split_results_.params().partials,
        .causal_order = plan_.causal_order},
       plan_.scheduler};
   const Tiling& tiling = plan_.tiling;
@@ -74,7 +58,7 @@ void ForwardCall::enqueue(Launcher& launcher) const {
     if (tiling.stages_biases) params.bias_map = inputs_.mask.bias_map();
   }
   launcher.launch(tiling.kernel, plan_.geometry, params);
-  if (plan_.key_splits > 0) combine(launcher, params);
+  split_results_.combine(launcher, plan_.combine);
 }
 
 BackwardCall::BackwardCall(const Problem& problem, const BackwardTensors& tensors, const BackwardPlan& plan,

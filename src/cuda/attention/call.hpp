@@ -3,6 +3,7 @@
 
 #include "cuda/attention/plan.hpp"
 #include "cuda/attention/prepared_inputs.hpp"
+#include "cuda/attention/split_results.hpp"
 
 namespace anyattn::cuda {
 
@@ -12,15 +13,11 @@ class ForwardCall {
   void enqueue(Launcher& launcher) const;
 
  private:
-  kernels::Partials take_partials(Workspace& workspace) const;
-  void combine(Launcher& launcher, kernels::ForwardParams params) const;
-
-  const Problem& given_;
   const Problem problem_;  // of the main kernel
   const ForwardTensors& tensors_;
   const ForwardPlan& plan_;
   PreparedInputs inputs_;
-  kernels::Partials partials_;
+  SplitResults split_results_;
 };
 
 class BackwardCall {

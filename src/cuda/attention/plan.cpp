@@ -2,15 +2,14 @@
 
 #include <algorithm>
 
+#include "cuda/attention/split_results.hpp"
+
 namespace anyattn::cuda {
 namespace {
 
-constexpr KernelFile kCombineSplits{"attention/combine_splits.cuh", "anyattn_combine_splits"};
 constexpr KernelFile kPrepareBackward{"attention/prepare_backward.cuh", "anyattn_prepare_backward"};
 constexpr KernelFile kFinishBackward{"attention/finish_backward.cuh", "anyattn_finish_backward"};
 
-ANYATTN_CONFIG(ScoreConfig, ANYATTN_SCORE_FIELDS);
-ANYATTN_CONFIG(ResidualConfig, ANYATTN_RESIDUAL_FIELDS);
 ANYATTN_CONFIG(CentringConfig, ANYATTN_CENTRING_FIELDS);
 ANYATTN_CONFIG(BackwardConfig, ANYATTN_BACKWARD_FIELDS);
 ANYATTN_CONFIG(ForwardConfig, ANYATTN_FORWARD_FIELDS);
@@ -112,7 +111,7 @@ ForwardPlan plan_forward(const Problem& problem, const Card& card, Tiling tiling
           query_tiles,
           scheduler,
           key_splits,
-          Kernel(kCombineSplits, head_config(problem), residual),
+          SplitResults::kernel(problem, residual),
           causal_order(problem, card, tiling, query_tiles)};
 }
 

@@ -58,6 +58,7 @@ struct Geometry {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int most_shared_bytes = shared_bytes;  // in any launch of the same kernel
 };
 
 /// Loads a kernel into the current context, and returns its CUfunction.

@@ -95,7 +95,7 @@ void* Launcher::function(const Kernel& kernel, const Geometry& geometry) const {
   const Compiled compiled = obtain(kernel, kernel.file_->entry, target_);
   lock.lock();
   if (!loaded.functions.contains(key)) {
-    loaded.functions.emplace(key, load_function(compiled.cubin, kernel.file_->entry, geometry.shared_bytes));
+    loaded.functions.emplace(key, load_function(compiled.cubin, kernel.file_->entry, geometry.most_shared_bytes));
   }
   return loaded.functions.at(key);
 }

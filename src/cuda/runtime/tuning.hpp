@@ -51,6 +51,8 @@ class Choice {
 
   /// Whether the variable holds the number.
   bool is_trial() const { return is_trial_; }
+  /// Whether nothing asks for another tuning than the rules give.
+  bool is_usual() const { return number_ == 0 && overrides_.empty(); }
   int offers() const { return offers_; }
   int taken() const { return number_ > 0 && number_ <= offers_ ? number_ : 0; }
 

@@ -46,6 +46,17 @@ struct Partials {
   float* outputs = nullptr;    // for each of those, the channels in whole runs of 8, not yet divided by the sum
 };
 
+/// Where a forward's results go, for a kernel that merges them from partial sums.
+struct CombineParams {
+  Partials partials;
+  int batch, heads, queries;
+  float kept_factor;  // of dropout
+  View output;
+  float* lse;
+  float* lse_residual;
+  void* output_residual;
+};
+
 constexpr int kCombineThreads = 128;
 
 /// The order of a causal forward's work tiles, if a group has several heads. They take turns, so that tiles run from

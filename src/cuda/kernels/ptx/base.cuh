@@ -69,6 +69,16 @@ DEVICE float warp_max(float x) {
   return x;
 }
 
+DEVICE u32 warp_or(u32 x) {
+  if constexpr (kArchitecture >= 80) {
+    asm volatile("redux.sync.or.b32 %0, %0, 0xffffffff;" : "+r"(x));
+  } else {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) x |= __shfl_xor_sync(kAllLanes, x, distance);
+  }
+  return x;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 /// The block's dynamic shared memory. Passing its address through a shuffle makes the compiler keep it in a uniform

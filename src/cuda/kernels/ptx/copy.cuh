@@ -21,6 +21,14 @@ DEVICE uint4 load_global_if(bool condition, const void* source) {
                : "r"(int(condition)), "l"(source));
   return x;
 }
+/// The same for what is read once. Unlike that load, it cannot move ahead of `await_previous_kernel`.
+DEVICE uint4 stream_global_if(bool condition, const void* source) {
+  uint4 x{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5];}"
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+               : "r"(int(condition)), "l"(source));
+  return x;
+}
 DEVICE u32 load_word_if(bool condition, const u32* source) {
   u32 x = 0;
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2];}"
