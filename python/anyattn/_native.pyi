@@ -63,9 +63,17 @@ def jvp(
 def compile_jvp(call: Call, tangents: Sequence[Tensor | None], architecture: int, /) -> str: ...
 
 # See binding/shortcut.cpp. A shortcut takes query, key, value and constants, and gives the output, or None if the call
-# is unusual. Once for each kind of call, `decide` gets the same arguments and gives the options, or None.
+# is unusual. Once for each kind of call, `decide` gets the same arguments and gives the options, or None. What the
+# `switches` answer is part of the kind.
 def shortcut(
-    decide: Callable[..., Options | None], apply: object, count: object, empty_in_order: object, call: type[Call], /
+    decide: Callable[..., Options | None],
+    switches: tuple[Callable[[], object], ...],
+    apply: object,
+    count: object,
+    stats: object,
+    empty_in_order: object,
+    call: type[Call],
+    /,
 ) -> Callable[..., Tensor | None]: ...
 def record_results(ctx: object, query: Tensor, key: Tensor, value: Tensor, given: object, /) -> Tensor: ...
 

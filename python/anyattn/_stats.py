@@ -17,7 +17,8 @@ quiet = False  # `anyattn run --quiet` sets it
 
 notes: Counter[tuple[str, str, str]] = Counter()  # calls by the arguments of `note`
 
-_calls: defaultdict[tuple[str, str], int] = defaultdict(int)
+# binding/shortcut.cpp adds to it too, while there is no reporter and no tape.
+calls: defaultdict[tuple[str, str], int] = defaultdict(int)
 
 Tape = Counter[tuple[Callable[..., None], tuple[str, ...]]]  # calls of `count` and `note`
 tapes: dict[int, Tape] = {}  # by thread, while it tries or captures a CUDA graph
@@ -26,7 +27,7 @@ tapes: dict[int, Tape] = {}  # by thread, while it tries or captures a CUDA grap
 def count(backend: str, precision: str, reason: str = "", query: Any = None) -> None:
     if tapes and _tape(count, backend, precision, reason):
         return
-    _calls[backend, precision] += 1
+    calls[backend, precision] += 1
     if reporter is not None:
         reporter((backend, precision, reason), query)
 
@@ -82,7 +83,7 @@ def stats(*, reset: bool = False) -> Counter[tuple[str, str]]:
 
     With `reset`, counting then starts again from zero.
     """
-    calls = Counter(_calls)
+    so_far = Counter(calls)
     if reset:
-        _calls.clear()
-    return calls
+        calls.clear()
+    return so_far

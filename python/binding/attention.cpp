@@ -39,7 +39,7 @@ nb::tuple names(std::span<const Choice> choices) {
   return nb::tuple(list);
 }
 
-uint32_t flag_if(const nb::object& value, anyattn_flag flag) { return value.is(Py_True) ? uint32_t{flag} : 0; }
+uint32_t flag_if(nb::handle value, anyattn_flag flag) { return value.is(Py_True) ? uint32_t{flag} : 0; }
 
 /// Each row has `header` numbers, of which the count is the first, and then the indices.
 anyattn_block_lists read_lists(TensorReader& read, const char* name, nb::handle tensor, int64_t header,
@@ -53,12 +53,12 @@ anyattn_block_lists read_lists(TensorReader& read, const char* name, nb::handle 
 }
 
 void read_blocks(TensorReader& read, nb::handle call, nb::handle options, anyattn_problem& problem) {
-  problem.block_queries = nb::cast<int32_t>(field<"block_queries">(options));
-  problem.block_keys = nb::cast<int32_t>(field<"block_keys">(options));
+  problem.block_queries = nb::cast<int32_t>(item<"block_queries">(options));
+  problem.block_keys = nb::cast<int32_t>(item<"block_keys">(options));
   if (problem.block_queries < 1 || problem.block_keys < 1) throw nb::value_error("block lists need a block size");
-  problem.full_blocks = read_lists(read, "full_blocks", field<"full_blocks">(call), 1, problem);
-  problem.partial_blocks = read_lists(read, "partial_blocks", field<"partial_blocks">(call), 2, problem);
-  const nb::object tiles = field<"tiles">(call);
+  problem.full_blocks = read_lists(read, "full_blocks", item<"full_blocks">(call), 1, problem);
+  problem.partial_blocks = read_lists(read, "partial_blocks", item<"partial_blocks">(call), 2, problem);
+  const nb::handle tiles = item<"tiles">(call);
   if (tiles.is_none()) return;
   problem.tile_count = int64_t(nb::len(tiles));
   const int64_t words = problem.tile_count * problem.block_queries * ((problem.block_keys + 31) / 32);
@@ -67,34 +67,35 @@ void read_blocks(TensorReader& read, nb::handle call, nb::handle options, anyatt
 }
 
 anyattn_problem read_problem(TensorReader& read, nb::handle call) {
-  const nb::object options = field<"options">(call);
-  const nb::object scale = field<"scale">(options), centre_keys = field<"centre_keys">(options);
-  const nb::object deterministic = field<"deterministic">(options), query_starts = field<"query_starts">(call);
+  const nb::handle options = item<"options">(call);
+  const nb::handle scale = item<"scale">(options), centre_keys = item<"centre_keys">(options);
+  const nb::handle deterministic = item<"deterministic">(options), query_starts = item<"query_starts">(call);
   anyattn_problem problem{
       .size = sizeof(anyattn_problem),
-      .query = read("query", field<"query">(call)),
-      .key = read("key", field<"key">(call)),
-      .value = read("value", field<"value">(call)),
-      .mask = read("attn_mask", field<"mask">(call)),
-      .flags = ANYATTN_HAS_WINDOW | flag_if(field<"is_causal">(options), ANYATTN_CAUSAL) |
-               flag_if(field<"needs_backward">(options), ANYATTN_NEEDS_BACKWARD) |
-               flag_if(field<"mask_gradient">(options), ANYATTN_MASK_GRADIENT) |
-               flag_if(deterministic.is_none() ? torch.is_deterministic() : deterministic, ANYATTN_DETERMINISTIC),
-      .backend = id_of(kBackends, field<"backend">(options)),
-      .precision = id_of(kPrecisions, field<"precision">(options)),
+      .query = read("query", item<"query">(call)),
+      .key = read("key", item<"key">(call)),
+      .value = read("value", item<"value">(call)),
+      .mask = read("attn_mask", item<"mask">(call)),
+      .flags = ANYATTN_HAS_WINDOW | flag_if(item<"is_causal">(options), ANYATTN_CAUSAL) |
+               flag_if(item<"needs_backward">(options), ANYATTN_NEEDS_BACKWARD) |
+               flag_if(item<"mask_gradient">(options), ANYATTN_MASK_GRADIENT) |
+               flag_if(deterministic.is_none() ? torch.is_deterministic() : nb::borrow(deterministic),
+                       ANYATTN_DETERMINISTIC),
+      .backend = id_of(kBackends, item<"backend">(options)),
+      .precision = id_of(kPrecisions, item<"precision">(options)),
       .scale = scale.is_none() ? 0 : nb::cast<double>(scale),
-      .softcap = nb::cast<double>(field<"softcap">(options)),
-      .dropout = nb::cast<double>(field<"dropout">(options)),
-      .window_left = nb::cast<int64_t>(field<"window_left">(options)),
-      .window_right = nb::cast<int64_t>(field<"window_right">(options)),
+      .softcap = nb::cast<double>(item<"softcap">(options)),
+      .dropout = nb::cast<double>(item<"dropout">(options)),
+      .window_left = nb::cast<int64_t>(item<"window_left">(options)),
+      .window_right = nb::cast<int64_t>(item<"window_right">(options)),
   };
-  if (problem.backend == ANYATTN_BACKEND_SLICED && field<"backend">(options).equal(nb::str("vendor"))) {
+  if (problem.backend == ANYATTN_BACKEND_SLICED && item<"backend">(options).equal(nb::str("vendor"))) {
     problem.precision = ANYATTN_PRECISION_EXACT;  // its own planner refuses 8 bits, in its own name
   }
   if (problem.query.device_type == ANYATTN_DEVICE_CUDA) torch.locate_nvrtc();
   if (!scale.is_none()) problem.flags |= ANYATTN_HAS_SCALE;
   if (!centre_keys.is_none()) problem.flags |= centre_keys.is(Py_True) ? ANYATTN_CENTRE_KEYS : ANYATTN_NO_CENTRING;
-  problem.dropout_seed = static_cast<uint64_t*>(read.buffer("seed", field<"seed">(call), kInt64, 1, problem.query));
+  problem.dropout_seed = static_cast<uint64_t*>(read.buffer("seed", item<"seed">(call), kInt64, 1, problem.query));
   if (!query_starts.is_none()) {
     const auto count = int64_t(nb::len(query_starts));
     const auto starts = [&](const char* name, nb::handle tensor) {
@@ -103,9 +104,9 @@ anyattn_problem read_problem(TensorReader& read, nb::handle call) {
     problem.flags |= ANYATTN_PACKED;
     problem.sequences = count - 1;
     problem.query_starts = starts("cu_seqlens_q", query_starts);
-    problem.key_starts = starts("cu_seqlens_k", field<"key_starts">(call));
+    problem.key_starts = starts("cu_seqlens_k", item<"key_starts">(call));
   }
-  if (!field<"partial_blocks">(call).is_none()) read_blocks(read, call, options, problem);
+  if (!item<"partial_blocks">(call).is_none()) read_blocks(read, call, options, problem);
   return problem;
 }
 
@@ -178,7 +179,7 @@ nb::object jvp(nb::handle call, nb::handle output, nb::handle state, nb::handle 
   TensorReader read(/*needs_data=*/true);
   const anyattn_problem problem = read_problem(read, call);
   anyattn_jvp_tensors tensors = read_tangents(read, tangents);
-  const nb::object query = field<"query">(call);
+  const nb::handle query = item<"query">(call);
   const int64_t planes = state_planes(problem, true), *shape = problem.query.shape;
   anyattn_backward_tensors saved{};
   point_at_state(saved, read.buffer("state", state, kInt32, planes * rows_of(problem), problem.query), planes, problem);
@@ -208,32 +209,38 @@ const char* compile_jvp(nb::handle call, nb::handle tangents, int32_t architectu
 
 }  // namespace
 
-nb::tuple forward(nb::handle call, nb::handle empty_in_order) {
+Forward forward(nb::handle call, nb::handle empty_in_order) {
   TensorReader read(/*needs_data=*/true);
   const anyattn_problem problem = read_problem(read, call);
-  const nb::object query = field<"query">(call);
+  const nb::handle query = item<"query">(call);
   const Result output = empty_for(query, problem.query, problem.value.shape[3], empty_in_order);
   anyattn_forward_tensors tensors{.size = sizeof(anyattn_forward_tensors), .output = output.view};
   nb::object state = nb::none();
-  if (const int64_t planes = state_planes(problem, field<"return_lse">(field<"options">(call)).is(Py_True))) {
+  if (const int64_t planes = state_planes(problem, item<"return_lse">(item<"options">(call)).is(Py_True))) {
     const int64_t* shape = problem.query.shape;
     state = new_empty(query, {planes, shape[0], shape[1], shape[2]}, torch.int32);
     point_at_state(tensors, Result(state).view.data, planes, problem);
   }
   Launch launch(query, problem.query);
   launch.run(anyattn_forward, problem, tensors);
-  return nb::make_tuple(output.tensor, state, name_of(kBackends, launch.plan.backend),
-                        name_of(kPrecisions, launch.plan.precision));
+  return {output.tensor, state, launch.plan};
+}
+
+nb::handle names_of(const anyattn_plan& plan) {
+  static nb::handle known[std::size(kBackends) + 1][std::size(kPrecisions)];  // never released
+  nb::handle& pair = known[plan.backend][plan.precision];
+  if (!pair) pair = nb::make_tuple(name_of(kBackends, plan.backend), name_of(kPrecisions, plan.precision)).release();
+  return pair;
 }
 
 nb::object backward(nb::handle call, nb::handle output, nb::handle state, nb::handle grad_output, nb::handle grad_lse,
                     nb::handle grad_mask, nb::handle empty_in_order) {
   TensorReader read(/*needs_data=*/true);
   const anyattn_problem problem = read_problem(read, call);
-  const nb::object query = field<"query">(call);
+  const nb::handle query = item<"query">(call);
   const Result grad_query = empty_for(query, problem.query, problem.query.shape[3], empty_in_order);
-  const Result grad_key = empty_for(field<"key">(call), problem.key, problem.key.shape[3], empty_in_order);
-  const Result grad_value = empty_for(field<"value">(call), problem.value, problem.value.shape[3], empty_in_order);
+  const Result grad_key = empty_for(item<"key">(call), problem.key, problem.key.shape[3], empty_in_order);
+  const Result grad_value = empty_for(item<"value">(call), problem.value, problem.value.shape[3], empty_in_order);
   const int64_t rows = rows_of(problem);
   anyattn_backward_tensors tensors{
       .size = sizeof(anyattn_backward_tensors),
@@ -263,7 +270,10 @@ void define_attention(nb::module_& module) {
   module.def("compile", compile);
   module.def("compile_jvp", compile_jvp);
   module.def("jvp", jvp);
-  module.def("forward", forward);
+  module.def("forward", [](nb::handle call, nb::handle empty_in_order) {
+    const auto [output, state, plan] = forward(call, empty_in_order);
+    return nb::make_tuple(output, state) + names_of(plan);
+  });
   module.def("backward", backward, given, given, given, given, optional, optional, given);
 }
 

@@ -5,7 +5,15 @@
 
 namespace anyattn::python {
 
-nb::tuple forward(nb::handle call, nb::handle empty_in_order);
+struct Forward {
+  nb::object output, state;
+  anyattn_plan plan;
+};
+
+/// The pair (back end, precision).
+nb::handle names_of(const anyattn_plan& plan);
+
+Forward forward(nb::handle call, nb::handle empty_in_order);
 nb::object backward(nb::handle call, nb::handle output, nb::handle state, nb::handle grad_output, nb::handle grad_lse,
                     nb::handle grad_mask, nb::handle empty_in_order);
 

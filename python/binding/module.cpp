@@ -36,6 +36,7 @@ void bind_torch(uintptr_t parallel_for, nb::handle exchange_api, nb::handle priv
   torch.dual_level = keep(private_names, "dual_level");
   torch.is_jit_tracing = keep(private_names, "is_jit_tracing");
   torch.is_any_autocast_enabled = keep(private_names, "is_any_autocast_enabled");
+  torch.to_save = keep(private_names, "TO_SAVE");
   torch.has_torch_function = keep(torch.module.attr("overrides"), "has_torch_function");
   torch.locate_nvrtc = locate_nvrtc.inc_ref();
   torch.is_grad_enabled = keep(torch.module, "is_grad_enabled");

@@ -46,7 +46,7 @@ class Kind {
     return true;
   }
 
-  /// False unless it is made of None, flags, numbers and strings.
+  /// False unless it is made of None, flags, numbers and strings, in tuples, lists and dicts.
   bool add_constant(nb::handle value) {  // NOLINT(misc-no-recursion)
     PyObject* object = value.ptr();
     if (value.is_none() || PyBool_Check(object)) {
@@ -62,9 +62,13 @@ class Kind {
       add(PyUnicode_GetLength(object));
       bytes.append(text).push_back('\0');
     } else if (PyTuple_Check(object)) {
-      add('(');
-      for (const nb::handle item : nb::borrow<nb::tuple>(value)) {
-        if (++items_ > 64 || !add_constant(item)) return false;
+      return add_items('(', nb::borrow<nb::tuple>(value));
+    } else if (PyList_CheckExact(object)) {
+      return add_items('[', nb::borrow<nb::list>(value));
+    } else if (PyDict_CheckExact(object)) {
+      add('{');
+      for (const auto [name, entry] : nb::borrow<nb::dict>(value)) {
+        if (++items_ > kMostItems || !add_constant(name) || !add_constant(entry)) return false;
       }
       add(')');
     } else {
@@ -76,12 +80,23 @@ class Kind {
   std::string bytes;
 
  private:
+  static constexpr int kMostItems = 64;
+
+  bool add_items(char opening, const auto& values) {  // NOLINT(misc-no-recursion)
+    add(opening);
+    for (const nb::handle value : values) {
+      if (++items_ > kMostItems || !add_constant(value)) return false;
+    }
+    add(')');
+    return true;
+  }
+
   int items_ = 0;
 };
 
 /// These references are never released.
 struct Shortcut {
-  nb::handle decide, apply, count, empty_in_order, call_type;
+  nb::handle decide, switches, apply, count, stats, empty_in_order, call_type;
   std::unordered_map<std::string, nb::object>* decisions;
 
   nb::object operator()(const nb::args& arguments) const {
@@ -98,18 +113,31 @@ struct Shortcut {
       if (!(index < 3 ? kind.add_tensor(arguments[index], records) : kind.add_constant(arguments[index])))
         return nb::none();
     }
+    for (const nb::handle read : nb::borrow<nb::tuple>(switches)) {
+      if (!kind.add_constant(read())) return nb::none();
+    }
     const nb::object options = decision(kind, arguments);
     if (options.is_none()) return nb::none();
 
     const nb::object call =
         make_record(call_type, nb::make_tuple(query, key, value, none, none, none, none, none, none, none, options));
-    const nb::tuple results = forward(call, empty_in_order);
-    if (std::string_view(nb::cast<const char*>(results[2])) == "sliced") {
+    const auto [output, state, plan] = forward(call, empty_in_order);
+    if (plan.backend == ANYATTN_BACKEND_SLICED) {
       (*decisions)[kind.bytes] = none;
       return nb::none();
     }
-    count(call, results[2], results[3]);
-    return results[1].is_none() ? nb::object(results[0]) : apply(query, key, value, nb::make_tuple(call, results));
+    add_to_stats(call, names_of(plan));
+    return state.is_none() ? output : apply(query, key, value, nb::make_tuple(state, output, options));
+  }
+
+  /// `count` would do no more, unless something listens.
+  void add_to_stats(nb::handle call, nb::handle names) const {
+    if (field<"reporter">(stats).is_none() && nb::len(field<"tapes">(stats)) == 0) {
+      const nb::object calls = field<"calls">(stats);
+      calls[names] = nb::cast<int64_t>(calls[names]) + 1;
+    } else {
+      count(call, *names);
+    }
   }
 
   nb::object decision(const Kind& kind, const nb::args& arguments) const {
@@ -122,12 +150,17 @@ struct Shortcut {
 
 /// An autograd function's forward for results that are already there. It saves what `Attention.setup_context` does.
 nb::object record_results(nb::handle node, nb::handle query, nb::handle key, nb::handle value, const nb::tuple& given) {
-  static const nb::handle name = PyUnicode_InternFromString("options");
-  const auto results = nb::borrow<nb::tuple>(given[1]);
+  static const nb::handle options = PyUnicode_InternFromString("options");
   const nb::object none = nb::none();
-  field<"save_for_backward">(node)(results[1], results[0], query, key, value, none, none, none, none, none, none, none);
-  nb::setattr(node, name, field<"options">(given[0]));
-  return results[0];
+  const nb::tuple saved =
+      nb::make_tuple(given[0], given[1], query, key, value, none, none, none, none, none, none, none);
+  if (torch.to_save.is_none()) {
+    field<"save_for_backward">(node)(*saved);
+  } else {
+    nb::setattr(node, torch.to_save, saved);
+  }
+  nb::setattr(node, options, given[2]);
+  return given[1];
 }
 
 struct UsualBackward {
@@ -141,7 +174,7 @@ struct UsualBackward {
     const nb::object options = field<"options">(node), none = nb::none();
     const nb::object tensors = nb::steal(PyTuple_GetSlice(saved.ptr(), 2, PY_SSIZE_T_MAX));
     const bool lacks_tiles = !saved[saved.size() - 2].is_none() && nb::hasattr(node, "recipe");  // of partial blocks
-    if (!saved[0].is_none() && !lacks_tiles && are_plain(saved) && !is_true(field<"mask_gradient">(options))) {
+    if (!saved[0].is_none() && !lacks_tiles && are_plain(saved) && !item<"mask_gradient">(options).is(Py_True)) {
       const nb::object call = make_record(call_type, tensors + nb::make_tuple(options));
       const nb::object gradients = backward(call, saved[1], saved[0], grad_output, none, none, empty_in_order);
       if (!gradients.is_none()) return gradients + nb::make_tuple(none);
@@ -154,10 +187,11 @@ struct UsualBackward {
 
 void define_shortcut(nb::module_& module) {
   module.def("record_results", record_results);
-  module.def("shortcut", [](nb::handle decide, nb::handle apply, nb::handle count, nb::handle empty_in_order,
-                            nb::handle call_type) {
-    return nb::cpp_function(Shortcut{decide.inc_ref(), apply.inc_ref(), count.inc_ref(), empty_in_order.inc_ref(),
-                                     call_type.inc_ref(), new std::unordered_map<std::string, nb::object>});
+  module.def("shortcut", [](nb::handle decide, const nb::tuple& switches, nb::handle apply, nb::handle count,
+                            nb::handle stats, nb::handle empty_in_order, nb::handle call_type) {
+    return nb::cpp_function(Shortcut{decide.inc_ref(), switches.inc_ref(), apply.inc_ref(), count.inc_ref(),
+                                     stats.inc_ref(), empty_in_order.inc_ref(), call_type.inc_ref(),
+                                     new std::unordered_map<std::string, nb::object>});
   });
   module.def("usual_backward", [](nb::handle otherwise, nb::handle empty_in_order, nb::handle call_type) {
     const UsualBackward method{otherwise.inc_ref(), empty_in_order.inc_ref(), call_type.inc_ref()};

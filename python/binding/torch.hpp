@@ -42,7 +42,7 @@ struct Torch {
   nb::handle get_num_threads, is_deterministic, locate_nvrtc, current_stream, has_dispatch_modes, empty_like,
       new_empty_strided, dtype_keyword;
   nb::handle are_transforms_active, dual_level, is_grad_enabled, is_jit_tracing, is_any_autocast_enabled,
-      has_torch_function;
+      has_torch_function, to_save;
   bool serves_cpu = true, serves_cuda = true;
   const ExchangeApi* exchange_api = nullptr;
   ParallelFor parallel_for = nullptr;
@@ -56,11 +56,21 @@ struct Name {
   char text[kSize]{};
 };
 
-/// An attribute, such as a field of a Call or of its Options.
+/// An attribute.
 template <Name kName>
 nb::object field(nb::handle record) {
   static const nb::handle name = PyUnicode_InternFromString(kName.text);
   return nb::getattr(record, name);
+}
+
+/// A field of a Call or of its Options. Its place in the named tuple is looked up once.
+template <Name kName>
+nb::handle item(nb::handle record) {
+  static Py_ssize_t index = -1;
+  if (index < 0) index = nb::cast<Py_ssize_t>(record.attr("_fields").attr("index")(kName.text));
+  PyObject* value = PyTuple_GetItem(record.ptr(), index);
+  if (value == nullptr) throw nb::python_error();
+  return value;
 }
 
 /// Raises the Python exception that goes with a status.

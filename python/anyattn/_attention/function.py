@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
+from anyattn import _stats
 from anyattn._attention import passes, sliced
 from anyattn._attention.arguments import gradients_needed
 from anyattn._attention.call import TENSORS, Call, Options, Results, call_of
@@ -133,10 +134,13 @@ apply = direct_apply(Attention, backward=_backward)
 _apply_after_forward = direct_apply(Attention, record_results, _backward)
 
 
-def make_shortcut(read: Callable[..., Call | None]) -> Callable[..., Tensor | None]:
+def make_shortcut(
+    read: Callable[..., Call | None], switches: tuple[Callable[[], object], ...] = ()
+) -> Callable[..., Tensor | None]:
     """Runs the calls that need no mask, seed, cast or broadcast without Python, and gives None for any other.
 
-    It takes query, key, value and constants. `read` makes a call of those, once for each layout and set of constants.
+    It takes query, key, value and constants. `read` makes a call of those, once for each layout, set of constants
+    and answer of the `switches`.
     """
 
     def decide(*arguments: Any) -> Options | None:
@@ -144,7 +148,7 @@ def make_shortcut(read: Callable[..., Call | None]) -> Callable[..., Tensor | No
         is_usual = call and call.options.dropout == 0 and not call.options.return_lse and has_four_axes(call)
         return call.options if call and is_usual else None
 
-    return shortcut(decide, _apply_after_forward, passes.count, empty_in_order, Call)
+    return shortcut(decide, switches, _apply_after_forward, passes.count, _stats, empty_in_order, Call)
 
 
 def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:

@@ -80,14 +80,19 @@ def forced(settings: Settings) -> Iterator[None]:
 
 
 def _kernel(*arguments: Any, **options: Any) -> Tensor:
-    settings = thread.settings or current()
+    own = thread.settings
+    settings = own or current()
     if api.observer is None:
         if settings is None:
             return _torch_kernel(*arguments, **options)
-        if thread.settings is None and passes.thread.keeper is None:
-            output = _shortcut(*arguments, tuple(options.items()), settings, _sdpa_switches())
+        if own is None and passes.thread.keeper is None:
+            output = _shortcut(*arguments, options, settings)
             if output is not None:
                 return output
+    return _serve_or_hand_on(arguments, options, settings)
+
+
+def _serve_or_hand_on(arguments: tuple[Any, ...], options: dict[str, Any], settings: Settings | None) -> Tensor:
     tensors = arguments[:4]
     is_plain = are_plain(tensors)
     is_traced = not is_plain and private.find_fake_mode(tensors) is not None
@@ -119,17 +124,11 @@ def _kernel(*arguments: Any, **options: Any) -> Tensor:
     return output
 
 
-def _sdpa_switches() -> tuple[int, ...]:
-    """What `sdpa_kernel` sets."""
-    fused = kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled()
-    return *fused, kernels.math_sdp_enabled(), *private.sdpa_priorities()
-
-
 def _read_usual_call(*given: Any) -> Call | None:
     """None unless `_kernel` would serve it, and `_serve` would copy nothing."""
-    *arguments, options, settings, _ = given
+    *arguments, options, settings = given
     try:
-        call = read_call(*arguments, **(dict(options) | settings.options()))
+        call = read_call(*arguments, **(options | settings.options()))
         _check_call(call)
         choice = _choose(call)
         if last_resort.reason(call):
@@ -141,7 +140,7 @@ def _read_usual_call(*given: Any) -> Call | None:
     return None if choice == _MATH else call
 
 
-_shortcut = make_shortcut(_read_usual_call)
+_shortcut = make_shortcut(_read_usual_call, private.SDPA_SWITCHES)
 
 
 def _kernel_in_inference_mode(keys: Any, *arguments: Any, **options: Any) -> Tensor:

@@ -90,8 +90,8 @@ def stack() -> Stack:
 
 def current() -> Settings | None:
     """The settings of a call made here and now. None leaves it to torch."""
-    blocks = stack()
-    if is_dynamo_compiling() or not blocks.by_mark:
+    blocks = process.stack if thread.stack is None else thread.stack  # `stack()`, less a call that each step would feel
+    if not blocks.by_mark or is_dynamo_compiling():
         return blocks.everywhere
     return blocks.settings(calling_marks())
 

@@ -94,7 +94,14 @@ without_proxy_tracing = functools.cache(lambda: probe(".fx.experimental.proxy_te
 is_deterministic = probe("._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
 current_stream = probe("._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 choose_sdpa_kernel: Callable[..., int] = probe(":_fused_sdp_choice", lambda *_, **__: 0)  # an SDPBackend; 0 is MATH
-sdpa_priorities: Callable[[], list[int]] = probe("._C:_get_sdp_priority_order", list)
+SDPA_SWITCHES: tuple[Callable[[], object], ...] = (  # they read all that `sdpa_kernel` sets
+    probe("._C:_get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled),
+    probe("._C:_get_mem_efficient_sdp_enabled", torch.backends.cuda.mem_efficient_sdp_enabled),
+    probe("._C:_get_cudnn_sdp_enabled", torch.backends.cuda.cudnn_sdp_enabled),
+    probe("._C:_get_math_sdp_enabled", torch.backends.cuda.math_sdp_enabled),
+    probe("._C:_get_sdp_priority_order", list),
+)
+TO_SAVE = probe("._C:_FunctionBase.to_save") and "to_save"  # the attribute that `save_for_backward` sets, or None
 before_out_of_memory: Callable[[Any], object] = probe("._C:_cuda_attach_out_of_memory_observer", _no)
 has_kernel: Callable[[str, str], bool] = probe("._C:_dispatch_has_kernel_for_dispatch_key", _no)
 BUILTIN_SDPA = probe("._C._nn:scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
