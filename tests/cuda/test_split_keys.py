@@ -11,6 +11,12 @@ from exactness import run_both_ways
 from rigs import HOPPER, HOPPER_FLOAT16, MMA, MMA_FLOAT32, T4, on
 
 
+@pytest.fixture(autouse=True)
+def _without_decoding(monkeypatch):
+    """Any number that is not 0 asks for the back end's own tiles, and one that is not offered for the usual ones."""
+    monkeypatch.setenv("ANYATTN_TUNE_FORWARD", "99")
+
+
 def check(rig, *inputs, planned="keys are split", **options):
     plan = anyattn.explain(*inputs, backend=rig.backend, enable_gqa=True)
     assert planned in str(plan)
