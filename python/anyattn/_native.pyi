@@ -75,6 +75,12 @@ def shortcut(
     call: type[Call],
     /,
 ) -> Callable[..., Tensor | None]: ...
+
+# While each (object, attribute) of `detours` is None and `process.stack.for_every_call` is not, the kernel tries the
+# shortcut with the keywords and those settings as further constants, and then `serve`.
+def hook_kernel(
+    shortcut: object, detours: tuple[tuple[object, str], ...], process: object, serve: object, otherwise: object, /
+) -> Callable[..., Tensor]: ...
 def record_results(ctx: object, query: Tensor, key: Tensor, value: Tensor, given: object, /) -> Tensor: ...
 
 # Unusual cases go to `otherwise`, with any saved tensors that it has read.

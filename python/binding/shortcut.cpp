@@ -148,6 +148,24 @@ struct Shortcut {
   }
 };
 
+/// SDPA's kernel in the dispatcher. It leaves to `otherwise` all but the calls that only `enable` has a say in.
+struct HookKernel {
+  nb::handle shortcut, detours, process, serve, otherwise;
+
+  nb::object operator()(const nb::args& arguments, const nb::kwargs& options) const {
+    for (const nb::handle detour : nb::borrow<nb::tuple>(detours)) {
+      if (!nb::getattr(PyTuple_GetItem(detour.ptr(), 0), PyTuple_GetItem(detour.ptr(), 1)).is_none())
+        return otherwise(*arguments, **options);
+    }
+    const nb::object settings = field<"for_every_call">(field<"stack">(process));
+    if (settings.is_none()) return otherwise(*arguments, **options);
+    const nb::object all = arguments + nb::make_tuple(options, settings);
+    nb::object output = nb::steal(PyObject_CallObject(shortcut.ptr(), all.ptr()));
+    if (!output.is_valid()) throw nb::python_error();
+    return output.is_none() ? serve(arguments, options, settings) : output;
+  }
+};
+
 /// An autograd function's forward for results that are already there. It saves what `Attention.setup_context` does.
 nb::object record_results(nb::handle node, nb::handle query, nb::handle key, nb::handle value, const nb::tuple& given) {
   static const nb::handle options = PyUnicode_InternFromString("options");
@@ -192,6 +210,11 @@ void define_shortcut(nb::module_& module) {
     return nb::cpp_function(Shortcut{decide.inc_ref(), switches.inc_ref(), apply.inc_ref(), count.inc_ref(),
                                      stats.inc_ref(), empty_in_order.inc_ref(), call_type.inc_ref(),
                                      new std::unordered_map<std::string, nb::object>});
+  });
+  module.def("hook_kernel", [](nb::handle shortcut, const nb::tuple& detours, nb::handle process, nb::handle serve,
+                               nb::handle otherwise) {
+    return nb::cpp_function(
+        HookKernel{shortcut.inc_ref(), detours.inc_ref(), process.inc_ref(), serve.inc_ref(), otherwise.inc_ref()});
   });
   module.def("usual_backward", [](nb::handle otherwise, nb::handle empty_in_order, nb::handle call_type) {
     const UsualBackward method{otherwise.inc_ref(), empty_in_order.inc_ref(), call_type.inc_ref()};

@@ -135,12 +135,14 @@ _apply_after_forward = direct_apply(Attention, record_results, _backward)
 
 
 def make_shortcut(
-    read: Callable[..., Call | None], switches: tuple[Callable[[], object], ...] = ()
+    read: Callable[..., Call | None],
+    switches: tuple[Callable[[], object], ...] = (),
+    wrap: Callable[[Any], Any] = lambda function: function,
 ) -> Callable[..., Tensor | None]:
     """Runs the calls that need no mask, seed, cast or broadcast without Python, and gives None for any other.
 
     It takes query, key, value and constants. `read` makes a call of those, once for each layout, set of constants
-    and answer of the `switches`.
+    and answer of the `switches`. `wrap` is applied to each Python function that it may call.
     """
 
     def decide(*arguments: Any) -> Options | None:
@@ -148,7 +150,9 @@ def make_shortcut(
         is_usual = call and call.options.dropout == 0 and not call.options.return_lse and has_four_axes(call)
         return call.options if call and is_usual else None
 
-    return shortcut(decide, switches, _apply_after_forward, passes.count, _stats, empty_in_order, Call)
+    return shortcut(
+        wrap(decide), switches, _apply_after_forward, wrap(passes.count), _stats, wrap(empty_in_order), Call
+    )
 
 
 def differentiable_backward(options: Options, *tensors: Any) -> Sequence[Tensor | None]:

@@ -20,9 +20,10 @@ from anyattn._attention.arguments import read_call
 from anyattn._attention.call import Call, Options
 from anyattn._attention.function import make_shortcut
 from anyattn._attention.layout import autocast, empty_in_order, private_copy
-from anyattn._native import are_plain, explain
+from anyattn._native import are_plain, explain, hook_kernel
 from anyattn._switching import last_resort
-from anyattn._switching.settings import Settings, current
+from anyattn._switching.settings import Settings, current, process
+from anyattn._switching.settings import thread as pinned
 from anyattn._torch import private
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -49,7 +50,7 @@ def install() -> None:
     """Torch's own kernel is a composite one. These keys go before it, and leave it in reach."""
     for device in _DEVICES:
         if not _has_foreign_kernel(device):
-            _library.impl(SDPA, private.never_compiled(_kernel), f"Autograd{device}")
+            _library.impl(SDPA, _native_kernel(), f"Autograd{device}")
     _library.impl(SDPA, private.never_compiled(kernel_before_autocast), private.TRANSFORMS_KEY)
     # With a kernel for the device itself, export and the compiler would no longer take the operator for a composite.
     _library.impl(SDPA, private.never_compiled(_kernel_in_inference_mode), "BackendSelect", with_keyset=True)
@@ -80,12 +81,11 @@ def forced(settings: Settings) -> Iterator[None]:
 
 
 def _kernel(*arguments: Any, **options: Any) -> Tensor:
-    own = thread.settings
-    settings = own or current()
+    settings = thread.settings or current()
     if api.observer is None:
         if settings is None:
             return _torch_kernel(*arguments, **options)
-        if own is None and passes.thread.keeper is None:
+        if thread.settings is None and passes.thread.keeper is None:
             output = _shortcut(*arguments, options, settings)
             if output is not None:
                 return output
@@ -141,6 +141,14 @@ def _read_usual_call(*given: Any) -> Call | None:
 
 
 _shortcut = make_shortcut(_read_usual_call, private.SDPA_SWITCHES)
+
+
+@functools.cache
+def _native_kernel() -> Callable[..., Tensor]:
+    """`_kernel`, which under a plain `enable` runs no Python for the usual call."""
+    shortcut = make_shortcut(_read_usual_call, private.SDPA_SWITCHES, private.never_compiled)
+    detours = (thread, "settings"), (pinned, "stack"), (passes.thread, "keeper"), (api, "observer")
+    return hook_kernel(shortcut, detours, process, *map(private.never_compiled, (_serve_or_hand_on, _kernel)))
 
 
 def _kernel_in_inference_mode(keys: Any, *arguments: Any, **options: Any) -> Tensor:

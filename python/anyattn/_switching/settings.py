@@ -56,6 +56,7 @@ class Stack:
             if block.everywhere is not None:
                 self.everywhere = block.everywhere.over(self.everywhere)
         self.by_mark = {mark: block for block in self.blocks for mark in block.by_mark}
+        self.for_every_call = None if self.by_mark else self.everywhere
 
     def open_marks(self, module: object) -> tuple[str, ...]:
         return tuple(filter(self.by_mark.__contains__, marks_of(module)))
@@ -90,8 +91,8 @@ def stack() -> Stack:
 
 def current() -> Settings | None:
     """The settings of a call made here and now. None leaves it to torch."""
-    blocks = process.stack if thread.stack is None else thread.stack  # `stack()`, less a call that each step would feel
-    if not blocks.by_mark or is_dynamo_compiling():
+    blocks = stack()
+    if is_dynamo_compiling() or not blocks.by_mark:
         return blocks.everywhere
     return blocks.settings(calling_marks())
 
