@@ -192,19 +192,23 @@ size_t CudaBackend::run(const Problem& problem, const BackwardTensors& tensors, 
 
 ForwardPlan CudaBackend::choose_forward(const Problem& problem, const Card& card, const Given& given,
                                         Choice& choice) const {
+  const Tiling usual = tile_forward(problem, card, choice);
   if (may_split_keys(problem)) {
     // The splits fill the card, so the best tiles are those that take the least time in all.
     const Problem packed = with_packed_heads(problem);
-    const Tiling tiling = tile_forward(packed, {card.architecture, /*multiprocessors=*/1, card.shared_bytes}, choice);
-    const int splits = key_splits(problem, tiling, card);
-    if (splits == 1 && problem.queries == 1 && !(given.residual && takes_residual(problem))) {
+    Card lone = card;
+    lone.multiprocessors = 1;
+    const Tiling tiling = tile_forward(packed, lone, choice);
+    const KeySplits splits = key_splits(problem, tiling, card);
+    if (splits.count == 1 && problem.queries == 1 && !(given.residual && takes_residual(problem))) {
       ForwardPlan plan = plan_forward(packed, card, tiling, given);
       plan.writes_packed_heads = true;
       return plan;
     }
-    if (splits > 0) return plan_forward(packed, card, tiling, given, splits);
+    if (splits.count == 1 ? can_pack_heads(problem) : splits.count > 1 && beats_usual(problem, tiling, splits, usual))
+      return plan_forward(packed, card, tiling, given, splits.count);
   }
-  return plan_forward(problem, card, tile_forward(problem, card, choice), given);
+  return plan_forward(problem, card, usual, given);
 }
 
 ForwardPlan CudaBackend::usual_forward(const Problem& problem, const Card& card, Choice& choice) const {

@@ -1,7 +1,9 @@
 #include "cuda/attention/decoding.hpp"
 
 #include <algorithm>
+#include <bit>
 
+#include "cuda/attention/split_keys.hpp"
 #include "cuda/kernels/attention/decoding_params.hpp"
 #include "cuda/runtime/tuning.hpp"
 
@@ -37,41 +39,80 @@ int64_t work_tiles(const Problem& problem, int tile_rows) {
 /// The registers hold a step's keys and values, the queries and the output.
 DecodingConfig config_for(const Problem& problem) {
   const int64_t width = width_of(problem);
-  if (rows_of(problem) > 8 && width <= 128) return {16, 16, width <= 64 ? 12 : 8};
-  return {8, 16, width <= 64 ? 16 : width <= 128 ? 12 : 8};
+  if (rows_of(problem) > 8 && width <= 128) return {.rows = 16, .blocks = 1};
+  return {.rows = 8, .blocks = width <= 64 ? 2 : 1};
 }
 
+/// How warps share out a call's steps.
+class Schedule {
+ public:
+  Schedule(const Problem& problem, const Card& card, const DecodingConfig& config)
+      : multiprocessors_(card.multiprocessors),
+        resident_warps_(int64_t{config.blocks} * kernels::kDecodingWarps),
+        tiles_(work_tiles(problem, config.rows)),
+        steps_(ceil_div(keys_seen(problem), kernels::kDecodingKeys)),
+        step_bytes_((problem.head_size + problem.value_size) * 2 * kernels::kDecodingKeys) {}
+
+  /// As many warps as the card holds at once. Where work tiles come in waves anyway, several keep the last one short.
+  int64_t unsplit_warps() const {
+    const int64_t room = multiprocessors_ * resident_warps_ / tiles_;
+    if (room == 0) return steps_ >= 32 ? kSplitWarps : 1;
+    return std::min<int64_t>(
+        {int64_t(std::bit_floor(uint64_t(room))), steps_, steps_ > 16 ? kernels::kDecodingWarps : 4});
+  }
+
+  /// More loads in flight than it takes to keep the memory busy only slow it down.
+  int64_t splits() const {
+    constexpr int64_t kBytesInFlight = 48 << 10, kFewSplits = 32, kMaxSplits = 128;
+    constexpr double kCombineMicroseconds = 1.1;
+    const int64_t warps = multiprocessors_ * std::clamp(kBytesInFlight / step_bytes_, kSplitWarps, resident_warps_);
+    const int64_t rounds = ceil_div(steps_, kSplitWarps);
+    const int64_t most = std::min(warps / (tiles_ * kSplitWarps), std::clamp(rounds / 4, kFewSplits, kMaxSplits));
+    if (most < 2) return 1;
+    const int64_t splits = ceil_div(rounds, ceil_div(rounds, most));
+    return microseconds(kSplitWarps, splits) + kCombineMicroseconds < microseconds(unsplit_warps(), 1) ? splits : 1;
+  }
+
+  static constexpr int64_t kSplitWarps = 4;
+
+ private:
+  /// The longest of a warp's time, a multiprocessor's and the card's, as an H100 has them for keys in L2.
+  double microseconds(int64_t warps, int64_t splits) const {
+    constexpr double kOfStep = 0.45, kMultiprocessorBytes = 65e3, kCardBytes = 5e6;
+    const int64_t steps = ceil_div(steps_, splits), blocks = ceil_div(tiles_ * splits, multiprocessors_);
+    return std::max({double(ceil_div(steps, warps)) * kOfStep,
+                     double(blocks * steps * step_bytes_) / kMultiprocessorBytes,
+                     double(tiles_ * steps_ * step_bytes_) / kCardBytes});
+  }
+
+  int64_t multiprocessors_, resident_warps_, tiles_, steps_, step_bytes_;
+};
+
 Tuning tuning_for(const Problem& problem, const Card& card) {
-  constexpr int64_t kMaxSplits = 128, kLongestSum = 65536;
-  Tuning tuning{config_for(problem), 0, 0};
+  constexpr int64_t kLongestSum = 65536;
+  const DecodingConfig config = config_for(problem);
+  const Schedule schedule(problem, card, config);
+  const int64_t splits = std::max(schedule.splits(), has_long_rows(problem) ? ceil_div(problem.keys, kLongestSum) : 1);
+  Tuning tuning{config, int(splits > 1 ? Schedule::kSplitWarps : schedule.unsplit_warps()), int(splits)};
   apply_overrides(kOverrides, tuning);
-  const int64_t tiles = work_tiles(problem, tuning.rows), steps = ceil_div(keys_seen(problem), tuning.keys);
-  const int64_t resident = int64_t{card.multiprocessors} * tuning.resident_warps;
-  if (tuning.warps == 0) {
-    const int64_t per_multiprocessor = ceil_div(tiles, card.multiprocessors);
-    tuning.warps =
-        int(std::min(steps, std::max<int64_t>(tuning.resident_warps / per_multiprocessor, steps > 16 ? 4 : 1)));
-  }
-  tuning.warps = std::min(tuning.warps, tuning.resident_warps);
-  if (tuning.splits == 0) {
-    const int64_t splits = std::min({resident / (tiles * tuning.warps), ceil_div(steps, tuning.warps), kMaxSplits});
-    const int64_t rounds = ceil_div(steps, tuning.warps);
-    tuning.splits = splits > 1 && rounds - ceil_div(rounds, splits) >= 4 ? int(splits) : 1;
-  }
-  if (has_long_rows(problem)) tuning.splits = std::max(tuning.splits, int(ceil_div(problem.keys, kLongestSum)));
+  tuning.warps = std::clamp(tuning.warps, 1, kernels::kDecodingWarps);
+  tuning.splits = std::max(tuning.splits, 1);
   return tuning;
 }
 
 }  // namespace
 
 bool suits_decoding(const Problem& problem, const Card& card) {
-  constexpr int64_t kMostRows = 16, kWidest = 256;
   const Visibility& visibility = problem.visibility;
   if (problem.dtype() == DType::float32 || uses_int8(problem) || problem.dropout != 0) return false;
-  if (card.architecture < 80 && (problem.dtype() == DType::bfloat16 || width_of(problem) > 128)) return false;
-  if (visibility.packing || visibility.blocks || width_of(problem) > kWidest) return false;
-  if (!environment(kOverrides).empty()) return true;
-  return problem.queries == 1 || (rows_of(problem) <= kMostRows && problem.keys >= 8 * problem.queries);
+  if (visibility.packing || visibility.blocks || width_of(problem) > (card.architecture < 80 ? 128 : 256)) return false;
+  if (card.architecture < 80 && problem.dtype() == DType::bfloat16) return false;
+  if (rows_of(problem) <= 8 || (problem.queries == 1 && !can_pack_heads(problem))) return true;
+  if (!environment(kOverrides).empty()) return true;  // EXPERIMENT
+  // A few short sequences of more rows are done sooner in tiles.
+  constexpr int64_t kMostRows = 16, kLongRow = 1024, kManySequences = 512;
+  return rows_of(problem) <= kMostRows &&
+         (problem.keys >= kLongRow || problem.batch * problem.kv_heads >= kManySequences);
 }
 
 DecodingPlan plan_decoding(const Problem& problem, const Card& card, bool residual) {
@@ -89,16 +130,17 @@ DecodingPlan plan_decoding(const Problem& problem, const Card& card, bool residu
       .geometry = {.blocks = work_tiles(problem, tuning.rows) * tuning.splits,
                    .threads = 32 * tuning.warps,
                    .shared_bytes = tuning.warps * int(std::min<int64_t>(rows_of(problem), tuning.rows)) * row_bytes,
-                   .most_shared_bytes = std::min(tuning.resident_warps * tuning.rows * row_bytes, card.shared_bytes)},
+                   .most_shared_bytes = std::min(kernels::kDecodingWarps * tuning.rows * row_bytes, card.shared_bytes)},
       .tile_rows = tuning.rows,
       .step_keys = tuning.keys,
       .key_splits = tuning.splits};
 }
 
 std::string describe(const Problem& problem, const DecodingPlan& plan) {
-  return concat("decoding tiles of ", plan.tile_rows, " queries x ", plan.step_keys, " keys on ", plan.geometry.blocks,
-                " blocks of ", plan.geometry.threads / 32, " warps with ", plan.geometry.shared_bytes,
-                " bytes of shared memory", problem.group() > 1 ? "; a group's query heads share their tiles" : "",
+  return concat("decoding tiles of ", plan.tile_rows, " queries x ", kernels::kDecodingKeys, " keys on ",
+                plan.geometry.blocks, " blocks of ", plan.geometry.threads / 32, " warps with ",
+                plan.geometry.shared_bytes, " bytes of shared memory",
+                problem.group() > 1 ? "; a group's query heads share their tiles" : "",
                 plan.key_splits > 1 ? concat("; the keys are split into ", plan.key_splits, " parts") : "");
 }
 

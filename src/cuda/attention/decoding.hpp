@@ -11,7 +11,7 @@ bool suits_decoding(const Problem& problem, const Card& card);
 struct DecodingPlan {
   Kernel kernel, combine;
   Geometry geometry;
-  int tile_rows, step_keys, key_splits;
+  int tile_rows, key_splits;
 };
 
 DecodingPlan plan_decoding(const Problem& problem, const Card& card, bool residual);

@@ -15,6 +15,8 @@ struct Tiling {
   int blocks_per_multiprocessor = 1;
   int splits = 1;                  // blocks for each work tile of a persistent forward's last wave
   bool persistent = false;         // a block takes one work tile after another
+  double tile_microseconds = 0;    // of a work tile, for every 1,024 keys; 0 if the back end has no estimates
+  double microseconds = 0;         // of the whole kernel
   int head_splits = 1;             // blocks for each work tile
   int group_blocks = 1;            // of those, how many share their scores; see mma/cooperative_group.cuh
   int group_bytes = 0;             // of global memory, for a group
@@ -31,7 +33,7 @@ template <class Tuning>
 struct Rule {
   int64_t max_width;
   Tuning tuning;
-  double microseconds = 1;  // where rules compete: of a work tile, for every 1,024 keys
+  double microseconds = 1;  // where the back end estimates times: of a work tile, for every 1,024 keys
 };
 
 inline int resident_blocks(const Tiling& tiling, const Card& card) {

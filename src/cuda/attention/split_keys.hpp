@@ -55,29 +55,46 @@ inline bool may_split_keys(const Problem& problem) {
          problem.visibility.band.open() && !problem.visibility.packing;
 }
 
-/// The stretches for a tiling of `with_packed_heads(problem)`, or 0 if the usual forward is faster. With one, the gain
-/// is that of packing the heads.
-inline int key_splits(const Problem& problem, const Tiling& tiling, const Card& card) {
-  constexpr int64_t kMaxSplits = 128, kMostWaves = 4, kStartCostInKeys = 250;
+/// Starting a work tile takes as long as this many keys do.
+inline int64_t start_cost(const Problem& problem) { return problem.dtype() == DType::float32 ? 40 : 250; }
+
+struct KeySplits {
+  int count = 0;    // 0 if the usual forward is faster; with 1, the gain is that of packing the heads
+  double keys = 0;  // that the busiest multiprocessor works through, with the cost of starting
+};
+
+/// For a tiling of `with_packed_heads(problem)`.
+inline KeySplits key_splits(const Problem& problem, const Tiling& tiling, const Card& card) {
+  constexpr int64_t kMaxSplits = 128, kMostWaves = 4;
   const int64_t fewest_keys = problem.dtype() == DType::float32 ? 64 : 128;
   const int64_t wave = resident_blocks(tiling, card) / tiling.head_splits;
   const int64_t packed = can_pack_heads(problem) ? problem.group() : 1;
   const int64_t matrices = problem.batch * problem.heads;
   const int64_t work_tiles = matrices / packed * ceil_div(problem.queries * packed, tiling.tile_queries);
-  if (!has_rows_to_split(problem) || 2 * work_tiles > wave) return packed > 1 && matrices > wave ? 1 : 0;
+  if (!has_rows_to_split(problem) || 2 * work_tiles > wave) return {packed > 1 && matrices > wave ? 1 : 0};
 
-  // A few full waves may beat one that leaves much of the card idle, but they have more to combine.
+  // More blocks for each multiprocessor even out the load, but have more to combine. Fewer than it can hold leave part
+  // of it idle.
   const int64_t key_tiles = ceil_div(problem.keys, tiling.tile_keys);
-  int64_t best = 0, least = 0;
-  for (int64_t waves = 1; waves <= kMostWaves; ++waves) {
-    const int64_t tiles =
-        ceil_div(key_tiles, std::min({waves * wave / work_tiles, problem.keys / fewest_keys, kMaxSplits}));
-    const int64_t cost = waves * (tiles * tiling.tile_keys + kStartCostInKeys);
-    if (best > 0 && 10 * cost >= 9 * least) continue;
-    best = ceil_div(key_tiles, tiles);
-    least = cost;
+  KeySplits best;
+  for (int64_t blocks = 1; blocks <= kMostWaves * tiling.blocks_per_multiprocessor; ++blocks) {
+    const int64_t room = blocks * card.multiprocessors / (work_tiles * tiling.head_splits);
+    if (room == 0) continue;
+    const int64_t tiles = ceil_div(key_tiles, std::min({room, problem.keys / fewest_keys, kMaxSplits}));
+    const double keys = std::max(double(blocks), 0.65 * tiling.blocks_per_multiprocessor) *
+                        double(tiles * tiling.tile_keys + start_cost(problem));
+    if (best.count == 0 || keys < 0.9 * best.keys) best = {int(ceil_div(key_tiles, tiles)), keys};
   }
-  return int(best);
+  return best;
+}
+
+/// Whether the splits repay writing their sums and reading them again, where the back end can tell.
+inline bool beats_usual(const Problem& problem, const Tiling& tiling, const KeySplits& splits, const Tiling& usual) {
+  constexpr double kCombineMicroseconds = 1.5, kBytesInMicrosecond = 2e6;
+  if (usual.microseconds == 0) return true;
+  const auto bytes = double(problem.rows() * splits.count * problem.value_size) * sizeof(float);
+  return splits.keys / 1024 * tiling.tile_microseconds + kCombineMicroseconds + bytes / kBytesInMicrosecond <
+         usual.microseconds;
 }
 
 }  // namespace anyattn::cuda

@@ -14,6 +14,7 @@ SplitResults::SplitResults(const Problem& problem, const ForwardTensors& tensors
               .heads = int(problem.heads),
               .queries = int(problem.queries),
               .kept_factor = Dropout::with_probability(problem.dropout).factor,
+              .aligned = has_aligned_rows(tensors.output, 16),
               .output = view_of(tensors.output),
               .lse = tensors.lse,
               .lse_residual = tensors.lse_residual,
@@ -22,7 +23,11 @@ SplitResults::SplitResults(const Problem& problem, const ForwardTensors& tensors
   const int64_t count = problem.rows() * splits;
   params_.partials = {kernels::Divisor(splits), workspace.take<kernels::PartialRow>(count),
                       workspace.take<float>(count * round_up(problem.value_size, 8))};
-  threads_ = problem.rows() * round_up(problem.value_size, 32);
+  // A thread's first four loads run at once. Sharing out more of them pays only while the card has idle threads.
+  constexpr int64_t kIdleThreads = 1 << 15;
+  threads_ = problem.rows() * ceil_div(problem.value_size, 8);
+  for (params_.lanes = 1; params_.lanes < 32 && 4 * params_.lanes < splits && threads_ <= kIdleThreads; threads_ *= 2)
+    params_.lanes *= 2;
 }
 
 Kernel SplitResults::kernel(const Problem& problem, const ResidualConfig& residual) {

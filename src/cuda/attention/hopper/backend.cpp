@@ -5,6 +5,7 @@
 #include <span>
 
 #include "cuda/attention/backend.hpp"
+#include "cuda/attention/split_keys.hpp"
 
 namespace anyattn::hopper {
 namespace {
@@ -38,10 +39,10 @@ constexpr Rule<ForwardTuning> kForwardRules[] = {
     {128,    {1,          64,   128,     2,            true,         false, 4},      9.5},
     {160,    {2,          96,   64,      2,            false,        true,  8},      16.0},
     {160,    {1,          64,   64,      2,            false,        false, 8},      11.5},
-    {192,    {2,          96,   128,     1,            false,        true,  8},      1.0},
-    {192,    {1,          96,   128,     1,            false,        false, 8},      0.8},
-    {256,    {2,          80,   128,     1,            false,        true,  8},      1.0},
-    {256,    {1,          80,   128,     1,            false,        false, 8},      0.8},
+    {192,    {2,          96,   128,     1,            false,        true,  8},      17.0},
+    {192,    {1,          96,   128,     1,            false,        false, 8},      13.6},
+    {256,    {2,          80,   128,     1,            false,        true,  8},      21.0},
+    {256,    {1,          80,   128,     1,            false,        false, 8},      16.8},
 };
 
 constexpr Rule<BackwardTuning> kBackwardRules[] = {
@@ -57,8 +58,8 @@ constexpr Rule<BackwardTuning> kBackwardRules[] = {
 
 // For calls that do much work on each score, and need registers for it.
 constexpr Rule<ForwardTuning> kPerScoreForwardRules[] = {
-    {128,    {2,          64,   128,     2,            false,        false, 8}},
-    {256,    {2,          48,   128,     1,            false,        false, 8}},
+    {128,    {2,          64,   128,     2,            false,        false, 8},      18.0},
+    {256,    {2,          48,   128,     1,            false,        false, 8},      30.0},
 };
 
 constexpr Rule<BackwardTuning> kPerScoreBackwardRules[] = {
@@ -70,8 +71,8 @@ constexpr Rule<BackwardTuning> kPerScoreBackwardRules[] = {
 constexpr Rule<ForwardTuning> kBiasForwardRules[] = {
     {64,     {2,          128,  128,     2,            true,         true,  4, 3},   10.0},
     {64,     {1,          64,   128,     2,            true,         false, 4, 4},   8.0},
-    {128,    {2,          128,  128,     1,            true,         true,  4, 2}},
-    {256,    {2,          64,   128,     1,            false,        true,  8, 2}},
+    {128,    {2,          128,  128,     1,            true,         true,  4, 2},   14.0},
+    {256,    {2,          64,   128,     1,            false,        true,  8, 2},   25.0},
 };
 
 constexpr Rule<BackwardTuning> kBiasBackwardRules[] = {
@@ -85,8 +86,8 @@ constexpr Rule<BackwardTuning> kBiasBackwardRules[] = {
 
 // Under a block mask. `fit_blocks` halves the forward's tiles for blocks of 64.
 constexpr Rule<ForwardTuning> kBlockForwardRules[] = {
-    {128,    {2,          128,  128,     2,            true,         true,  4}},
-    {256,    {2,          64,   128,     1,            false,        true,  8}},
+    {128,    {2,          128,  128,     2,            true,         true,  4},      12.0},
+    {256,    {2,          64,   128,     1,            false,        true,  8},      22.0},
 };
 
 constexpr Rule<BackwardTuning> kNarrowBlockBackwardRules[] = {
@@ -152,9 +153,13 @@ Rules<ForwardTuning> forward_rules(const Problem& problem) {
   return kForwardRules;
 }
 
+struct Estimate {
+  const Rule<ForwardTuning>& rule;
+  double microseconds;
+};
+
 /// Taller work tiles share each tile of keys among more queries, but leave more of the last wave idle.
-ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
-  constexpr int64_t kStartCostInKeys = 250;
+Estimate fastest_forward(const Problem& problem, const cuda::Card& card) {
   const auto time = [&](const Rule<ForwardTuning>& rule) {
     const ForwardTuning& tuning = rule.tuning;
     if (cuda::has_long_rows(problem) && tuning.warpgroups > 2)
@@ -162,7 +167,7 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
     const int64_t waves = ceil_div(forward_work_tiles(problem, tuning), card.multiprocessors);
     const int64_t last_warpgroups = ceil_div(tuning.warpgroups, last_wave_splits(problem, tuning, card));
     const double last_wave = double(2 + last_warpgroups) / (2 + tuning.warpgroups);
-    const auto longest = double(round_up(problem.keys, tuning.keys) + kStartCostInKeys);
+    const auto longest = double(round_up(problem.keys, tuning.keys) + cuda::start_cost(problem));
     // Causal work tiles run longest first, which evens the blocks out.
     if (waves > 1 && tuning.warpgroups > 1 && problem.visibility.band.causal() && problem.queries <= problem.keys) {
       const double mean = longest - double(std::max<int64_t>(problem.queries - int64_t{64} * tuning.warpgroups, 0)) / 2;
@@ -172,7 +177,8 @@ ForwardTuning fastest_forward(const Problem& problem, const cuda::Card& card) {
     return (double(waves - 1) + last_wave) * longest * rule.microseconds;
   };
   const auto rules = rules_for(forward_rules(problem), problem);
-  return std::min_element(rules.begin(), rules.end(), [&](auto& a, auto& b) { return time(a) < time(b); })->tuning;
+  const auto& fastest = *std::ranges::min_element(rules, {}, time);
+  return {fastest, time(fastest) / 1024};
 }
 
 /// With many short sequences, or the first steps of decoding, a block's time goes into starting work tiles. So these
@@ -217,7 +223,8 @@ class Hopper final : public cuda::CudaBackend {
   }
 
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card, cuda::Choice& choice) const override {
-    ForwardTuning tuning = fastest_forward(problem, card);
+    const Estimate fastest = fastest_forward(problem, card);
+    ForwardTuning tuning = fastest.rule.tuning;
     shorten(tuning, problem);
     tuning = choice.pick(tuning, forward_rules(problem), wide_enough(problem));
     fit_blocks(tuning, problem);
@@ -234,6 +241,8 @@ class Hopper final : public cuda::CudaBackend {
             .blocks_per_multiprocessor = tuning.paired ? 2 : 1,
             .splits = last_wave_splits(problem, tuning, card),
             .persistent = true,
+            .tile_microseconds = fastest.rule.microseconds,
+            .microseconds = fastest.microseconds,
             .tma_swizzle = tuning.swizzle,
             .stages_biases = tuning.bias_stages > 0,
             .quantises_queries = int8};

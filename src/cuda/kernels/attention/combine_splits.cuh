@@ -1,5 +1,5 @@
 // Ends a forward whose keys were split (split-KV): merges each row's partial sums, always in the same order, and writes
-// what the main kernel otherwise does. A warp takes 32 channels of a row, as four runs of 8, and eight splits at once.
+// what the main kernel otherwise does. A thread takes a run of 8 channels, or shares its splits with other lanes.
 #pragma once
 
 #include "attention/combined_run.cuh"
@@ -10,25 +10,25 @@ namespace anyattn::kernels {
 extern "C" __global__ void __launch_bounds__(kCombineThreads)
     anyattn_combine_splits(const __grid_constant__ CombineParams params) {
   using Run = CombinedRun<Config>;
-  constexpr int kWarpsOfRow = ceil_div(Run::kRuns, 4);
   const Partials& partials = params.partials;
-  const i64 warp = i64(blockIdx.x) * (kCombineThreads / 32) + threadIdx.x / 32;
-  const i64 row = warp / kWarpsOfRow;
-  const int run = int(warp % kWarpsOfRow) * 4 + lane() % 4;
-  const int matrix = int(row / params.queries);
-  const int query = int(row % params.queries);
-  const int batch = matrix / params.heads;
+  const u32 runs_of_warp = 32U / params.lanes;
+  const u64 item = (u64{blockIdx.x} * (kCombineThreads / 32) + threadIdx.x / 32) * runs_of_warp + lane() % runs_of_warp;
+  const u32 rows = u32(params.batch) * params.heads * params.queries;
+  const bool exists = item / Run::kRuns < rows;
+  const u32 row = exists ? u32(item / Run::kRuns) : 0;
+  const int run = int(item % Run::kRuns);
+  const u32 matrix = row / params.queries;
+  const u32 batch = matrix / params.heads;
   ptx::follow_previous_kernel();
-  if (batch >= params.batch) return;
 
   Run total;
 #pragma unroll 4
-  for (u32 split = lane() / 4; split < partials.splits.value; split += 8)
-    total.add(
-        Run::load(partials.rows, partials.outputs, row * partials.splits.value + split, min(run, Run::kRuns - 1)));
-#pragma unroll
-  for (int distance = 4; distance < 32; distance *= 2) total.add(total.of_lane(distance));
-  if (lane() < 4 && run < Run::kRuns) total.finish(params, batch, matrix - batch * params.heads, query, run);
+  for (u32 split = lane() / runs_of_warp; split < partials.splits.value; split += params.lanes)
+    total.add(Run::load(partials.rows, partials.outputs, i64{row} * partials.splits.value + split, run));
+#pragma unroll 1
+  for (u32 distance = runs_of_warp; distance < 32; distance *= 2) total.add(total.of_lane(int(distance)));
+  if (exists && lane() < runs_of_warp)
+    total.finish(params, int(batch), int(matrix - batch * params.heads), int(row - matrix * params.queries), run);
 }
 
 }  // namespace anyattn::kernels

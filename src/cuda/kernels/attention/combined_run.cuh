@@ -62,13 +62,9 @@ struct CombinedRun {
     const auto result = Softmax<Config::element>::finished(row.reference, row.sum);
     if (run == 0 && params.lse != nullptr) params.lse[at] = result.lse;
     if (run == 0 && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
-    auto* destination = row_of<Bits<Config::element>>(params.output, batch, head, query);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      output[i] = __fmul_rn(output[i], result.normaliser * params.kept_factor);
-      if (8 * run + i < Config::value_size)
-        destination[(8 * run + i) * params.output.channel_stride] = rounded(output[i]);
-    }
+    for (float& x : output) x = __fmul_rn(x, result.normaliser * params.kept_factor);
+    write(row_of<Bits<Config::element>>(params.output, batch, head, query), params, run);
     if constexpr (Config::residual) {
       OutputResidual<Config::element, Config::value_size>::store_run(
           output, sums_ratio(row.sum, row.rounded_sum), params.output_residual, matrix, query, params.queries, run);
@@ -78,6 +74,20 @@ struct CombinedRun {
  private:
   DEVICE float factor_under(float reference) const {
     return ptx::exp2((row.reference - (reference == -infinity() ? 0.f : reference)) * kLog2e);
+  }
+
+  DEVICE void write(Bits<Config::element>* start, const CombineParams& params, int run) const {
+    if constexpr (Config::element == DType::float32) {
+      if (params.aligned) return store_output(start, 0, run);
+    } else if (params.aligned) {
+      const auto pair = [&](int i) { return ptx::pack<Config::element>(output[i], output[i + 1]); };
+      reinterpret_cast<uint4*>(start)[run] = {pair(0), pair(2), pair(4), pair(6)};
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (8 * run + i < Config::value_size) start[(8 * run + i) * params.output.channel_stride] = rounded(output[i]);
+    }
   }
 
   DEVICE static Bits<Config::element> rounded(float x) {

@@ -16,13 +16,13 @@ namespace anyattn::kernels {
 template <class Config>
 class Decoding {
   using Run = CombinedRun<Config>;
-  using Scores = Fragment<Config::keys>;
+  using Scores = Fragment<kDecodingKeys>;
   using MaskBits = Bits<Config::mask_element>;
 
   static constexpr DType kElement = Config::element;
   static constexpr bool kMasked = Config::key_mask || Config::dense_mask;
   static constexpr int kHalves = Config::rows / 8;
-  static constexpr int kBlocks = Config::keys / 8;
+  static constexpr int kBlocks = kDecodingKeys / 8;
 
   // A lane holds every fourth run of 8 channels of a query or a key, and every eighth run of a value.
   static constexpr int kKeyRuns = ceil_div(Config::head_size, 8);
@@ -46,8 +46,8 @@ class Decoding {
   }
 
   DEVICE void run() {
-    const int stride = int(params_.results.partials.splits.value) * warps() * Config::keys;
-    int first_key = (split_ * warps() + warp()) * Config::keys;
+    const int stride = int(params_.results.partials.splits.value) * warps() * kDecodingKeys;
+    int first_key = (split_ * warps() + warp()) * kDecodingKeys;
     ptx::follow_previous_kernel();
 
     load_mask(first_key);
@@ -118,8 +118,8 @@ class Decoding {
       biases_[i] = is_inside(i, first_key) ? bias : -infinity();
       seen |= biases_[i] == -infinity() ? 0 : 1U << column_of(i);
     });
-    const int left = max(params_.keys - first_key, 0);
-    visible_ = kMasked ? warp_or(seen << thread_column()) : left < 32 ? (1U << left) - 1 : kAllLanes;
+    const int left = min(max(params_.keys - first_key, 0), kDecodingKeys);
+    visible_ = kMasked ? warp_or(seen << thread_column()) : (1U << left) - 1;
   }
 
   /// Every `Apart`th run of a row that has `Runs`, from `first_run` on, which lies at `start`. Zeros stand for the
@@ -129,7 +129,7 @@ class Decoding {
 #pragma unroll
     for (int j = 0; j < Chunks; ++j) {
       const bool exists = Apart * (j + 1) <= Runs || Apart * j + first_run < Runs;
-      runs[j] = ptx::stream_global_if(wanted && exists, start + 8 * Apart * j);
+      runs[j] = ptx::stream_global_if<Config::hint>(wanted && exists, start + 8 * Apart * j);
     }
   }
 
@@ -201,7 +201,7 @@ class Decoding {
   DEVICE void add_values(Scores& scores) {
     float rescale[2];
     softmax_.online_step(scores, rescale);
-    PackedFragment<kElement, Config::keys> weights;
+    PackedFragment<kElement, kDecodingKeys> weights;
     weights.round_from(scores);
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -216,17 +216,14 @@ class Decoding {
     if constexpr (Config::residual) for_each_score([&](int i) { rounded_sums_[half_of(i)] += weights.widened(i); });
 
 #pragma unroll
-    for (int step = 0; step < weights.steps; ++step) {
+    for (int pair = 0; pair < 4 * kValueChunks; ++pair) {
+      const auto of_key = [&](int i) { return word(values_[i][pair / 4], pair % 4); };
+      const u32 left[4] = {__byte_perm(of_key(0), of_key(1), 0x5410), __byte_perm(of_key(0), of_key(1), 0x7632),
+                           __byte_perm(of_key(2), of_key(3), 0x5410), __byte_perm(of_key(2), of_key(3), 0x7632)};
 #pragma unroll
-      for (int pair = 0; pair < 4 * kValueChunks; ++pair) {
-        const auto of_key = [&](int i) { return word(values_[4 * step + i][pair / 4], pair % 4); };
-        const u32 left[4] = {__byte_perm(of_key(0), of_key(1), 0x5410), __byte_perm(of_key(0), of_key(1), 0x7632),
-                             __byte_perm(of_key(2), of_key(3), 0x5410), __byte_perm(of_key(2), of_key(3), 0x7632)};
-#pragma unroll
-        for (int half = 0; half < kHalves; ++half) {
-          const u32 right[2] = {weights.step(step)[half], weights.step(step)[2 + half]};
-          ptx::mma<kElement>(output_[half] + 4 * pair, left, right);
-        }
+      for (int half = 0; half < kHalves; ++half) {
+        const u32 right[2] = {weights.x[half], weights.x[2 + half]};
+        ptx::mma<kElement>(output_[half] + 4 * pair, left, right);
       }
     }
   }
@@ -296,7 +293,7 @@ class Decoding {
   float output_[kHalves][16 * kValueChunks] = {};  // [chunk][channel of the run][row, of the lane's two]
 };
 
-extern "C" __global__ void __launch_bounds__(32 * Config::resident_warps, 1)
+extern "C" __global__ void __launch_bounds__(32 * kDecodingWarps, Config::blocks)
     anyattn_decoding(const __grid_constant__ DecodingParams params) {
   Decoding<Config>(params).run();
 }

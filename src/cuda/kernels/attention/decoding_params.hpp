@@ -3,12 +3,15 @@
 
 #include "attention/params.hpp"
 
-#define ANYATTN_DECODING_FIELDS(X)                           \
-  X(int, rows, 8)           /* of a work tile: 8 or 16 */    \
-  X(int, keys, 16)          /* of a warp's step: 16 or 32 */ \
-  X(int, resident_warps, 8) /* that a multiprocessor has registers for */
+#define ANYATTN_DECODING_FIELDS(X)              \
+  X(int, rows, 8) /* of a work tile: 8 or 16 */ \
+  X(int, hint, 0)                               \
+  X(int, blocks, 1) /* of kDecodingWarps, that a multiprocessor has registers for */
 
 namespace anyattn::kernels {
+
+constexpr int kDecodingWarps = 8;  // the most in a block
+constexpr int kDecodingKeys = 16;  // in a warp's step
 
 /// A key head's rows are the queries of its first query head, then those of the next.
 struct DecodingParams {

@@ -50,7 +50,9 @@ struct Partials {
 struct CombineParams {
   Partials partials;
   int batch, heads, queries;
+  int lanes;          // of combine_splits.cuh that share the splits of a run: a power of two
   float kept_factor;  // of dropout
+  bool aligned;       // whether the output has rows aligned to 16 bytes
   View output;
   float* lse;
   float* lse_residual;
