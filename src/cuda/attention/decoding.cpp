@@ -132,7 +132,6 @@ DecodingPlan plan_decoding(const Problem& problem, const Card& card, bool residu
                    .shared_bytes = tuning.warps * int(std::min<int64_t>(rows_of(problem), tuning.rows)) * row_bytes,
                    .most_shared_bytes = std::min(kernels::kDecodingWarps * tuning.rows * row_bytes, card.shared_bytes)},
       .tile_rows = tuning.rows,
-      .step_keys = tuning.keys,
       .key_splits = tuning.splits};
 }
 

@@ -58,8 +58,9 @@ kernels::CausalOrder causal_order(const Problem& problem, const Card& card, cons
 /// parts. With GQA every work tile adds into sums anyway.
 kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& card, const Tiling& tiling,
                                             bool may_split) {
-  // Costs are in the time that a work tile takes for one query.
+  // Costs are in the time that a work tile takes for one query in 16 bits.
   constexpr int64_t kStartCost = 96, kSumCost = 160, kConvertCost = 128;
+  const int64_t query_cost = problem.dtype() == DType::float32 ? 6 : 1;
   constexpr int64_t kMaxSplits = 64;
 
   const int64_t wave = std::max(resident_blocks(tiling, card) / tiling.head_splits, 1);
@@ -71,7 +72,7 @@ kernels::BackwardSchedule schedule_backward(const Problem& problem, const Card& 
   const int64_t causal_heads = causal_group(problem, key_tiles, wave);
   const int64_t rest = grouped ? work_tiles : causal_heads > 1 && work_tiles >= wave ? 0 : work_tiles % wave;
   const auto cost = [&](int64_t splits) {
-    const int64_t work = ceil_div(query_tiles, splits) * tiling.tile_queries + kStartCost;
+    const int64_t work = ceil_div(query_tiles, splits) * tiling.tile_queries * query_cost + kStartCost;
     return splits == 1 && !grouped ? work : ceil_div(rest * splits, wave) * (work + kSumCost) + kConvertCost;
   };
   int64_t best = 1;
