@@ -204,6 +204,11 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
     return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) { return fits(rule, warps); });
   };
   wants_biases = wants_biases && first_with(1) != rules.end();
+  if (wants_biases && floats) {  // their steps are so long that reading biases in place costs less than other tiles
+    const auto staged = first_with(8);
+    wants_biases = false;
+    wants_biases = first_with(8) == staged;
+  }
   const auto busy = first_with(8);
   Tuning tuning = fitted(*(busy != rules.end() ? busy : first_with(1)));
   if (&direction.file == &kForward && !cuda::uses_int8(problem) && problem.queries <= 16 * tuning.warps)
