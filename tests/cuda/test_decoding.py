@@ -7,13 +7,17 @@ import torch
 
 import anyattn
 from anyattn._attention.explain import compile_for, explain_for
-from exactness import run_both_ways
+from exactness import assert_exact, poisoned, run_both_ways
 from rigs import HOPPER, HOPPER_FLOAT16, MMA, T4, mma, on
 
 
 def check(rig, *inputs, **options):
-    assert "decoding" in str(anyattn.explain(*inputs, backend=rig.backend, enable_gqa=True))
-    return rig.check(*inputs, enable_gqa=True, **options)
+    """The forward alone, as a sampler calls it."""
+    options["enable_gqa"] = True
+    assert "decoding" in str(anyattn.explain(*inputs, backend=rig.backend, **options))
+    with poisoned():
+        output, lse = anyattn.attention(*inputs, backend=rig.backend, return_lse=True, **options)
+    assert_exact({"output": output, "lse": lse}, inputs, **options)
 
 
 def stand_ins(batch, heads, kv_heads, queries, keys, head_size=128, dtype=torch.bfloat16):
@@ -48,10 +52,10 @@ def test_it_compiles_with_every_option(architecture, head_size):
 def test_groups_and_lengths(rig):
     for batch, heads, kv_heads, queries, keys in (
         (2, 3, 3, 1, 1), (3, 14, 2, 1, 17), (1, 14, 2, 1, 9001), (300, 4, 2, 1, 100), (2, 6, 3, 3, 530),
-        (2, 6, 2, 5, 4030), (1, 71, 1, 1, 300),
+        (2, 6, 2, 5, 4030), (600, 1, 1, 13, 21), (1, 2, 1, 1, 70000),
     ):  # fmt: skip
         query, key, value = rig.inputs(batch, heads, queries, keys, kv_heads=kv_heads)
-        check(rig, query, key, value, lse_gradient=True)
+        check(rig, query, key, value)
         check(rig, query.contiguous(), key.contiguous(), value)
 
 
@@ -71,13 +75,26 @@ def test_masks_of_each_broadcast(rig, kind):
             keep, bias = rig.keep(*shape, share=0.4), rig.randn(*shape)
             bias = bias.masked_fill(~keep, -math.inf)
             mask = {"boolean": keep, "bias": bias, "float32": bias.float()}[kind]
-            check(rig, *inputs, mask[..., :: 1 + (shape[3] > keys)], lse_gradient=True)
+            check(rig, *inputs, mask[..., :: 1 + (shape[3] > keys)])
+
+
+@on(HOPPER)
+def test_a_large_group_whose_heads_have_their_own_masks(rig):
+    check(rig, *rig.inputs(2, 71, 1, 300, kv_heads=1), rig.keep(1, 71, 1, 300))
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("keys", [50, 4000])
+def test_the_backward_takes_its_results(rig, keys):
+    inputs = rig.inputs(2, 6, 2, keys, kv_heads=2)
+    assert "decoding" in str(anyattn.explain(*inputs, enable_gqa=True))
+    rig.check(*inputs, enable_gqa=True, lse_gradient=True)
 
 
 @on(HOPPER)
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"window": (1, 200)}, {"softcap": 2.0}], ids=str)
 def test_bands_and_the_softcap(rig, options):
-    check(rig, *rig.inputs(2, 4, 5, 300, kv_heads=2), **options)
+    check(rig, *rig.inputs(2, 4, 4, 300, kv_heads=2), **options)
 
 
 @on(HOPPER, MMA)
