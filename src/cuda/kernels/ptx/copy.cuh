@@ -45,6 +45,28 @@ DEVICE u32 load_word_if(bool condition, const u32* source) {
                : "r"(int(condition)), "l"(source));
   return x;
 }
+/// `condition ? *source : otherwise`. The compiler would branch, and each load would wait for the one before.
+template <class T>
+DEVICE T load_or(bool condition, const T* source, T otherwise) {
+  if constexpr (sizeof(T) == 4) {
+    asm("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.f32 %0, [%2];}"
+        : "+f"(otherwise)
+        : "r"(int(condition)), "l"(source));
+    return otherwise;
+  } else {
+    u32 x = otherwise;
+    if constexpr (sizeof(T) == 2) {
+      asm("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2];}"
+          : "+r"(x)
+          : "r"(int(condition)), "l"(source));
+    } else {
+      asm("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2];}"
+          : "+r"(x)
+          : "r"(int(condition)), "l"(source));
+    }
+    return T(x);
+  }
+}
 DEVICE void store_shared_if(bool condition, void* destination, const uint4& x) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),

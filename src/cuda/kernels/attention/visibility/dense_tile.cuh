@@ -152,13 +152,18 @@ struct MaskInPlace {
     const int keys_left = ptx::opaque(scoring.sizes.keys - key);
     const auto* start = row_of<Bits<Element>>(mask, batch, head, query) + key * mask.channel_stride;
 #pragma unroll
-    for (int i = From; i < To; ++i) {
-      const int down = Transposed ? column_of(i) : 8 * half_of(i);
-      const int across = Transposed ? 8 * half_of(i) : column_of(i);
-      float bias = 0;
-      if (down < queries_left && across < keys_left)
-        bias = bias_of<Element>(start[down * mask.token_stride + across * mask.channel_stride]);
-      f(i, bias);
+    for (int first = From; first < To; first += 8) {
+      Bits<Element> entries[8];
+#pragma unroll
+      for (int i = first; i < first + 8; ++i) {
+        const int down = Transposed ? column_of(i) : 8 * half_of(i);
+        const int across = Transposed ? 8 * half_of(i) : column_of(i);
+        entries[i - first] = ptx::load_or(down < queries_left && across < keys_left,
+                                          start + down * mask.token_stride + across * mask.channel_stride,
+                                          Bits<Element>(Element == DType::boolean));
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) f(first + i, bias_of<Element>(entries[i]));
     }
   }
 };
