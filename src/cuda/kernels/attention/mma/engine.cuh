@@ -129,6 +129,8 @@ struct FloatOperands {
 /// Splits each factor into two TF32 numbers and leaves out the product of the two small ones. The tensor cores round
 /// sums towards zero, which would add up over a long row, so each step's result is added outside them.
 struct Tf32Engine : FloatOperands {
+  static constexpr int unroll = Config::backward ? 1 : 4;
+
   DEVICE static void split(float x, u32& large, u32& small) {
     large = (__float_as_uint(x) + 0x1000) & 0xffffe000;
     small = __float_as_uint(x - __uint_as_float(large));
