@@ -62,7 +62,13 @@ _DENSE = (
     Call(128, 128, tokens=(330, 264), mask="bias"),
     Call(64, 64, tokens=(200, 656), mask="dense"),
 )
-_SPLIT_KEYS = (Call(128, 128, heads=(4, 2), tokens=(1, 1100)), Call(21, 7, tokens=(70, 1100), mask="keys"))
+_SPLIT_KEYS = (Call(128, 128, heads=(40, 2), tokens=(1, 1100)), Call(21, 7, tokens=(70, 1100), mask="keys"))
+_DECODING = (
+    Call(128, 128, heads=(4, 2), tokens=(1, 1100)),
+    Call(21, 7, heads=(6, 2), tokens=(5, 3001), mask="bias"),
+    Call(200, 256, heads=(3, 1), tokens=(3, 270), mask="dense"),
+    Call(64, 64, tokens=(2, 45), mask="keys"),
+)
 _EIGHT_BITS = (
     Call(128, 128, heads=(1, 1), tokens=(330, 2300), options={"precision": "int8_fp8"}),  # every ring wraps
     Call(128, 128, mask="keys", options={"precision": "int8_fp8"}),
@@ -100,6 +106,7 @@ GROUPS = {
     ),
     "hopper-8bit": Group("hopper", _EIGHT_BITS),
     "hopper-centred": Group("hopper", _CENTRED),
+    "decoding": Group("hopper", _DECODING),
     "mma": Group("mma", _PLAIN),
     "mma-options": Group("mma", _OPTIONS),
     "mma-dense": Group("mma", _DENSE + _SPLIT_KEYS),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "cuda/attention/split_keys.hpp"
 #include "cuda/kernels/attention/decoding_params.hpp"
@@ -43,57 +44,67 @@ DecodingConfig config_for(const Problem& problem) {
   return {.rows = 8, .blocks = width <= 64 ? 2 : 1};
 }
 
-/// How warps share out a call's steps.
-class Schedule {
+struct Schedule {
+  int64_t warps, splits;
+};
+
+/// How warps share out a call's steps. The rates are an H100's.
+class Scheduler {
  public:
-  Schedule(const Problem& problem, const Card& card, const DecodingConfig& config)
+  Scheduler(const Problem& problem, const Card& card, const DecodingConfig& config)
       : multiprocessors_(card.multiprocessors),
-        resident_warps_(int64_t{config.blocks} * kernels::kDecodingWarps),
+        resident_blocks_(config.blocks),
         tiles_(work_tiles(problem, config.rows)),
         steps_(ceil_div(keys_seen(problem), kernels::kDecodingKeys)),
         step_bytes_((problem.head_size + problem.value_size) * 2 * kernels::kDecodingKeys) {}
 
-  /// As many warps as the card holds at once. Where work tiles come in waves anyway, several keep the last one short.
-  int64_t unsplit_warps() const {
-    const int64_t room = multiprocessors_ * resident_warps_ / tiles_;
-    if (room == 0) return steps_ >= 32 ? kSplitWarps : 1;
-    return std::min<int64_t>(
-        {int64_t(std::bit_floor(uint64_t(room))), steps_, steps_ > 16 ? kernels::kDecodingWarps : 4});
+  /// Splits give every multiprocessor the same number of blocks.
+  Schedule fastest(int64_t fewest_splits) const {
+    constexpr int64_t kFewSplits = 32, kMaxSplits = 128, kFewestSteps = 4;
+    const int64_t most = std::min(ceil_div(steps_, kFewestSteps), std::clamp(steps_ / 16, kFewSplits, kMaxSplits));
+    Schedule best = with(fewest_splits);
+    for (int64_t blocks = 1; blocks <= resident_blocks_; ++blocks) {
+      const Schedule other = with(std::max(std::min(blocks * multiprocessors_ / tiles_, most), fewest_splits));
+      if (microseconds(other) < microseconds(best)) best = other;
+    }
+    return best;
   }
-
-  /// More loads in flight than it takes to keep the memory busy only slow it down.
-  int64_t splits() const {
-    constexpr int64_t kBytesInFlight = 48 << 10, kFewSplits = 32, kMaxSplits = 128;
-    constexpr double kCombineMicroseconds = 1.1;
-    const int64_t warps = multiprocessors_ * std::clamp(kBytesInFlight / step_bytes_, kSplitWarps, resident_warps_);
-    const int64_t rounds = ceil_div(steps_, kSplitWarps);
-    const int64_t most = std::min(warps / (tiles_ * kSplitWarps), std::clamp(rounds / 4, kFewSplits, kMaxSplits));
-    if (most < 2) return 1;
-    const int64_t splits = ceil_div(rounds, ceil_div(rounds, most));
-    return microseconds(kSplitWarps, splits) + kCombineMicroseconds < microseconds(unsplit_warps(), 1) ? splits : 1;
-  }
-
-  static constexpr int64_t kSplitWarps = 4;
 
  private:
-  /// The longest of a warp's time, a multiprocessor's and the card's, as an H100 has them for keys in L2.
-  double microseconds(int64_t warps, int64_t splits) const {
-    constexpr double kOfStep = 0.45, kMultiprocessorBytes = 65e3, kCardBytes = 5e6;
-    const int64_t steps = ceil_div(steps_, splits), blocks = ceil_div(tiles_ * splits, multiprocessors_);
-    return std::max({double(ceil_div(steps, warps)) * kOfStep,
-                     double(blocks * steps * step_bytes_) / kMultiprocessorBytes,
-                     double(tiles_ * steps_ * step_bytes_) / kCardBytes});
+  /// As many warps as the card holds at once, but more loads in flight than keep the memory busy only slow it down.
+  /// Where blocks come in waves anyway, several warps keep the last wave short.
+  Schedule with(int64_t splits) const {
+    constexpr int64_t kLongStep = 10 << 10, kFewWarps = 4;
+    const int64_t steps = ceil_div(steps_, splits);
+    const int64_t room = multiprocessors_ * resident_blocks_ * kernels::kDecodingWarps / (tiles_ * splits);
+    if (room == 0) return {steps >= 32 ? kFewWarps : 1, splits};
+    const int64_t useful = steps > 16 && step_bytes_ < kLongStep ? kernels::kDecodingWarps : kFewWarps;
+    return {std::min({int64_t(std::bit_floor(uint64_t(room))), steps, useful}), splits};
   }
 
-  int64_t multiprocessors_, resident_warps_, tiles_, steps_, step_bytes_;
+  /// The longest of a warp's time, a multiprocessor's and the card's, and more where they are alike.
+  double microseconds(const Schedule& schedule) const {
+    constexpr double kCachedBytes = 32 << 20, kMultiprocessorRate = 65e3, kCombining = 1.1;
+    const auto bytes = double(tiles_ * steps_ * step_bytes_);
+    const double of_step = bytes <= kCachedBytes ? 0.45 : 0.9, rate = bytes <= kCachedBytes ? 5e6 : 3e6;
+    const int64_t steps = ceil_div(steps_, schedule.splits);
+    const int64_t blocks = ceil_div(tiles_ * schedule.splits, multiprocessors_);
+    const double limits[] = {double(ceil_div(steps, schedule.warps)) * of_step,
+                             double(blocks * steps * step_bytes_) / kMultiprocessorRate, bytes / rate};
+    double sum = 0;
+    for (const double limit : limits) sum += limit * limit * limit * limit;
+    return std::sqrt(std::sqrt(sum)) + (schedule.splits > 1 ? kCombining : 0);
+  }
+
+  int64_t multiprocessors_, resident_blocks_, tiles_, steps_, step_bytes_;
 };
 
 Tuning tuning_for(const Problem& problem, const Card& card) {
   constexpr int64_t kLongestSum = 65536;
   const DecodingConfig config = config_for(problem);
-  const Schedule schedule(problem, card, config);
-  const int64_t splits = std::max(schedule.splits(), has_long_rows(problem) ? ceil_div(problem.keys, kLongestSum) : 1);
-  Tuning tuning{config, int(splits > 1 ? Schedule::kSplitWarps : schedule.unsplit_warps()), int(splits)};
+  const Schedule schedule =
+      Scheduler(problem, card, config).fastest(has_long_rows(problem) ? ceil_div(problem.keys, kLongestSum) : 1);
+  Tuning tuning{config, int(schedule.warps), int(schedule.splits)};
   apply_overrides(kOverrides, tuning);
   tuning.warps = std::clamp(tuning.warps, 1, kernels::kDecodingWarps);
   tuning.splits = std::max(tuning.splits, 1);
@@ -108,11 +119,10 @@ bool suits_decoding(const Problem& problem, const Card& card) {
   if (visibility.packing || visibility.blocks || width_of(problem) > (card.architecture < 80 ? 128 : 256)) return false;
   if (card.architecture < 80 && problem.dtype() == DType::bfloat16) return false;
   if (rows_of(problem) <= 8 || (problem.queries == 1 && !can_pack_heads(problem))) return true;
-  if (!environment(kOverrides).empty()) return true;  // EXPERIMENT
-  // A few short sequences of more rows are done sooner in tiles.
-  constexpr int64_t kMostRows = 16, kLongRow = 1024, kManySequences = 512;
-  return rows_of(problem) <= kMostRows &&
-         (problem.keys >= kLongRow || problem.batch * problem.kv_heads >= kManySequences);
+  // More rows are done sooner in tiles, unless those would each read a group's keys, or spend their time on starting.
+  constexpr int64_t kMostRows = 16, kLongRow = 256, kManySequences = 512;
+  const bool shares_keys = problem.group() > 1 && problem.keys >= kLongRow;
+  return rows_of(problem) <= kMostRows && (shares_keys || problem.batch * problem.kv_heads >= kManySequences);
 }
 
 DecodingPlan plan_decoding(const Problem& problem, const Card& card, bool residual) {

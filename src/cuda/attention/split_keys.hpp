@@ -80,8 +80,8 @@ inline KeySplits key_splits(const Problem& problem, const Tiling& tiling, const 
   for (int64_t blocks = 1; blocks <= kMostWaves * tiling.blocks_per_multiprocessor; ++blocks) {
     const int64_t room = blocks * card.multiprocessors / (work_tiles * tiling.head_splits);
     if (room == 0) continue;
-    const int64_t tiles = ceil_div(key_tiles, std::min({room, problem.keys / fewest_keys, kMaxSplits}));
-    const double keys = std::max(double(blocks), 0.65 * tiling.blocks_per_multiprocessor) *
+    const int64_t tiles = ceil_div(key_tiles, std::min({room, ceil_div(problem.keys, fewest_keys), kMaxSplits}));
+    const double keys = std::max(double(blocks), 0.75 * tiling.blocks_per_multiprocessor) *
                         double(tiles * tiling.tile_keys + start_cost(problem));
     if (best.count == 0 || keys < 0.9 * best.keys) best = {int(ceil_div(key_tiles, tiles)), keys};
   }
@@ -90,7 +90,7 @@ inline KeySplits key_splits(const Problem& problem, const Tiling& tiling, const 
 
 /// Whether the splits repay writing their sums and reading them again, where the back end can tell.
 inline bool beats_usual(const Problem& problem, const Tiling& tiling, const KeySplits& splits, const Tiling& usual) {
-  constexpr double kCombineMicroseconds = 1.5, kBytesInMicrosecond = 2e6;
+  constexpr double kCombineMicroseconds = 1.5, kBytesInMicrosecond = 1.5e6;
   if (usual.microseconds == 0) return true;
   const auto bytes = double(problem.rows() * splits.count * problem.value_size) * sizeof(float);
   return splits.keys / 1024 * tiling.tile_microseconds + kCombineMicroseconds + bytes / kBytesInMicrosecond <

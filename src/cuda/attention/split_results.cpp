@@ -23,11 +23,14 @@ SplitResults::SplitResults(const Problem& problem, const ForwardTensors& tensors
   const int64_t count = problem.rows() * splits;
   params_.partials = {kernels::Divisor(splits), workspace.take<kernels::PartialRow>(count),
                       workspace.take<float>(count * round_up(problem.value_size, 8))};
-  // A thread's first four loads run at once. Sharing out more of them pays only while the card has idle threads.
+  // Sharing out a run's splits pays only while the card has idle threads.
   constexpr int64_t kIdleThreads = 1 << 15;
   threads_ = problem.rows() * ceil_div(problem.value_size, 8);
-  for (params_.lanes = 1; params_.lanes < 32 && 4 * params_.lanes < splits && threads_ <= kIdleThreads; threads_ *= 2)
+  params_.lanes = 1;
+  while (params_.lanes < 32 && kernels::kSplitsAtOnce * params_.lanes < splits && threads_ <= kIdleThreads) {
     params_.lanes *= 2;
+    threads_ *= 2;
+  }
 }
 
 Kernel SplitResults::kernel(const Problem& problem, const ResidualConfig& residual) {

@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(kCombineThreads)
     anyattn_combine_splits(const __grid_constant__ CombineParams params) {
   using Run = CombinedRun<Config>;
   const Partials& partials = params.partials;
+  const u32 splits = partials.splits.value;
   const u32 runs_of_warp = 32U / params.lanes;
   const u64 item = (u64{blockIdx.x} * (kCombineThreads / 32) + threadIdx.x / 32) * runs_of_warp + lane() % runs_of_warp;
   const u32 rows = u32(params.batch) * params.heads * params.queries;
@@ -22,9 +23,18 @@ extern "C" __global__ void __launch_bounds__(kCombineThreads)
   ptx::follow_previous_kernel();
 
   Run total;
-#pragma unroll 4
-  for (u32 split = lane() / runs_of_warp; split < partials.splits.value; split += params.lanes)
-    total.add(Run::load(partials.rows, partials.outputs, i64{row} * partials.splits.value + split, run));
+#pragma unroll 1
+  for (u32 first = lane() / runs_of_warp; first < splits; first += kSplitsAtOnce * params.lanes) {
+    Run parts[kSplitsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
+      if (const u32 split = first + i * params.lanes; split < splits)
+        parts[i] = Run::load(partials.rows, partials.outputs, i64{row} * splits + split, run);
+    }
+    ptx::scheduling_fence();  // or the assembler waits for each load before it starts the next
+#pragma unroll
+    for (const Run& part : parts) total.add(part);
+  }
 #pragma unroll 1
   for (u32 distance = runs_of_warp; distance < 32; distance *= 2) total.add(total.of_lane(int(distance)));
   if (exists && lane() < runs_of_warp)

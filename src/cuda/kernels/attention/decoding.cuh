@@ -129,7 +129,7 @@ class Decoding {
 #pragma unroll
     for (int j = 0; j < Chunks; ++j) {
       const bool exists = Apart * (j + 1) <= Runs || Apart * j + first_run < Runs;
-      runs[j] = ptx::stream_global_if<Config::hint>(wanted && exists, start + 8 * Apart * j);
+      runs[j] = ptx::stream_global_if(wanted && exists, start + 8 * Apart * j);
     }
   }
 

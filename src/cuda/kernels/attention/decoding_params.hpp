@@ -3,9 +3,8 @@
 
 #include "attention/params.hpp"
 
-#define ANYATTN_DECODING_FIELDS(X)              \
-  X(int, rows, 8) /* of a work tile: 8 or 16 */ \
-  X(int, hint, 0)                               \
+#define ANYATTN_DECODING_FIELDS(X)                \
+  X(int, rows, 8)   /* of a work tile: 8 or 16 */ \
   X(int, blocks, 1) /* of kDecodingWarps, that a multiprocessor has registers for */
 
 namespace anyattn::kernels {

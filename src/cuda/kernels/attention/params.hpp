@@ -60,6 +60,7 @@ struct CombineParams {
 };
 
 constexpr int kCombineThreads = 128;
+constexpr int kSplitsAtOnce = 4;  // that each of them loads
 
 /// The order of a causal forward's work tiles, if a group has several heads. They take turns, so that tiles run from
 /// the longest to the shortest. Persistent blocks take a tile of each wave, so for them every other wave is reversed.

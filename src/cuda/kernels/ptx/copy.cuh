@@ -21,21 +21,13 @@ DEVICE uint4 load_global_if(bool condition, const void* source) {
                : "r"(int(condition)), "l"(source));
   return x;
 }
-/// The same for what is read once. Unlike that load, it cannot move ahead of `await_previous_kernel`.
-template <int Hint>
+/// The same for what is read once, and so is the first to leave the caches. Unlike that load, it cannot move ahead of
+/// `await_previous_kernel`.
 DEVICE uint4 stream_global_if(bool condition, const void* source) {
   uint4 x{};
-#define ANYATTN_STREAM(n, how)                                                                              \
-  if constexpr (Hint == n)                                                                                  \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global" how ".v4.b32 {%0, %1, %2, %3}, [%5];}" \
-                 : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)                                               \
-                 : "r"(int(condition)), "l"(source));
-  ANYATTN_STREAM(0, ".L1::no_allocate")
-  ANYATTN_STREAM(1, ".L1::no_allocate.L2::128B")
-  ANYATTN_STREAM(2, ".L1::no_allocate.L2::256B")
-  ANYATTN_STREAM(3, ".L2::128B")
-  ANYATTN_STREAM(4, ".cg.L2::128B")
-  ANYATTN_STREAM(5, ".cs.L2::128B")
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cs.L2::128B.v4.b32 {%0, %1, %2, %3}, [%5];}"
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+               : "r"(int(condition)), "l"(source));
   return x;
 }
 DEVICE u32 load_word_if(bool condition, const u32* source) {
