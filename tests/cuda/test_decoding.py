@@ -53,6 +53,7 @@ def test_groups_and_lengths(rig):
     for batch, heads, kv_heads, queries, keys in (
         (2, 3, 3, 1, 1), (3, 14, 2, 1, 17), (1, 14, 2, 1, 9001), (300, 4, 2, 1, 100), (2, 6, 3, 3, 530),
         (2, 6, 2, 5, 4030), (600, 1, 1, 13, 21), (1, 2, 1, 1, 70000),
+        (150, 1, 1, 1, 3000),
     ):  # fmt: skip
         query, key, value = rig.inputs(batch, heads, queries, keys, kv_heads=kv_heads)
         check(rig, query, key, value)
@@ -62,8 +63,8 @@ def test_groups_and_lengths(rig):
 @on(in_turn=(HOPPER, HOPPER_FLOAT16))
 @pytest.mark.parametrize(("head_size", "value_size"), [(21, 7), (72, 72), (128, 128), (160, 40), (256, 200)])
 def test_head_sizes(rig, head_size, value_size):
-    for heads, keys in (4, 70), (24, 5100):
-        check(rig, *rig.inputs(2, heads, 1, keys, head_size, value_size=value_size, kv_heads=2))
+    for heads, queries, keys in (4, 1, 70), (12, 2, 5100):
+        check(rig, *rig.inputs(2, heads, queries, keys, head_size, value_size=value_size, kv_heads=2))
 
 
 @on(HOPPER, T4)

@@ -109,7 +109,7 @@ std::string CudaBackend::describe(const Problem& problem, int architecture) cons
   const Card card = find_card(problem.device().index, architecture);
   const TunedCall* tuned = find_tuned(limits_.name, problem, architecture);
   Choice forward_tiling = forward_choice(tuned), backward_tiling = backward_choice(tuned);
-  const ForwardPlan forward = usual_forward(problem, card, forward_tiling);
+  const ForwardPlan forward = usual_forward(problem, card, forward_tiling);  // it also counts the offers
   std::string text = concat(limits_.name, " forward for sm_", card.architecture, ": ",
                             decodes(problem, card, forward_tiling)
                                 ? cuda::describe(problem, plan_decoding(problem, card, problem.needs_backward))

@@ -58,14 +58,15 @@ class Scheduler {
         steps_(ceil_div(keys_seen(problem), kernels::kDecodingKeys)),
         step_bytes_((problem.head_size + problem.value_size) * 2 * kernels::kDecodingKeys) {}
 
-  /// Splits give every multiprocessor the same number of blocks.
+  /// Splits give every multiprocessor the same number of blocks: one, or more until enough loads are in flight.
   Schedule fastest(int64_t fewest_splits) const {
-    constexpr int64_t kFewSplits = 32, kMaxSplits = 128, kFewestSteps = 4;
+    constexpr int64_t kFewSplits = 32, kMaxSplits = 128, kFewestSteps = 4, kMostBlocks = 4, kEnoughBytes = 48 << 10;
     const int64_t most = std::min(ceil_div(steps_, kFewestSteps), std::clamp(steps_ / 16, kFewSplits, kMaxSplits));
     Schedule best = with(fewest_splits);
-    for (int64_t blocks = 1; blocks <= resident_blocks_; ++blocks) {
+    for (int64_t blocks = 1; blocks <= kMostBlocks; blocks *= 2) {
       const Schedule other = with(std::max(std::min(blocks * multiprocessors_ / tiles_, most), fewest_splits));
       if (microseconds(other) < microseconds(best)) best = other;
+      if (tiles_ * best.splits * best.warps * step_bytes_ >= multiprocessors_ * kEnoughBytes) break;
     }
     return best;
   }
@@ -121,7 +122,7 @@ bool suits_decoding(const Problem& problem, const Card& card) {
   if (rows_of(problem) <= 8 || (problem.queries == 1 && !can_pack_heads(problem))) return true;
   // More rows are done sooner in tiles, unless those would each read a group's keys, or spend their time on starting.
   constexpr int64_t kMostRows = 16, kLongRow = 256, kManySequences = 512;
-  const bool shares_keys = problem.group() > 1 && problem.keys >= kLongRow;
+  const bool shares_keys = problem.group() > 1 && problem.queries > 1 && problem.keys >= kLongRow;
   return rows_of(problem) <= kMostRows && (shares_keys || problem.batch * problem.kv_heads >= kManySequences);
 }
 

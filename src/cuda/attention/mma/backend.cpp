@@ -68,7 +68,6 @@ constexpr Rule kFloatForward[] = {
     {48,     {4,     128,     32,   64,    2,      2}},
     {64,     {4,     64,      64,   64,    2,      2}},
     {512,    {4,     64,      32,   128,   2,      2}},
-    {128,    {8,     128,     32,   128,   2,      1}},
     {512,    {8,     128,     32,   128,   1,      1}},
     {512,    {8,     128,     32,   64,    1,      1}},
 };
@@ -205,8 +204,8 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
     return std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) { return fits(rule, warps); });
   };
   wants_biases = wants_biases && first_with(1) != rules.end();
-  // The steps of a backward in floats are so long that reading biases in place costs less than smaller tiles.
-  if (wants_biases && floats && &direction.file == &kBackward) {
+  // Steps in floats are so long that reading biases in place costs less than smaller tiles.
+  if (wants_biases && floats) {
     const auto staged = first_with(8);
     wants_biases = false;
     wants_biases = first_with(8) == staged;
