@@ -69,4 +69,4 @@ def write_samples(path: Path, runs: Sequence[Run], real: Tensor) -> None:
         axes.imshow((torch.cat(framed.unbind(), 1).numpy() + 1) / 2, interpolation="nearest")
         axes.set_ylabel(name, rotation=0, horizontalalignment="right", verticalalignment="center")
         axes.set(xticks=[], yticks=[], frame_on=False)
-    figure.savefig(path, dpi=80)
+    figure.savefig(path, dpi=80, bbox_inches="tight")
