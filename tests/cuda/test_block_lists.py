@@ -37,8 +37,9 @@ def test_tiles_divide_blocks_of_64_and_128(architecture, size):
             assert len(tiles) == 2 and all(size[0] % int(q) == 0 and size[1] % int(k) == 0 for q, k in tiles), plan
 
 
-def test_partial_blocks_do_not_serialise_the_products():
-    report = compile_for(90, *stand_ins(128, (128, 128), elements=(1, 1)))
+@pytest.mark.parametrize("size", [64, 128])
+def test_partial_blocks_do_not_serialise_the_products(size):
+    report = compile_for(90, *stand_ins(size, (size, size), elements=(1, 1)))
     assert "anyattn_map_blocks" in report and not re.search(r"C75\d\d", report), report
 
 
@@ -65,6 +66,18 @@ def test_more_work_tiles_than_blocks(rig, side, elements):
 )
 def test_other_heads_and_cards(rig, head_size, size):
     check(rig, rig.inputs(1, 2, 400, 530, head_size), *random_mask((1, 2), (400, 530), size, (1, 1), rig.device))
+
+
+@on(HOPPER)
+@pytest.mark.parametrize(
+    ("head_size", "elements", "options"),
+    [(64, None, {}), (64, (1, 1), {"deterministic": True}), (40, (1, 1), {"is_causal": True})],
+)
+def test_two_blocks_of_the_backward_share_a_multiprocessor(rig, head_size, elements, options):
+    inputs = rig.inputs(2, 12, 1100, 1290, head_size, kv_heads=4 if options else 12)
+    inputs[1] += 10 * torch.randn_like(inputs[1][:, :, :1])
+    mask, dense = random_mask((2, 12), (1100, 1290), (64, 64), elements, rig.device)
+    check(rig, inputs, mask, dense, enable_gqa=True, lse_gradient=True, **options)
 
 
 @on(HOPPER, MMA)

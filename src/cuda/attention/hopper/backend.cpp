@@ -90,7 +90,14 @@ constexpr Rule<ForwardTuning> kBlockForwardRules[] = {
     {256,    {2,          64,   128,     1,            false,        true,  8},      22.0},
 };
 
+// Paired blocks have no room for 8 bits, and no registers for dropout.
+constexpr Rule<BackwardTuning> kPairedBackwardRules[] = {
+    {48,     {64,   128,     1,          true,  false,              true,  0, true}},
+    {64,     {64,   128,     1,          false, false,              true,  0, true}},
+};
+
 constexpr Rule<BackwardTuning> kNarrowBlockBackwardRules[] = {
+    {80,     {64,   128,     2,          true,  true,               false}},
     {128,    {64,   128,     2,          true,  false,              false}},
     {160,    {64,   64,      1,          true,  false,              true}},
     {256,    {64,   128,     1,          false, false,              true}},
@@ -203,7 +210,9 @@ void fit_blocks(ForwardTuning& tuning, const Problem& problem) {
   tuning.warpgroups = 1;
   tuning.ping_pong = false;
   tuning.paired = cuda::width_of(problem) <= kWidestPaired && tuning.keys <= 64;
-  if (tuning.paired) tuning.query_stages = 1;
+  if (!tuning.paired) return;
+  tuning.query_stages = 1;
+  if (cuda::width_of(problem) <= 64) tuning.overlapped_eighths = 8;
 }
 
 class Hopper final : public cuda::CudaBackend {
@@ -258,7 +267,10 @@ class Hopper final : public cuda::CudaBackend {
         problem.softcap != 0 || problem.mask_gradient || tight_dropout || (staged && !has_half_biases(problem));
     const auto& blocks = problem.visibility.blocks;
     const bool narrow_blocks = blocks && cuda::longest_tile_side(blocks->keys, blocks->columns) == 64;
+    const bool paired = narrow_blocks && cuda::width_of(problem) <= std::rbegin(kPairedBackwardRules)->max_width &&
+                        !cuda::uses_int8(problem) && problem.dropout == 0;
     const auto rules = per_score_work             ? Rules<BackwardTuning>(kPerScoreBackwardRules)
+                       : paired                   ? Rules<BackwardTuning>(kPairedBackwardRules)
                        : narrow_blocks            ? Rules<BackwardTuning>(kNarrowBlockBackwardRules)
                        : staged                   ? Rules<BackwardTuning>(kBiasBackwardRules)
                        : cuda::uses_int8(problem) ? Rules<BackwardTuning>(kInt8BackwardRules)
@@ -271,12 +283,13 @@ class Hopper final : public cuda::CudaBackend {
     return {.kernel = cuda::Kernel(kBackward, tuning),
             .tile_queries = kernels::kStatisticsRows,
             .tile_keys = tuning.keys,
-            .threads = 4 * 128,
-            .shared_bytes = kernels::kHopperSharedBytes,
+            .threads = (tuning.paired ? 3 : 4) * 128,
+            .shared_bytes = tuning.paired ? kernels::kPairedSharedBytes : kernels::kHopperSharedBytes,
+            .blocks_per_multiprocessor = tuning.paired ? 2 : 1,
             .persistent = true,
             .order_counters = 4,  // each warp adds its own rows
             .can_centre_keys = tuning.keys_in_registers || cuda::uses_int8(problem) ||
-                               (tuning.keys == 128 && !staged),  // in place, or into a second tile
+                               ((tuning.keys == 128 || tuning.paired) && !staged),  // in place, or into a second tile
             .tma_swizzle = tuning.swizzle,
             .stages_biases = tuning.bias_stages > 0};
   }

@@ -102,7 +102,7 @@ struct Backward {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(BackwardLayout<Config>::kThreads, 1)
+extern "C" __global__ void __launch_bounds__(BackwardLayout<Config>::kThreads, BackwardLayout<Config>::kBlocks)
     anyattn_hopper_backward(const __grid_constant__ TmaBackwardParams params) {
   Backward<Config>::run(params);
 }

@@ -15,15 +15,18 @@ struct BackwardLayout {
   static constexpr int kKeyColumns = round_up(Config::head_size, 8);
   static constexpr int kValueColumns = round_up(Config::value_size, 8);
 
-  /// With 64 keys a tile, two warpgroups share them: one sums the values' gradient and the other the keys'.
-  static constexpr bool kSplitRoles = kKeys == 64;
-  static constexpr int kKeyWarpgroups = 2;
+  /// With 64 keys a tile, two warpgroups share them: one sums the values' gradient and the other the keys'. Where
+  /// two blocks share a multiprocessor, each has one for both.
+  static constexpr int kBlocks = Config::paired ? 2 : 1;
+  static constexpr bool kSplitRoles = kKeys == 64 && !Config::paired;
+  static constexpr int kKeyWarpgroups = 2 / kBlocks;
+  static_assert(kKeys == 64 || !Config::paired);
   static constexpr int kThreads = 128 * (kKeyWarpgroups + 2);
 
   /// The queries' gradient is made in pieces of this many columns.
   static constexpr int kPieceColumns = kKeyColumns <= 96 ? kKeyColumns : 64;
 
-  static constexpr int kLaunchRegisters = launch_registers(kKeyWarpgroups + 2);
+  static constexpr int kLaunchRegisters = launch_registers(kBlocks * (kKeyWarpgroups + 2));
   static constexpr int kProducerRegisters = 24;
   static constexpr int kSpareRegisters = (kKeyWarpgroups + 2) * kLaunchRegisters - kProducerRegisters;
   static constexpr int kKeyRegisters = (kSpareRegisters - kPieceColumns / 2 - 26) / kKeyWarpgroups / 8 * 8;
@@ -63,7 +66,8 @@ struct BackwardLayout {
   using Extras = Either<Config::int8, Factors, Either<kCentredTile, CentredTiles, Nothing>>;
 
   // Queries take the memory that the rest leaves.
-  static constexpr int kRoom = kHopperSharedBytes - (Config::sums_rows ? 768 : 384) -
+  static constexpr int kSharedBytes = Config::paired ? kPairedSharedBytes : kHopperSharedBytes;
+  static constexpr int kRoom = kSharedBytes - (Config::sums_rows ? 768 : 384) -
                                (Biases::kActive ? Biases::kBytes + 64 : 0) -
                                kWorkStages * int(sizeof(KeyTile) + sizeof(ValueTile) + sizeof(Centre)) -
                                kScoreStages * int(sizeof(GradScoresTile)) - 4 * int(sizeof(StagedPiece)) -
@@ -108,7 +112,7 @@ struct BackwardLayout {
         return key[stage];
     }
   };
-  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+  static_assert(sizeof(Shared) <= kSharedBytes);
 };
 
 }  // namespace anyattn::kernels::hopper

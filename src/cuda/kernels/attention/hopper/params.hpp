@@ -22,7 +22,8 @@
   X(bool, keys_in_registers, true)                                                       \
   X(bool, values_in_registers, false)                                                    \
   X(bool, one_score_tile, true) /* hold one float32 tile of scores at a time, not two */ \
-  X(int, bias_stages, 0)
+  X(int, bias_stages, 0)                                                                 \
+  X(bool, paired, false) /* two blocks share a multiprocessor */
 
 namespace anyattn::kernels {
 
