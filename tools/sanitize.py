@@ -167,7 +167,7 @@ def make_arguments(call: Call, device: str) -> "list[Tensor]":
 
 
 def make_block_mask(size: tuple[int, int], call: Call, device: str) -> Any:
-    """On a GPU, some of its counts and indices lie out of range."""
+    """On a GPU, some of its counts and indices, and of those in its mask_mod, lie out of range."""
     import torch
     from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
@@ -175,7 +175,8 @@ def make_block_mask(size: tuple[int, int], call: Call, device: str) -> Any:
     past, shape = 0 if device == "cpu" else 2, (2, 1, call.heads[0], rows)
     counts = torch.randint(-past, columns + 1 + past, shape, dtype=torch.int32).to(device)
     indices = torch.randint(-past, columns + past, (*shape, columns), dtype=torch.int32).to(device)
-    mask_mod = (lambda sample, head, query, key: query > key) if call.mask else noop_mask
+    ranks = torch.randperm(max(call.tokens) - 20 * past).to(device)
+    mask_mod = (lambda sample, head, query, key: ranks[query] > ranks[~key]) if call.mask else noop_mask
     return BlockMask(call.tokens, counts[0], indices[0], counts[1], indices[1], None, None, None, None, size, mask_mod)
 
 

@@ -327,7 +327,7 @@ typedef struct anyattn_mask_program {
  * division by 0 are refused on the CPU. On a GPU, where a check would wait, the first is clamped and the second gives
  * 0. There a kernel is compiled for each sequence of operations, types and operands, while numbers and addresses may
  * change freely, and more than 384 steps or 64 loads give ANYATTN_UNSUPPORTED. The second function is as
- * anyattn_compile, and reads only the steps. */
+ * anyattn_compile, and reads only the steps and `block_keys`. */
 ANYATTN_API anyattn_status anyattn_make_tiles(const anyattn_mask_program* program, const anyattn_context* context);
 ANYATTN_API anyattn_status anyattn_make_tiles_compile(const anyattn_mask_program* program, int32_t architecture,
                                                       const char** report);

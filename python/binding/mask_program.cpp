@@ -64,9 +64,10 @@ bool make_tiles(const nb::list& given, nb::handle lists, nb::handle tiles, const
   return status == ANYATTN_OK;
 }
 
-const char* compile_tiles(const nb::list& given, int32_t architecture) {
+const char* compile_tiles(const nb::list& given, int64_t block_keys, int32_t architecture) {
   const std::vector<anyattn_mask_step> steps = read_steps(given);
-  const anyattn_mask_program program = program_of(steps);
+  anyattn_mask_program program = program_of(steps);
+  program.block_keys = block_keys;
   const char* report = nullptr;
   torch.locate_nvrtc();
   check(without_gil(anyattn_make_tiles_compile, &program, architecture, &report));

@@ -20,7 +20,7 @@ anyattn_status anyattn_make_tiles_compile(const anyattn_mask_program* program, i
                                           const char** report) {
   return guarded([&] {
     const anyattn_mask_program raw = read_struct("program", program);
-    last_text() = cuda::compile_tiles(MaskProgram(raw), raw.device_index, architecture);
+    last_text() = cuda::compile_tiles(MaskProgram(raw), raw.block_keys, raw.device_index, architecture);
     required("report", report) = last_text().c_str();
   });
 }

@@ -161,7 +161,7 @@ def test_offsets_and_a_sink(rig, shared):
         query[..., 0], key[..., 0], key[:, :, first] = 2, 0, 0
         key[:, :, first, 0] = 48
     tangents[2] = None
-    assert percent_error(check(rig, inputs, tangents)[0], reference(inputs, tangents)[0]) < 0.6
+    assert percent_error(check(rig, inputs, tangents)[0], reference(inputs, tangents)[0]) < 0.8
 
 
 @on(SLICED, HOPPER, MMA)

@@ -88,6 +88,7 @@ TRACED = {
     "precisions": lambda t, b, h, q, k: (t.double[q] * 0.1 > t.real[k]) ^ (t.half[q] > 0.5) ^ (t.brain[k].float() < 1),
     "nans": lambda t, b, h, q, k: (torch.minimum(t.holes[q], t.holes[k]) <= 0) | (t.holes[q].clamp(0, 1) != t.holes[q]),
     "vectors": lambda t, b, h, q, k: ((t.places[q] - t.places[k]).abs() <= 3).all() & (t.places[k].max() > 3),
+    "long": lambda t, b, h, q, k: sum((q + step) % 7 == k % 9 for step in range(15)) % 2 == 0,
     "sums": lambda t, b, h, q, k: ((q >= t.starts).sum() == (t.starts <= k).sum(-1)) | (t.places[q] == k).any(),
     **{function.__name__: function for function in (neighbourhood, in_place, unpacked, combined)},
 }  # fmt: skip
@@ -244,6 +245,20 @@ def test_it_is_traced_under_a_selective_checkpoint(rig, remade, monkeypatch):
     assert_exact(run_both_ways(*inputs, grad_output, attend=attend), (*inputs, dense_of(mask)), grad_output)
 
 
+def test_compiled_autograd_makes_the_tiles_again(monkeypatch):
+    from torch._dynamo import compiled_autograd
+
+    monkeypatch.setattr(mask_program, "_FEWEST_REMADE_BYTES", 0)
+    inputs = [tensor.requires_grad_() for tensor in CPU.inputs(1, 2, TOKENS, TOKENS, 8)]
+    for reach in 20, 50:
+        ids = torch.randint(3, (TOKENS,), dtype=torch.int8)
+        mask = partial_mask(CPU, lambda b, h, q, k, given=(ids, reach): (given[0][q] > given[0][k]) | (k < given[1]))
+        losses = [anyattn.attention(*inputs, each).square().sum() for each in (mask, dense_of(mask))]
+        with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+            gradients = torch.autograd.grad(losses[0], inputs)
+        torch.testing.assert_close(gradients, torch.autograd.grad(losses[1], inputs))
+
+
 def test_a_recorded_graph_follows_its_inputs():
     inputs, mask = CPU.inputs(1, 2, TOKENS, TOKENS, 8), partial_mask(CPU, None)
 
@@ -263,9 +278,9 @@ def test_numbers_and_addresses_are_not_compiled_in():
     assert structure(0, torch.arange(9)) == structure(2**40, torch.arange(99)[5:])
 
 
-@pytest.mark.parametrize(("name", "architecture"), [("neighbourhood", 90), ("precisions", 75), ("bits", 120)])
+@pytest.mark.parametrize(("name", "architecture"), [("neighbourhood", 90), ("long", 86), ("precisions", 75), ("bits", 120)])
 def test_the_steps_stay_in_registers(name, architecture):
-    report = _native.compile_tiles(trace(of_name(name, "cpu"), torch.device("cpu")).steps, architecture)
+    report = _native.compile_tiles(trace(of_name(name, "cpu"), torch.device("cpu")).steps, 128, architecture)
     assert "anyattn_make_tiles" in report and not re.search(r"[1-9]\d* bytes (stack|spill)|warning", report), report
 
 
@@ -283,4 +298,4 @@ def test_the_steps_stay_in_registers(name, architecture):
 )
 def test_bad_steps_are_refused(step, message):
     with pytest.raises(ValueError, match=f"step 1 of the mask program {message}"):
-        _native.compile_tiles([(Operation.QUERY, 5, 0, 0, 0, 0), step], 90)
+        _native.compile_tiles([(Operation.QUERY, 5, 0, 0, 0, 0), step], 128, 90)

@@ -37,13 +37,13 @@ def wan_animate_2(monkeypatch):
         use_img_emb=False,
     )  # fmt: skip
     reference, video, text = torch.randn(2, 2, 16, 12), torch.randn(2, 3, 16, 12), [torch.randn(4, 8)]
-    grid = torch.tensor([[2, 8, 6]])
+    grid, time = torch.tensor([[2, 8, 6]]), torch.ones(1)
 
     def run():
         cache = wan.WanAnimate2KVCache(1)
-        model([reference], torch.ones(1), text, [reference], cache, "extract", 96, offset_grid_sizes=grid)
+        model([reference], time, text, [reference], cache, "extract", 96, offset_grid_sizes=grid)
         sizes = {"reference_grid_sizes": grid, "origin_len": 5, "origin_area": (128, 96)}
-        return model([video], torch.ones(1), text, [video], cache, "cached", 144, **sizes).sample[0]
+        return model([video], time, text, [video], cache, "cached", 144, **sizes).sample[0]
 
     return model, run
 

@@ -116,7 +116,7 @@ struct MmaJvpConfig : JvpConfig {
   ANYATTN_MMA_JVP_FIELDS(FIELD)
 };
 struct TilesConfig {
-  static constexpr int table[] = {2, 5, 0, 0, 0, 1, 1, 3, 5, 0, 0, 0, 2, 0, 18, 5, 0, 1, 1, 3, 0};  // query < key
+  ANYATTN_MAKE_TILES_FIELDS(FIELD)
 };
 struct RowConfig {
   ANYATTN_ROW_LAYOUT_FIELDS(FIELD)
@@ -172,6 +172,8 @@ struct RowConfig {
 #define Config MmaJvpConfig
 #include "attention/mma/jvp.cuh"
 #undef Config
+// query < key
+#define ANYATTN_TABLE(X) X(0, 2, 5, 0, 0, 0, 0, 1, 1) X(1, 3, 5, 0, 0, 0, 0, 2, 0) X(2, 18, 5, 0, 1, 1, 0, 3, 0)
 #define Config TilesConfig
 #include "attention/visibility/make_tiles.cuh"
 #undef Config

@@ -100,7 +100,7 @@ class Attention(torch.autograd.Function):
         saved, options = ctx.saved_tensors if saved is None else saved, ctx.options
         state, output, *tensors = saved
         if tensors[-2] is not None and hasattr(ctx, "recipe"):
-            tensors[-1] = ctx.recipe.make_tiles(tensors[-2])
+            tensors = [*tensors[:-1], ctx.recipe.make_tiles(tensors[-2])]
             assert tensors[-1] is not None  # the forward's were made in the same way
         if tensors[3] is not None and ctx.needs_input_grad[3] and not options.mask_gradient:
             options = options._replace(mask_gradient=True)

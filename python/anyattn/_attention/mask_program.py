@@ -41,8 +41,9 @@ class Recipe(NamedTuple):
 
     def make_tiles(self, partial_blocks: Tensor, zeroed: bool = False) -> Tensor | None:
         """None if no kernel takes it. Tiles that are not listed stay unwritten."""
-        if has_dispatch_modes():  # such as a selective checkpoint's, which would miss what the kernel writes
-            fields = [field for step in self.steps for field in step[:5]]
+        # Compiled autograd, and a mode such as a selective checkpoint's, would miss what the kernel writes.
+        if torch.compiler.is_compiling() or has_dispatch_modes():
+            fields = [int(field) for step in self.steps for field in step[:5]]
             numbers = [0 if step[0] == Operation.LOAD else step[5] for step in self.steps]
             arrays = [step[5] for step in self.steps if step[0] == Operation.LOAD]
             tiles: Tensor = torch.ops.anyattn.make_tiles(partial_blocks, fields, numbers, arrays, *self[1:], zeroed)
@@ -71,6 +72,12 @@ _library.define(
     "int[] lengths, bool zeroed) -> Tensor"
 )
 _library.impl("make_tiles", _operator, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("anyattn::make_tiles", lib=_library)
+def _(partial_blocks: Tensor, fields: Any, numbers: Any, arrays: Any, tiles: int, size: list[int], *_: Any) -> Tensor:
+    """Only a backward is compiled, whose forward has run the same steps."""
+    return partial_blocks.new_empty(tiles, size[0], -(-size[1] // 32))
 
 
 def attach(tiles: Tensor, recipe: Recipe) -> None:

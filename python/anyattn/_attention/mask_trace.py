@@ -176,7 +176,7 @@ def _apply(
     tape = _tape_of(*values)
     operands = [tape.operand(value) for value in values]
     if dtype is None:
-        kinds = [(x.dtype, x.ndim) if isinstance(x, _Symbol) else type(x) for x in operands[:2]]
+        kinds: list[Any] = [(x.dtype, x.ndim) if isinstance(x, _Symbol) else type(x) for x in operands[:2]]
         dtype = _promoted(torch.get_default_dtype(), kinds[0], kinds[-1])
     if real and not dtype.is_floating_point:
         dtype = torch.get_default_dtype()

@@ -58,12 +58,11 @@ std::string Kernel::source(int architecture) const {
     for (const ConfigField* field = fields_[part]; field->name != nullptr; ++field, ++value)
       text += concat("  static constexpr ", declaration(*field, *value), ";\n");
   }
-  if (!table_.empty()) {
-    text += "  static constexpr int table[] = {";
-    for (const int number : table_) text += concat(number, ",");
-    text += "};\n";
-  }
-  return concat(text, "};\n}\n#include \"", file_->path, "\"\n");
+  text += "};\n}\n";
+  if (!table_.empty()) text += "#define ANYATTN_TABLE(X)";
+  for (size_t i = 0; i < table_.size(); ++i)
+    text += concat(i % columns_ == 0 ? " X(" : ",", table_[i], (i + 1) % columns_ == 0 ? ")" : "");
+  return concat(text, table_.empty() ? "" : "\n", "#include \"", file_->path, "\"\n");
 }
 
 std::string Kernel::compile(const Target& target) const { return obtain(*this, file_->entry, target).report; }

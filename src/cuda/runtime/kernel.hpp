@@ -38,8 +38,11 @@ class Kernel {
      ...);
   }
 
-  /// These become the array `Config::table`.
-  void set_table(std::vector<int> numbers) { table_ = std::move(numbers); }
+  /// These become the macro ANYATTN_TABLE(X), which has X(...) for each row. A file always has the same `columns`.
+  void set_table(std::vector<int> numbers, size_t columns) {
+    table_ = std::move(numbers);
+    columns_ = columns;
+  }
 
   /// The text that is compiled: the Config, and an include of the file.
   std::string source(int architecture) const;
@@ -54,7 +57,7 @@ class Kernel {
   std::array<const ConfigField*, 10> fields_{};  // of each part; the address stands for the names
   std::array<int, 40> values_{};
   std::vector<int> table_;
-  size_t part_count_ = 0, value_count_ = 0;
+  size_t columns_ = 1, part_count_ = 0, value_count_ = 0;
 };
 
 /// Enqueues the kernels of one call, in the context of the tensors' device.

@@ -23,6 +23,8 @@
   X(bool, softcap, false)       \
   X(bool, dropout, false)
 
+#define ANYATTN_MAKE_TILES_FIELDS(X) X(int, words, 2) /* of a row of a patch; it divides those of a tile's */
+
 namespace anyattn::kernels {
 
 struct Sizes {
