@@ -80,6 +80,13 @@ def test_two_blocks_of_the_backward_share_a_multiprocessor(rig, head_size, eleme
     check(rig, inputs, mask, dense, enable_gqa=True, lse_gradient=True, **options)
 
 
+@on(HOPPER)
+@pytest.mark.parametrize(("head_size", "options"), [(64, {"dropout_p": 0.2}), (72, {}), (96, {})])
+def test_blocks_of_64_where_the_backward_is_not_paired(rig, head_size, options):
+    mask, dense = random_mask((1, 2), (400, 530), (64, 64), (1, 1), rig.device)
+    check(rig, rig.inputs(1, 2, 400, 530, head_size), mask, dense, **options)
+
+
 @on(HOPPER, MMA)
 def test_any_block_size(rig):
     for size in (1, 1), (7, 33), (100, 3), (48, 100), (192, 160), (16, 96):

@@ -97,7 +97,8 @@ constexpr Rule<BackwardTuning> kPairedBackwardRules[] = {
 };
 
 constexpr Rule<BackwardTuning> kNarrowBlockBackwardRules[] = {
-    {80,     {64,   128,     2,          true,  true,               false}},
+    {64,     {64,   128,     2,          true,  true,               false}},
+    {96,     {64,   64,      2,          true,  false,              false}},
     {128,    {64,   128,     2,          true,  false,              false}},
     {160,    {64,   64,      1,          true,  false,              true}},
     {256,    {64,   128,     1,          false, false,              true}},
