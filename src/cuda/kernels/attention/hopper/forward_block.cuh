@@ -36,7 +36,7 @@ struct ForwardBlock {
   // for those, mma.sync sums them.
   static constexpr int kColumns = round_up(Config::value_size, 8);
   static constexpr int kOtherRegisters = 26;  // that a consumer needs beside its fragments
-  static constexpr int kScoreRegisters = Config::int8 ? kKeys / 2 : kKeys * 3 / 4;
+  static constexpr int kScoreRegisters = Config::overlapped_eighths > 0 ? kKeys * 3 / 4 : kKeys / 2;
   static constexpr bool kOnesInValues =
       Work::kSumsRounded && (kColumns + 8) / 2 + kScoreRegisters + kOtherRegisters <= kConsumerRegisters &&
       kQueryStages * sizeof(QueryTile) + 2 * (sizeof(KeyTile) + sizeof(Tile<kKeys, kColumns + 8, Config::swizzle>)) <=

@@ -47,8 +47,8 @@ class ForwardConsumer {
     ptx::wgmma_commit();
   }
 
-  DEVICE void start_values(Output& output, Weights& weights) {
-    shared_.value_ring.wait_full(value_at_);
+  DEVICE void start_values(Output& output, Weights& weights, bool wait = true) {
+    if (wait) shared_.value_ring.wait_full(value_at_);
     pin(output, weights);
     ptx::wgmma_fence();
     start_adding(output, weights, shared_.value[value_at_.stage()]);

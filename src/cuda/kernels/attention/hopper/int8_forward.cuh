@@ -21,7 +21,7 @@ class Int8Forward : public ForwardConsumer<Config, Int8Forward<Config>> {
   static_assert(Config::tile_keys % kRunKeys == 0);
   static constexpr int kFlushTiles = 2048 / Config::tile_keys;  // in FP8
   static constexpr bool kBiased = Block::kBiasedScores;
-  static constexpr int kTurn = Config::trial & 3;
+  static constexpr bool kOverlaps = Config::overlapped_eighths > 0;
 
  public:
   using Base::Base;
@@ -38,68 +38,124 @@ class Int8Forward : public ForwardConsumer<Config, Int8Forward<Config>> {
     ResidentRows<DType::int8, typename Block::QueryTile, Config::query_in_registers> query(shared_.query[0],
                                                                                            64 * warpgroup_);
     if constexpr (Config::float8) accumulator() = {};
-    const auto rescale = [&](const float(&factors)[2]) {
-      output.scale_rows(factors);
-      if constexpr (Block::kSumsApart) rounded_sum *= own_row(factors[0], factors[1]);
-      if constexpr (Config::float8) accumulator().scale_rows(factors);
-    };
-
-    // A turn lasts from one tile's product with its values to the start of the next tile's scores.
-    shared_.key_ring.wait_full(key_at_);
-#pragma unroll 1
-    for (bool has_turn = false;; has_turn = true) {
-      const Visit visit = walk[position];
-      const u32 stage = key_at_.stage();
-      Scores scores;
-      if (kTurn == 1 && has_turn) ping_pong_.wait();
-      if (kTurn == 3 && has_turn) ping_pong_.pass();
+    Scores scores;
+    typename Base::Weights weights;
+    float shrink[2];
+    const auto start_scores = [&] {
       ptx::wgmma_fence();
       if constexpr (kBiased) shared_.integer_zero.start_filling(scores);
-      query.start_product(scores, shared_.key[stage], kBiased);
+      query.start_product(scores, shared_.key[key_at_.stage()], kBiased);
       ptx::wgmma_commit();
-      if (kTurn < 2 && has_turn) ping_pong_.pass();
-      const auto dense = dense_tile(work, visit);
-      const bool masked = TileWalk<Config>::needs_mask(visit, common);
-      const typename RowSoftmax::Factors factors(shared_.scales.runs[stage], query_scales(), params_.scoring.scale);
-      const bool general = any_lane(ptx::opaque(int(factors.suit())) == 0 || dense.partial || masked);
-      Biases::wait(shared_, key_at_.count);
-      ptx::wgmma_wait<0>();
-      if (kTurn == 2 && has_turn) ping_pong_.pass();
-      pin(scores);
-
-      typename Base::Weights weights;
-      if (!general && softmax.make_room(scores, factors, rescale)) {
-        softmax.to_weights(scores, factors);
-        weights.round_from(scores);
-        pin(weights);  // or both branches end before the rounding, which then waits for the last exponential
-      } else {
+    };
+    const auto find_factors = [&] {
+      return typename RowSoftmax::Factors(shared_.scales.runs[key_at_.stage()], query_scales(), params_.scoring.scale);
+    };
+    const auto online_step = [&](const auto& dense, bool masked, bool biased = kBiased) {
 #pragma unroll
-        for (int i = 0; i < Scores::size; ++i)
-          scores[i] = dequantise<kBiased>(scores[i], of_column(shared_.scales.keys[stage], i));
-        const float2 rows = query_scales();
-        scores.scale_rows({rows.x, rows.y});
-        float shrink[2];
-        work.to_weights(scores, softmax, shrink, params_, first_row(), tile_again(walk, position), dense,
-                        any_lane(masked));
-        weights.round_from(scores);
-        rescale(shrink);
+      for (int i = 0; i < Scores::size; ++i) {
+        const float scale = of_column(shared_.scales.keys[key_at_.stage()], i);
+ scores[i] = biased ? dequantise<true>(scores[i], scale) : dequantise<false>(scores[i], scale);}
+      const float2 rows = query_scales();
+      scores.scale_rows({rows.x, rows.y});
+      work.to_weights(scores, softmax, shrink, params_, first_row(), tile_again(walk, position), dense, masked);
+      weights.round_from(scores);
+    };
+    const auto rescale = [&] {
+      output.scale_rows(shrink);
+      if constexpr (Block::kSumsApart) rounded_sum *= own_row(shrink[0], shrink[1]);
+      if constexpr (Config::float8) accumulator().scale_rows(shrink);
+    };
+    const auto accept = [&](typename RowSoftmax::Sums sums) {
+      constexpr bool kLate = Config::float8 || (Config::trial & 8) != 0;
+      if constexpr (!kLate) weights.round_from(scores), pin(weights);
+      if (!softmax.overflow(sums)) {
+        if constexpr (kLate) weights.round_from(scores), pin(weights);
+        softmax.add(sums);
+ return true;
       }
+      if (Config::float8 && softmax.make_room(scores, sums, shrink)) {
+        weights.round_from(scores);
+        softmax.add(sums);
+      } else {
+        query.warp_product(scores, shared_.key[key_at_.stage()]);
+        if (!Config::float8 && !kBiased) return false;
+        online_step(NoDenseTile{}, false, false);
+      }
+      rescale();
+ return true;
+    };
+    const auto finish_tile = [&] {
       Biases::release(shared_, key_at_.count);
       release(shared_.key_ring, key_at_);
-
       Fragment<8> tile_sums;
       start_sums(tile_sums, weights);
       finish_sums(tile_sums, rounded_sum);
-      const bool more = ++position < end;
-      if (kTurn != 1 && more) ping_pong_.wait();
-      start_values(output, weights);
-      if (more) shared_.key_ring.wait_full(key_at_);
-      finish_values(output, weights);
-      if (!more) break;
+    };
+
+    // The first tile sets the reference.
+    {
+      const auto dense = dense_tile(work, walk[position]);
+      shared_.key_ring.wait_full(key_at_);
+      start_scores();
+      const bool masked = TileWalk<Config>::needs_mask(walk[position], common);
+      const auto factors = find_factors();
+      const bool online = any_lane(!factors.suit() || dense.partial || masked);
+      Biases::wait(shared_, key_at_.count);
+      ptx::wgmma_wait<0>();
+      pin(scores);
+      if (online || !softmax.start(scores, factors)) {
+        online_step(dense, any_lane(masked));
+      } else {
+        softmax.add(softmax.to_weights(scores, factors));
+        weights.round_from(scores);
+      }
+      finish_tile();
+    }
+
+#pragma unroll 1
+    while (++position < end) {
+      const Visit visit = walk[position];  // early, to hide the load
+      if (kOverlaps || Config::trial & 2) shared_.key_ring.wait_full(key_at_);
+      if constexpr (kOverlaps) {
+        ping_pong_.wait();
+        start_scores();
+        start_values(output, weights);
+      } else {
+        if (Config::trial & 2) shared_.value_ring.wait_full(this->value_at_);
+        ping_pong_.wait();
+        start_values(output, weights, !(Config::trial & 2));
+        if (!(Config::trial & 2)) shared_.key_ring.wait_full(key_at_);
+        finish_values(output, weights);
+        start_scores();
+      }
+      ping_pong_.pass();
+      const auto dense = dense_tile(work, visit);
+      const bool masked = TileWalk<Config>::needs_mask(visit, common);
+      const auto factors = find_factors();
+      const bool suits = ptx::opaque(int(factors.suit()) & int(softmax.is_settled())) != 0;
+      bool online = any_lane(!suits || dense.partial || masked);
+      Biases::wait(shared_, key_at_.count);
+      ptx::wgmma_wait<kOverlaps ? 1 : 0>();
+      pin(scores);
+
+      typename RowSoftmax::Sums sums;
+      if constexpr (kOverlaps) {
+        if (!online) sums = softmax.to_weights(scores, factors);
+        pin(scores);
+        finish_values(output, weights);
+        online = ptx::opaque(int(online)) != 0;  // as in forward.cuh
+      }
+      if (online || !accept(kOverlaps ? sums : softmax.to_weights(scores, factors))) {
+        online_step(dense, any_lane(masked));
+        rescale();
+      }
+      finish_tile();
       if constexpr (Config::float8) {
-        if (u32(position) % kFlushTiles == 0) accumulator().flush(second_level(), output);
+        if (u32(position) % kFlushTiles == 0 && position + kFlushTiles / 2 < end) accumulator().flush(second_level(), output);
       }
     }
+    start_values(output, weights);
+    finish_values(output, weights);
     if constexpr (Config::float8) accumulator().add_flushed(second_level(), output);
   }
 

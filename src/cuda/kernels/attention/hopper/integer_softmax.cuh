@@ -1,7 +1,7 @@
-// A softmax step on products of bytes, for a tile whose keys share their runs' scales.
+// The skip-rescale step on products of bytes, for a tile whose keys share their runs' scales.
 //
-// A row's largest score there is that of its largest integer, which is cheap to find before the exponentials. FP8
-// leaves weights so little room that the reference rises often, and computing such a tile twice would cost far more.
+// FP8 leaves weights so little room that the reference rises often. Computing such a tile twice would cost too much, and
+// so would finding every tile's maximum. So the weights are shrunk while they are still float32.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -12,6 +12,8 @@ namespace anyattn::kernels::hopper {
 template <DType Element, bool Biased, int Runs>
 class IntegerSoftmax : public Softmax<Element> {
   using Softmax<Element>::kLift, Softmax<Element>::lifted, Softmax<Element>::reference_, Softmax<Element>::sum_;
+
+  using Products = Fragment<Runs * kRunKeys>;
 
  public:
   /// What turns the integers into scores in base 2.
@@ -38,9 +40,13 @@ class IntegerSoftmax : public Softmax<Element> {
     }
   };
 
-  /// Raises the reference if a weight would be too large to round to Element, and then calls `rescale` with the rows'
-  /// factors. Returns false, with nothing changed, if the scores are too large for `to_weights`.
-  DEVICE bool make_room(const Fragment<Runs * kRunKeys>& x, const Factors& factors, const auto& rescale) {
+  /// What a step has summed in each row, and a bound on its weights.
+  struct Sums {
+    float sum[2], bound[2];
+  };
+
+  /// Takes the reference from a work tile's first products. Returns false if that is too large for `to_weights`.
+  DEVICE bool start(const Products& x, const Factors& factors) {
     float top[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -49,50 +55,76 @@ class IntegerSoftmax : public Softmax<Element> {
         const float score = largest(x, run, half) * factors.of[run][half];
         top[half] = run == 0 ? score : fmaxf(top[half], score);
       }
+      top[half] = quad_max(top[half]) * (1 / kLog2e);
     }
-    const float size = fabsf(top[0]) + fabsf(top[1]);
-    const float exponent = fmaxf(top[0] + offset(0), top[1] + offset(1));
-    if (any_lane(ptx::select(size <= kModerateScore, exponent, infinity()) > kLargestExponent)) {
-      if (any_lane(!(size <= kModerateScore))) return false;
-      float shrink[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float previous = reference_[half];
-        reference_[half] = fmaxf(previous, quad_max(top[half]) * (1 / kLog2e));
-        shrink[half] = ptx::exp2((previous - reference_[half]) * kLog2e);
-        sum_[half] *= shrink[half];
-      }
-      rescale(shrink);
-    }
+    if (any_lane(!is_moderate(top))) return false;
+    reference_[0] = top[0];
+    reference_[1] = top[1];
     return true;
   }
 
-  DEVICE void to_weights(Fragment<Runs * kRunKeys>& x, const Factors& factors) {
-    float sum[2];
+  /// Whether this thread's reference suits `to_weights`.
+  DEVICE bool is_settled() const { return is_moderate(reference_); }
+
+  DEVICE Sums to_weights(Products& x, const Factors& factors) const {
+    // In FP8 the sum of 8 weights at the reference stays within the limit, where that of the row's would not.
+    constexpr int kGroup = Element == DType::float8 ? 16 : Products::size;
+    Sums sums;
+    float part[2];
 #pragma unroll
-    for (int i = 0; i < Runs * kRunKeys / 2; ++i) {
+    for (int i = 0; i < Products::size; ++i) {
       const int half = half_of(i);
       const float factor = factors.of[column_of(i) / kRunKeys][half];
       x[i] = ptx::exp2(Biased ? fmaf(x[i], factor, fmaf(factor, -kIntegerZero, offset(half)))
                               : fmaf(float(__float_as_int(x[i])), factor, offset(half)));
-      sum[half] = column_of(i) == 0 ? x[i] : sum[half] + x[i];
+      part[half] = column_of(i % kGroup) == 0 ? x[i] : part[half] + x[i];
+      if (column_of(i % kGroup) != column_of(kGroup - 1)) continue;
+      sums.sum[half] = i < kGroup ? part[half] : sums.sum[half] + part[half];
+      sums.bound[half] = i < kGroup ? part[half] : fmaxf(sums.bound[half], part[half]);
     }
-    sum_[0] += sum[0];
-    sum_[1] += sum[1];
+    return sums;
+  }
+
+  /// Whether the weights are too large to round to Element.
+  DEVICE static bool overflow(const Sums& sums) { return any_lane(fmaxf(sums.bound[0], sums.bound[1]) > kLimit); }
+
+  /// Raises the reference of the rows that overflow, and shrinks their weights. Whatever was summed with earlier weights
+  /// must be multiplied by `rescale`. Returns false, with the state untouched, if a weight is beyond float32.
+  DEVICE bool make_room(Products& x, Sums& sums, float (&rescale)[2]) {
+    if (any_lane(fmaxf(sums.bound[0], sums.bound[1]) > 1e30f)) return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float bound = quad_max(sums.bound[half]), previous = reference_[half];
+      if (bound > kRaiseAt) reference_[half] += __logf(bound * (1.f / (1 << kLift)));
+      rescale[half] = ptx::exp2((previous - reference_[half]) * kLog2e);
+      sum_[half] *= rescale[half];
+      sums.sum[half] *= rescale[half];
+    }
+    x.scale_rows(rescale);
+    return true;
+  }
+
+  DEVICE void add(const Sums& sums) {
+    sum_[0] += sums.sum[0];
+    sum_[1] += sums.sum[1];
   }
 
  private:
-  static constexpr float kLargestExponent = Element == DType::float8 ? 8.8f : Element == DType::float16 ? 15 : 30;
+  static constexpr float kLimit = Element == DType::float8 ? kLargestFloat8 : Softmax<Element>::kWeightLimit;
+  /// Rows near the limit rise with the others, and so need no turn of their own.
+  static constexpr float kRaiseAt = Config::trial & 1 ? kLimit : 0.6f * kLimit;
   /// Up to this, taking kIntegerZero out through the offset costs no more than rounding a weight to bfloat16.
   static constexpr float kLargestFactor = 0x1p-7f;
 
+  DEVICE static bool is_moderate(const float (&scores)[2]) { return fabsf(scores[0]) + fabsf(scores[1]) <= kModerateScore; }
+
   DEVICE float offset(int half) const { return lifted(reference_[half] * -kLog2e); }
 
-  DEVICE static float largest(const Fragment<Runs * kRunKeys>& x, int run, int half) {
+  DEVICE static float largest(const Products& x, int run, int half) {
     const float* first = x.x + run * kRunKeys / 2 + 2 * half;
     int top = max(__float_as_int(first[0]), __float_as_int(first[1]));
 #pragma unroll
-    for (int i = 4; i < (Config::trial & 8 ? 4 : kRunKeys / 2); i += 4)
+    for (int i = 4; i < kRunKeys / 2; i += 4)
       top = max(max(top, __float_as_int(first[i])), __float_as_int(first[i + 1]));
     return Biased ? __int_as_float(top) - kIntegerZero : float(top);
   }

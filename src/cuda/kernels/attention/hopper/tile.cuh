@@ -120,7 +120,7 @@ class ResidentRows {
   DEVICE ResidentRows(const Source& tile, int first_row) : tile_(tile), first_row_(first_row) {
     if constexpr (InRegisters) {
 #pragma unroll
-      for (int step = 0; step < Source::column_steps; ++step) load(registers_.step(step), step);
+      for (int step = 0; step < Source::column_steps; ++step) load(registers_.step(step), step, lane());
     }
   }
 
@@ -144,13 +144,15 @@ class ResidentRows {
   /// The same product for this warp alone, which need not agree with the other three.
   template <class Other>
   DEVICE void warp_product(Fragment<Other::rows>& result, const Other& other) {
+    // It is seldom needed, and 8-bit kernels have no registers to keep its addresses in.
+    const int own = Element == DType::int8 ? int(u32(ptx::opaque(int(threadIdx.x))) % 32) : lane();
     result = {};
-#pragma unroll
+#pragma unroll(Element == DType::int8 && !InRegisters ? 1 : Source::column_steps)
     for (int step = 0; step < Source::column_steps; ++step) {
       u32 loaded[4];
-      if constexpr (!InRegisters) load(loaded, step);
+      if constexpr (!InRegisters) load(loaded, step, own);
       const u32* a = InRegisters ? registers_.step(step) : loaded;
-      const u32 start = other.address(lane() % 8 + lane() / 16 * 8, step, lane() / 8 % 2);
+      const u32 start = other.address(own % 8 + own / 16 * 8, step, own / 8 % 2);
 #pragma unroll
       for (int row = 0; row < Other::rows; row += 16) {
         u32 b[4];
@@ -162,8 +164,8 @@ class ResidentRows {
   }
 
  private:
-  DEVICE void load(u32* destination, int step) const {
-    ptx::load_matrices(destination, tile_.address(first_row_ + 16 * warp_in_group() + lane() % 16, step, lane() / 16));
+  DEVICE void load(u32* destination, int step, int own) const {
+    ptx::load_matrices(destination, tile_.address(first_row_ + 16 * warp_in_group() + own % 16, step, own / 16));
   }
 
   const Source& tile_;
