@@ -105,8 +105,16 @@ constexpr Rule<BackwardTuning> kNarrowBlockBackwardRules[] = {
 };
 
 constexpr Rule<ForwardTuning> kInt8ForwardRules[] = {
-    {128,    {3,          128,  128,     1,            false,        true,  0}},
-    {256,    {2,          64,   128,     1,            false,        true,  8}},
+    {80,     {3,          128,  128,     1,            false,        true,  0},      12.2},
+    {128,    {3,          128,  128,     1,            false,        true,  0},      14.5},
+    {192,    {2,          128,  128,     1,            false,        true,  8},      13.5},
+    {256,    {2,          64,   128,     1,            false,        true,  8},      15.8},
+};
+
+constexpr Rule<ForwardTuning> kFloat8ForwardRules[] = {
+    {80,     {3,          128,  128,     1,            false,        true,  0},      11.6},
+    {128,    {3,          128,  128,     1,            false,        true,  0},      13.2},
+    {256,    {2,          64,   128,     1,            false,        true,  8},      14.4},
 };
 
 constexpr Rule<BackwardTuning> kInt8BackwardRules[] = {
@@ -157,6 +165,7 @@ Rules<ForwardTuning> forward_rules(const Problem& problem) {
   if (problem.softcap != 0 || slow_mask) return kPerScoreForwardRules;
   if (has_half_biases(problem)) return kBiasForwardRules;
   if (problem.visibility.blocks) return kBlockForwardRules;
+  if (cuda::uses_float8(problem, cuda::Pass::forward)) return kFloat8ForwardRules;
   if (cuda::uses_int8(problem)) return kInt8ForwardRules;
   return kForwardRules;
 }
@@ -187,6 +196,23 @@ Estimate fastest_forward(const Problem& problem, const cuda::Card& card) {
   const auto rules = rules_for(forward_rules(problem), problem);
   const auto& fastest = *std::ranges::min_element(rules, {}, time);
   return {fastest, time(fastest) / 1024};
+}
+
+/// The microseconds of a call's passes, with quantising.
+double call_time(Problem problem, Precision precision, const cuda::Card& card) {
+  constexpr double kBackwardInForwards = 3.1;  // the same in all precisions
+  constexpr double kQuantiseStart = 7, kKeyElementsInMicrosecond = 7e5, kQueryCostInKeys = 150;
+  const auto forward_in = [&](Precision wanted) {
+    problem.precision = wanted;
+    return fastest_forward(problem, card).microseconds;
+  };
+  const double backward = problem.needs_backward ? kBackwardInForwards * forward_in(Precision::exact) : 0;
+  if (precision == Precision::exact) return forward_in(precision) + backward;
+  const int64_t channels = problem.head_size + (precision == Precision::int8_fp8 ? problem.value_size : 0);
+  const double quantising =
+      kQuantiseStart + double(problem.batch * problem.kv_heads * problem.keys * channels) / kKeyElementsInMicrosecond;
+  return forward_in(precision) * (1 + kQueryCostInKeys / double(problem.keys)) + backward +
+         quantising * (problem.needs_backward ? 2 : 1);
 }
 
 /// With many short sequences, or the first steps of decoding, a block's time goes into starting work tiles. So these
@@ -227,9 +253,27 @@ class Hopper final : public cuda::CudaBackend {
                      .first_fp8_nvrtc = 1201}) {}
 
  private:
-  /// The exact forward keeps the tensor cores saturated. In 8 bits, the work on each score sets the pace instead.
-  std::optional<std::string> usual_drawback(const Problem& /*problem*/, int /*architecture*/) const override {
-    return "on this card its exact kernels are faster";
+  std::optional<std::string> usual_drawback(const Problem& problem, int architecture) const override {
+    constexpr int64_t kNarrowest = 80, kTrainedHeadSize = 128, kFewestMet = 4096;
+    constexpr double kLeastGain = 1.02;
+    const Visibility& visibility = problem.visibility;
+    if (problem.head_size < kNarrowest)
+      return concat("exponentials set the pace at head sizes under ", kNarrowest, ", and 8 bits do not shorten them");
+    if (problem.needs_backward && problem.head_size != kTrainedHeadSize)
+      return concat("its 8-bit backward pays only at head size ", kTrainedHeadSize);
+    if (problem.has_mask(MaskKind::dense) || visibility.blocks)
+      return "its exact kernels are faster under a mask that differs between queries";
+    if ((visibility.packing || !visibility.band.open()) && problem.tokens_met() < kFewestMet)
+      return concat("here each token meets only ", problem.tokens_met(), " others, which does not repay quantising");
+    const cuda::Card card = cuda::find_card(problem.device().index, architecture);
+    if (4 * forward_work_tiles(problem, fastest_forward(problem, card).rule.tuning) < 3 * card.multiprocessors)
+      return "its queries are too few to fill the card, and only its exact kernels can split the keys";
+    const double time = kLeastGain * call_time(problem, problem.precision, card);
+    for (int more = 0; more < int(problem.precision); ++more) {
+      if (call_time(problem, Precision(more), card) < time)
+        return "at these sizes it would be no faster than more bits";
+    }
+    return std::nullopt;
   }
 
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card, cuda::Choice& choice) const override {

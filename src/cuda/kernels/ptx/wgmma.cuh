@@ -60,12 +60,15 @@ struct Wgmma;
     DEVICE static void from_shared(float* d, Descriptor a, Descriptor b, bool add) {                                   \
       if constexpr (Element == DType::int8)                                                                            \
         ANYATTN_WGMMA_SHARED(n, "k32.s32.s8.s8", sums, i0, i1, i2, "", EACH(ANYATTN_INTEGER_SUM));                     \
-      else if constexpr (Element == DType::float8)                                                                     \
-        ANYATTN_WGMMA_SHARED(n, "k32.f32.e5m2.e5m2", sums, i0, i1, i2, ", 1, 1", EACH(ANYATTN_INTEGER_SUM));           \
       else if constexpr (Element == DType::bfloat16)                                                                   \
         ANYATTN_WGMMA_SHARED(n, "k16.f32.bf16.bf16", sums, i0, i1, i2, ", 1, 1, " i3 ", " i4, EACH(ANYATTN_FLOAT_SUM));\
       else                                                                                                             \
         ANYATTN_WGMMA_SHARED(n, "k16.f32.f16.f16", sums, i0, i1, i2, ", 1, 1, " i3 ", " i4, EACH(ANYATTN_FLOAT_SUM));  \
+    }                                                                                                                  \
+    template <int TransposeA = 0, int TransposeB = 0>                                                                  \
+    DEVICE static void set_to_e5m2_product(float* d, Descriptor a, Descriptor b) {                                     \
+      constexpr bool add = false;                                                                                      \
+      ANYATTN_WGMMA_SHARED(n, "k32.f32.e5m2.e5m2", sums, i0, i1, i2, ", 1, 1", EACH(ANYATTN_INTEGER_SUM));             \
     }                                                                                                                  \
     template <DType Element, int TransposeB>                                                                           \
     DEVICE static void from_registers(float* d, const u32* a, Descriptor b, bool add) {                                \

@@ -8,8 +8,8 @@ namespace anyattn::kernels::hopper {
 template <class Config>
 class Forward : public ForwardConsumer<Config, Forward<Config>> {
   using Base = ForwardConsumer<Config, Forward>;
-  using Base::dense_tile, Base::finish_sums, Base::finish_values, Base::first_row, Base::release, Base::start_scores,
-      Base::start_sums, Base::start_values, Base::tile_again;
+  using Base::dense_tile, Base::finish_sums, Base::finish_values, Base::first_row, Base::release, Base::start_sums,
+      Base::start_values, Base::tile_again;
   using Base::key_at_, Base::params_, Base::ping_pong_, Base::shared_, Base::warpgroup_;
   using typename Base::Biases, typename Base::Block, typename Base::Output, typename Base::Scores, typename Base::Work;
 
@@ -39,6 +39,11 @@ class Forward : public ForwardConsumer<Config, Forward<Config>> {
     const auto flush_memory = [&] { return local + blockIdx.y; };  // as in LocalAccumulators
     float rescale[2];
     Fragment<8> tile_sums;
+    const auto start_scores = [&] {
+      ptx::wgmma_fence();
+      query.start_product(scores, shared_.key[key_at_.stage()]);
+      ptx::wgmma_commit();
+    };
     const auto needs_mask = [&](const Visit& visit) { return any_lane(TileWalk<Config>::needs_mask(visit, common)); };
     const auto online_step = [&](const auto& dense, bool masked) {
       work.to_weights(scores, softmax, rescale, params_, first_row(), tile_again(walk, position), dense, masked);
@@ -47,7 +52,7 @@ class Forward : public ForwardConsumer<Config, Forward<Config>> {
     // The first tile sets the reference.
     const auto first_dense = dense_tile(work, walk[position]);
     shared_.key_ring.wait_full(key_at_);
-    start_scores(scores, query);
+    start_scores();
     bool masked = needs_mask(walk[position]);
     Biases::wait(shared_, key_at_.count);
     ptx::wgmma_wait<0>();
@@ -65,7 +70,7 @@ class Forward : public ForwardConsumer<Config, Forward<Config>> {
       shared_.key_ring.wait_full(key_at_);
       ping_pong_.wait();
       finish_sums(tile_sums, rounded_sum);
-      start_scores(scores, query);
+      start_scores();
       start_values(output, weights);
       ping_pong_.pass();
       const auto dense = dense_tile(work, visit);

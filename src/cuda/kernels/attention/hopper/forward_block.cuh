@@ -55,8 +55,6 @@ struct ForwardBlock {
     Accumulator of_thread[kSharedAccumulators ? 128 * kWarpgroups : 1];
   };
 
-  static constexpr bool kBiasedScores = Config::float8 != bool(Config::trial & 4);
-
   struct Scales {
     alignas(16) float keys[4][kKeys], runs[4][ceil_div(kKeys, kRunKeys)];  // for each stage
     float2 queries[Config::tile_queries / 2];                              // of a thread's two rows
@@ -96,7 +94,7 @@ struct ForwardBlock {
     QueryTile query[kQueryStages];
     KeyTile key[kKeyStages];
     ValueTile value[kValueStages];
-    Either<kBiasedScores, IntegerZero, Nothing> integer_zero;
+    Either<Config::int8, IntegerZero, Nothing> integer_zero;
     Ring<kQueryStages> query_ring;
     Ring<kKeyStages> key_ring;
     Ring<kValueStages> value_ring;
@@ -201,7 +199,7 @@ struct ForwardBlock {
         shared.value[i / kKeys].template end_with_ones<Config::element>(i % kKeys);
       ptx::fence_async();
     }
-    if constexpr (kBiasedScores) shared.integer_zero.fill();
+    if constexpr (Config::int8) shared.integer_zero.fill();
     __syncthreads();
     ptx::follow_previous_kernel();
 

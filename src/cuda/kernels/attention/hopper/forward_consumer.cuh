@@ -41,14 +41,8 @@ class ForwardConsumer {
  protected:
   DEVICE int first_row() const { return 64 * warpgroup_ + 16 * warp_in_group(); }
 
-  DEVICE void start_scores(Scores& scores, auto& query) {
-    ptx::wgmma_fence();
-    query.start_product(scores, shared_.key[key_at_.stage()]);
-    ptx::wgmma_commit();
-  }
-
-  DEVICE void start_values(Output& output, Weights& weights, bool wait = true) {
-    if (wait) shared_.value_ring.wait_full(value_at_);
+  DEVICE void start_values(Output& output, Weights& weights) {
+    shared_.value_ring.wait_full(value_at_);
     pin(output, weights);
     ptx::wgmma_fence();
     start_adding(output, weights, shared_.value[value_at_.stage()]);

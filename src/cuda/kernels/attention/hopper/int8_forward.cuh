@@ -1,7 +1,7 @@
 // The 8-bit forward on Hopper.
 //
-// Its products are so short that a warpgroup's time goes into the steps between them. So three warpgroups take turns,
-// where the exact forward has two. They have no registers for scores and weights at once, and wait for each product.
+// Its products are so short that a warpgroup's time goes into the steps between them. So up to head size 128, three
+// warpgroups take turns. They have no registers for scores and weights at once, and wait for each product.
 #pragma once
 
 #include "attention/hopper/forward_consumer.cuh"
@@ -19,13 +19,12 @@ class Int8Forward : public ForwardConsumer<Config, Int8Forward<Config>> {
   using typename Base::Biases, typename Base::Block, typename Base::Output, typename Base::Scores, typename Base::Work;
 
   static_assert(Config::tile_keys % kRunKeys == 0);
-  static constexpr int kFlushTiles = 2048 / Config::tile_keys;  // in FP8
-  static constexpr bool kBiased = Block::kBiasedScores;
-  static constexpr bool kOverlaps = Config::overlapped_eighths > 0;
+  static constexpr int kFlushTiles = 2048 / Config::tile_keys;       // in FP8
+  static constexpr bool kOverlaps = Config::overlapped_eighths > 0;  // then all the exponentials do
 
  public:
   using Base::Base;
-  using RowSoftmax = IntegerSoftmax<Operands<Config>::of_output, kBiased, Config::tile_keys / kRunKeys>;
+  using RowSoftmax = IntegerSoftmax<Operands<Config>::of_output, Config::tile_keys / kRunKeys>;
 
   DEVICE void attend(const Work& work, Output& output, RowSoftmax& softmax, float& rounded_sum) {
     quantise_queries(work);
@@ -43,18 +42,19 @@ class Int8Forward : public ForwardConsumer<Config, Int8Forward<Config>> {
     float shrink[2];
     const auto start_scores = [&] {
       ptx::wgmma_fence();
-      if constexpr (kBiased) shared_.integer_zero.start_filling(scores);
-      query.start_product(scores, shared_.key[key_at_.stage()], kBiased);
+      shared_.integer_zero.start_filling(scores);
+      query.start_product(scores, shared_.key[key_at_.stage()], /*add=*/true);
       ptx::wgmma_commit();
     };
     const auto find_factors = [&] {
       return typename RowSoftmax::Factors(shared_.scales.runs[key_at_.stage()], query_scales(), params_.scoring.scale);
     };
-    const auto online_step = [&](const auto& dense, bool masked, bool biased = kBiased) {
+    const auto online_step = [&](const auto& dense, bool masked, bool biased = true) {
 #pragma unroll
       for (int i = 0; i < Scores::size; ++i) {
         const float scale = of_column(shared_.scales.keys[key_at_.stage()], i);
- scores[i] = biased ? dequantise<true>(scores[i], scale) : dequantise<false>(scores[i], scale);}
+        scores[i] = biased ? dequantise<true>(scores[i], scale) : dequantise<false>(scores[i], scale);
+      }
       const float2 rows = query_scales();
       scores.scale_rows({rows.x, rows.y});
       work.to_weights(scores, softmax, shrink, params_, first_row(), tile_again(walk, position), dense, masked);
@@ -65,24 +65,21 @@ class Int8Forward : public ForwardConsumer<Config, Int8Forward<Config>> {
       if constexpr (Block::kSumsApart) rounded_sum *= own_row(shrink[0], shrink[1]);
       if constexpr (Config::float8) accumulator().scale_rows(shrink);
     };
+    // Each branch rounds the weights itself. Where branches meet first, the assembler spills and repacks them.
     const auto accept = [&](typename RowSoftmax::Sums sums) {
-      constexpr bool kLate = Config::float8 || (Config::trial & 8) != 0;
-      if constexpr (!kLate) weights.round_from(scores), pin(weights);
       if (!softmax.overflow(sums)) {
-        if constexpr (kLate) weights.round_from(scores), pin(weights);
-        softmax.add(sums);
- return true;
+        weights.round_from(scores);
+        pin(weights);
+        return softmax.add(sums);
       }
       if (Config::float8 && softmax.make_room(scores, sums, shrink)) {
         weights.round_from(scores);
         softmax.add(sums);
       } else {
         query.warp_product(scores, shared_.key[key_at_.stage()]);
-        if (!Config::float8 && !kBiased) return false;
-        online_step(NoDenseTile{}, false, false);
+        online_step(NoDenseTile{}, /*masked=*/false, /*biased=*/false);
       }
       rescale();
- return true;
     };
     const auto finish_tile = [&] {
       Biases::release(shared_, key_at_.count);
@@ -115,16 +112,15 @@ class Int8Forward : public ForwardConsumer<Config, Int8Forward<Config>> {
 #pragma unroll 1
     while (++position < end) {
       const Visit visit = walk[position];  // early, to hide the load
-      if (kOverlaps || Config::trial & 2) shared_.key_ring.wait_full(key_at_);
       if constexpr (kOverlaps) {
+        shared_.key_ring.wait_full(key_at_);
         ping_pong_.wait();
         start_scores();
         start_values(output, weights);
       } else {
-        if (Config::trial & 2) shared_.value_ring.wait_full(this->value_at_);
         ping_pong_.wait();
-        start_values(output, weights, !(Config::trial & 2));
-        if (!(Config::trial & 2)) shared_.key_ring.wait_full(key_at_);
+        start_values(output, weights);
+        shared_.key_ring.wait_full(key_at_);
         finish_values(output, weights);
         start_scores();
       }
@@ -145,13 +141,16 @@ class Int8Forward : public ForwardConsumer<Config, Int8Forward<Config>> {
         finish_values(output, weights);
         online = ptx::opaque(int(online)) != 0;  // as in forward.cuh
       }
-      if (online || !accept(kOverlaps ? sums : softmax.to_weights(scores, factors))) {
+      if (online) {
         online_step(dense, any_lane(masked));
         rescale();
+      } else {
+        accept(kOverlaps ? sums : softmax.to_weights(scores, factors));
       }
       finish_tile();
       if constexpr (Config::float8) {
-        if (u32(position) % kFlushTiles == 0 && position + kFlushTiles / 2 < end) accumulator().flush(second_level(), output);
+        if (u32(position) % kFlushTiles == 0 && position + kFlushTiles / 2 < end)
+          accumulator().flush(second_level(), output);
       }
     }
     start_values(output, weights);

@@ -1,15 +1,15 @@
 // The skip-rescale step on products of bytes, for a tile whose keys share their runs' scales.
 //
-// FP8 leaves weights so little room that the reference rises often. Computing such a tile twice would cost too much, and
-// so would finding every tile's maximum. So the weights are shrunk while they are still float32.
+// FP8 leaves weights so little room that the reference rises often. Computing such a tile twice would cost too much,
+// and so would finding every tile's maximum. So the weights are shrunk while they are still float32.
 #pragma once
 
 #include "attention/softmax.cuh"
 
 namespace anyattn::kernels::hopper {
 
-/// `Biased` is as for `dequantise`.
-template <DType Element, bool Biased, int Runs>
+/// The products must have started from kIntegerZero.
+template <DType Element, int Runs>
 class IntegerSoftmax : public Softmax<Element> {
   using Softmax<Element>::kLift, Softmax<Element>::lifted, Softmax<Element>::reference_, Softmax<Element>::sum_;
 
@@ -28,7 +28,7 @@ class IntegerSoftmax : public Softmax<Element> {
       }
     }
 
-    /// Not if a run has no shared scale, or the largest integer is not the largest score.
+    /// Not if a run has no shared scale, the call's scale is not positive, or the scores are huge.
     DEVICE bool suit() const {
       float least = of[0][0], most = of[0][0];
 #pragma unroll
@@ -36,7 +36,7 @@ class IntegerSoftmax : public Softmax<Element> {
         least = fminf(least, of[i / 2][i % 2]);
         most = fmaxf(most, of[i / 2][i % 2]);
       }
-      return (Biased ? fminf(least, kLargestFactor - most) : least) > 0;
+      return fminf(least, kLargestFactor - most) > 0;
     }
   };
 
@@ -75,8 +75,7 @@ class IntegerSoftmax : public Softmax<Element> {
     for (int i = 0; i < Products::size; ++i) {
       const int half = half_of(i);
       const float factor = factors.of[column_of(i) / kRunKeys][half];
-      x[i] = ptx::exp2(Biased ? fmaf(x[i], factor, fmaf(factor, -kIntegerZero, offset(half)))
-                              : fmaf(float(__float_as_int(x[i])), factor, offset(half)));
+      x[i] = ptx::exp2(fmaf(x[i], factor, fmaf(factor, -kIntegerZero, offset(half))));
       part[half] = column_of(i % kGroup) == 0 ? x[i] : part[half] + x[i];
       if (column_of(i % kGroup) != column_of(kGroup - 1)) continue;
       sums.sum[half] = i < kGroup ? part[half] : sums.sum[half] + part[half];
@@ -88,8 +87,8 @@ class IntegerSoftmax : public Softmax<Element> {
   /// Whether the weights are too large to round to Element.
   DEVICE static bool overflow(const Sums& sums) { return any_lane(fmaxf(sums.bound[0], sums.bound[1]) > kLimit); }
 
-  /// Raises the reference of the rows that overflow, and shrinks their weights. Whatever was summed with earlier weights
-  /// must be multiplied by `rescale`. Returns false, with the state untouched, if a weight is beyond float32.
+  /// Raises the reference of the rows that overflow, and shrinks their weights. Whatever was summed with earlier
+  /// weights must be multiplied by `rescale`. Returns false, with the state untouched, if a weight is beyond float32.
   DEVICE bool make_room(Products& x, Sums& sums, float (&rescale)[2]) {
     if (any_lane(fmaxf(sums.bound[0], sums.bound[1]) > 1e30f)) return false;
 #pragma unroll
@@ -112,11 +111,13 @@ class IntegerSoftmax : public Softmax<Element> {
  private:
   static constexpr float kLimit = Element == DType::float8 ? kLargestFloat8 : Softmax<Element>::kWeightLimit;
   /// Rows near the limit rise with the others, and so need no turn of their own.
-  static constexpr float kRaiseAt = Config::trial & 1 ? kLimit : 0.6f * kLimit;
+  static constexpr float kRaiseAt = 0.6f * kLimit;
   /// Up to this, taking kIntegerZero out through the offset costs no more than rounding a weight to bfloat16.
   static constexpr float kLargestFactor = 0x1p-7f;
 
-  DEVICE static bool is_moderate(const float (&scores)[2]) { return fabsf(scores[0]) + fabsf(scores[1]) <= kModerateScore; }
+  DEVICE static bool is_moderate(const float (&scores)[2]) {
+    return fabsf(scores[0]) + fabsf(scores[1]) <= kModerateScore;
+  }
 
   DEVICE float offset(int half) const { return lifted(reference_[half] * -kLog2e); }
 
@@ -126,7 +127,7 @@ class IntegerSoftmax : public Softmax<Element> {
 #pragma unroll
     for (int i = 4; i < kRunKeys / 2; i += 4)
       top = max(max(top, __float_as_int(first[i])), __float_as_int(first[i + 1]));
-    return Biased ? __int_as_float(top) - kIntegerZero : float(top);
+    return __int_as_float(top) - kIntegerZero;
   }
 };
 

@@ -12,8 +12,7 @@
   X(bool, ping_pong, true)                                                                   \
   X(int, overlapped_eighths, 4) /* the share of exponentials that run beside the last P V */ \
   X(int, bias_stages, 0)        /* with none, an additive dense mask is read in place */     \
-  X(int, trial, 0)                                                                           \
-  X(bool, paired, false) /* two blocks share a multiprocessor */
+  X(bool, paired, false)        /* two blocks share a multiprocessor */
 
 #define ANYATTN_HOPPER_BACKWARD_FIELDS(X)                                                \
   X(int, keys, 128) /* or 64, where one warpgroup cannot hold both gradients */          \

@@ -144,7 +144,7 @@ class ResidentRows {
   /// The same product for this warp alone, which need not agree with the other three.
   template <class Other>
   DEVICE void warp_product(Fragment<Other::rows>& result, const Other& other) {
-    // It is seldom needed, and 8-bit kernels have no registers to keep its addresses in.
+    // It is seldom needed, and 8-bit kernels have no registers for its addresses, or for loading ahead.
     const int own = Element == DType::int8 ? int(u32(ptx::opaque(int(threadIdx.x))) % 32) : lane();
     result = {};
 #pragma unroll(Element == DType::int8 && !InRegisters ? 1 : Source::column_steps)
@@ -198,8 +198,8 @@ struct alignas(256) Ones {
   }
 };
 
-/// Two constant operands whose product is kIntegerZero throughout. It has the shape of an int8 product, which may
-/// therefore add to it without a wait.
+/// Two constant operands whose product is kIntegerZero throughout, which saves converting each score. It has the shape
+/// of an int8 product, which may therefore add to it without a wait.
 struct alignas(256) IntegerZero {
   u32 sides[2][64];
 
@@ -213,7 +213,7 @@ struct alignas(256) IntegerZero {
   template <int Columns>
   DEVICE void start_filling(Fragment<Columns>& result) const {
     const auto side = [&](int i) { return ptx::Descriptor::make(shared_address(sides[i]), 32, 0, 0); };
-    ptx::Wgmma<Columns>::template from_shared<DType::float8, 0, 0>(result.x, side(0), side(1), false);
+    ptx::Wgmma<Columns>::set_to_e5m2_product(result.x, side(0), side(1));
   }
 };
 
