@@ -28,6 +28,26 @@ def test_long_self_attention_takes_the_lowest_precision_allowed(allowed, chosen)
     assert ("int8_fp8 means int8" in str(plan)) == (allowed == "int8_fp8")
 
 
+@pytest.mark.parametrize(
+    ("sizes", "options", "chosen"),
+    [
+        ({"queries": 4608, "keys": 4608}, {}, "int8_fp8"),
+        ({"queries": 32760, "keys": 32760, "requires_grad": True}, {}, "int8"),
+        ({"queries": 8192, "keys": 8192, "head_size": 160}, {}, "int8"),
+        ({"queries": 4608, "keys": 4608, "requires_grad": True}, {}, "no faster than more bits"),
+        ({"queries": 1024, "keys": 1024}, {}, "no faster than more bits"),
+        ({"queries": 32760, "keys": 32760, "head_size": 64}, {}, "exponentials set the pace"),
+        ({"queries": 32760, "keys": 32760, "head_size": 96, "requires_grad": True}, {}, "backward pays only"),
+        ({"queries": 32760, "keys": 32760}, {"window": (256, 256)}, "meets only 512 others"),
+        ({"queries": 256, "keys": 65536}, {}, "too few to fill the card"),
+    ],
+)
+def test_hopper_takes_8_bits_where_they_are_faster(sizes, options, chosen):
+    plan = explain_for(90, *stand_ins(**{"requires_grad": False, **sizes}), precision="int8_fp8", **options)
+    assert plan.precision == (chosen if chosen.startswith("int8") else "exact")
+    assert chosen in str(plan)
+
+
 @pytest.mark.parametrize("architecture", [89, 120])
 def test_fp8_is_only_for_calls_without_a_backward(architecture):
     assert explain_for(architecture, *stand_ins(requires_grad=False), precision="int8_fp8").precision == "int8_fp8"

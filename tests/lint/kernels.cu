@@ -84,6 +84,9 @@ struct Config {
 struct HopperForwardConfig : Config {
   ANYATTN_HOPPER_FORWARD_FIELDS(FIELD)
 };
+struct HopperInt8Config : HopperForwardConfig {
+  static constexpr bool int8 = true, float8 = true, residual = false, dropout = false, softcap = false;
+};
 struct HopperBackwardConfig : Config {
   ANYATTN_HOPPER_BACKWARD_FIELDS(FIELD)
 };
@@ -150,6 +153,9 @@ struct RowConfig {
 
 #define Config HopperForwardConfig
 #include "attention/hopper/forward.cuh"
+#undef Config
+#define Config HopperInt8Config
+#include "attention/hopper/int8_forward.cuh"
 #undef Config
 #define Config HopperBackwardConfig
 #include "attention/hopper/backward.cuh"
