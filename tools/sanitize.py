@@ -105,6 +105,15 @@ GROUPS = {
         ),
     ),
     "hopper-8bit": Group("hopper", _EIGHT_BITS),
+    "hopper-8bit-more": Group(
+        "hopper",
+        (
+            Call(
+                128, 128, heads=(70, 35), tokens=(200, 260), options={"precision": "int8"}
+            ),  # several work tiles a block
+            Call(256, 256, heads=(1, 1), tokens=(150, 330), options={"precision": "int8_fp8"}),
+        ),
+    ),
     "hopper-centred": Group("hopper", _CENTRED),
     "decoding": Group("hopper", _DECODING),
     "mma": Group("mma", _PLAIN),
