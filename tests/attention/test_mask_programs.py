@@ -278,7 +278,9 @@ def test_numbers_and_addresses_are_not_compiled_in():
     assert structure(0, torch.arange(9)) == structure(2**40, torch.arange(99)[5:])
 
 
-@pytest.mark.parametrize(("name", "architecture"), [("neighbourhood", 90), ("long", 86), ("precisions", 75), ("bits", 120)])
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("neighbourhood", 90), ("long", 86), ("precisions", 75), ("bits", 120)]
+)
 def test_the_steps_stay_in_registers(name, architecture):
     report = _native.compile_tiles(trace(of_name(name, "cpu"), torch.device("cpu")).steps, 128, architecture)
     assert "anyattn_make_tiles" in report and not re.search(r"[1-9]\d* bytes (stack|spill)|warning", report), report

@@ -66,18 +66,19 @@ def _operator(
     return partial_blocks.new_empty(()) if tiles is None else tiles
 
 
+def _fake(partial_blocks: Tensor, *arguments: Any) -> Tensor:
+    """Only a backward is compiled, whose forward has run the same steps."""
+    tiles, size = arguments[3:5]
+    return partial_blocks.new_empty(tiles, size[0], -(-size[1] // 32))
+
+
 _library = torch.library.Library("anyattn", "FRAGMENT")
 _library.define(
     "make_tiles(Tensor partial_blocks, int[] fields, Scalar[] numbers, Tensor[] arrays, int tiles, int[] size, "
     "int[] lengths, bool zeroed) -> Tensor"
 )
 _library.impl("make_tiles", _operator, "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake("anyattn::make_tiles", lib=_library)
-def _(partial_blocks: Tensor, fields: Any, numbers: Any, arrays: Any, tiles: int, size: list[int], *_: Any) -> Tensor:
-    """Only a backward is compiled, whose forward has run the same steps."""
-    return partial_blocks.new_empty(tiles, size[0], -(-size[1] // 32))
+torch.library.register_fake("anyattn::make_tiles", _fake, lib=_library)
 
 
 def attach(tiles: Tensor, recipe: Recipe) -> None:
