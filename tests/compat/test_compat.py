@@ -349,7 +349,7 @@ def test_sageattn_allows_8_bits(name, seen_options):
     inputs = CPU.inputs(1, 2, 20, 20)
     options = {"tensor_layout": "NHD", "is_causal": True, "sm_scale": 0.1, "pv_accum_dtype": "fp32"}
     output, lse = getattr(sageattention, name)(*(x.transpose(1, 2) for x in inputs), return_lse=True, **options)
-    assert seen_options[0].precision == ("int8_fp8" if "fp8" in name else "int8")
+    assert seen_options[0].precision == ("int8" if "fp16" in name else "int8_fp8")
     wanted = plain_attention(*inputs, is_causal=True, scale=0.1)
     torch.testing.assert_close((output.transpose(1, 2), lse), wanted, rtol=0, atol=0.1)
 

@@ -29,8 +29,11 @@ def sageattn(
     attn_mask: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """Attention over (B, H, L, D), or (B, L, H, D) with "NHD". ComfyUI looks for `attn_mask` by name."""
-    return _attend("int8", q, k, v, tensor_layout, is_causal, sm_scale, return_lse, attn_mask=attn_mask, **options)
+    """Attention over (B, H, L, D), or (B, L, H, D) with "NHD". ComfyUI looks for `attn_mask` by name.
+
+    It allows FP8 values, which SageAttention's takes on every card that has them.
+    """
+    return _attend("int8_fp8", q, k, v, tensor_layout, is_causal, sm_scale, return_lse, attn_mask=attn_mask, **options)
 
 
 def sageattn_qk_int8_pv_fp16_triton(
@@ -46,7 +49,7 @@ def sageattn_qk_int8_pv_fp16_triton(
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
-    """As `sageattn`."""
+    """As `sageattn`, without FP8."""
     return _attend("int8", q, k, v, tensor_layout, is_causal, sm_scale, return_lse, attn_mask=attn_mask, **options)
 
 
@@ -64,7 +67,7 @@ def sageattn_qk_int8_pv_fp16_cuda(
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
-    """As `sageattn`."""
+    """As `sageattn`, without FP8."""
     return _attend("int8", q, k, v, tensor_layout, is_causal, sm_scale, return_lse, **options)
 
 
@@ -82,7 +85,7 @@ def sageattn_qk_int8_pv_fp8_cuda(
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
-    """As `sageattn`, and allows FP8 values."""
+    """As `sageattn`."""
     return _attend("int8_fp8", q, k, v, tensor_layout, is_causal, sm_scale, return_lse, **options)
 
 
@@ -99,7 +102,7 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
-    """As `sageattn`, and allows FP8 values."""
+    """As `sageattn`."""
     return _attend("int8_fp8", q, k, v, tensor_layout, is_causal, sm_scale, return_lse, **options)
 
 
