@@ -23,7 +23,7 @@ from anyattn.cli import main
 from mocked_card import MockedCard, needs_cc
 
 CPU, ADA = torch.device("cpu"), 89
-JOB = Job(Case("mocked", 1, 1, 8192, 8192, 128), "bfloat16", backward=False)  # the call of mocks/plan.c
+JOB = Job(Case("mocked", 1, 4, 8192, 8192, 128), "bfloat16", backward=False)  # the call of mocks/plan.c
 EXACT, INT8, FP8 = range(3)
 CAUSAL, TRAINING, DETERMINISTIC = 1, 8, 32
 
@@ -85,7 +85,7 @@ def test_the_planner_takes_the_winners_for_near_calls_of_the_same_kind(card, pat
     for tokens in (8192, 7000, 10000):
         assert tiles(card.plan(EXACT, tokens)) == tuned[:2]
         assert tiles(card.plan(EXACT, tokens, TRAINING)) == tuned
-    assert "anyattn tune timed 1 heads of 8192 queries x 8192 keys: tiling 4 forward" in card.plan(EXACT)
+    assert "anyattn tune timed 4 heads of 8192 queries x 8192 keys: tiling 4 forward" in card.plan(EXACT)
     for tokens, flags in ((6000, 0), (11000, 0), (8192, CAUSAL), (8192, DETERMINISTIC)):
         assert tiles(card.plan(EXACT, tokens, flags | TRAINING)) == usual
 
@@ -94,7 +94,7 @@ def test_the_planner_takes_the_winners_for_near_calls_of_the_same_kind(card, pat
 def test_a_later_run_keeps_other_calls_and_the_nearest_serves(card, path):
     store(path, search({"forward tiling 2": 0.5}).winners)
     store(path, search({"forward tiling 4": 0.5}).winners)
-    store(path, search({}, job=replace(JOB, case=Case("longer", 1, 1, 9000, 9000, 128))).winners)
+    store(path, search({}, job=replace(JOB, case=Case("longer", 1, 4, 9000, 9000, 128))).winners)
     assert "tiling 4 forward" in card.plan(EXACT, 8400)
     assert "the usual tiling forward" in card.plan(EXACT, 8800)
     assert "has 10 calls" in card.plan()

@@ -148,7 +148,7 @@ def test_8_bit_kernels_compile_for_the_real_card(architecture, backend, head_siz
     tensors = stand_ins(1, 8, 1024, 1024, head_size, dtype=torch.float16)
     report = compile_for(architecture, *tensors, backend=backend, precision="int8_fp8")
     assert f"'anyattn_quantise_inputs' for 'sm_{architecture}" in report
-    assert ("anyattn_requantise_values" in report) == (architecture >= 89)
+    assert ("anyattn_requantise_values" in report) == (architecture >= 86)
     assert not re.search(r"C75\d\d", report), report
     assert spilled_bytes(report) <= 256, report
 

@@ -7,6 +7,8 @@
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
 #define __forceinline__ inline
 #define __grid_constant__
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
 #pragma clang force_cuda_host_device begin
 
 struct uint2 {
@@ -80,6 +82,7 @@ struct Config {
   ANYATTN_CENTRING_FIELDS(FIELD)
   ANYATTN_RESIDUAL_FIELDS(FIELD)
   ANYATTN_FORWARD_FIELDS(FIELD)
+  static constexpr bool grad_weights = true;
 };
 struct HopperForwardConfig : Config {
   ANYATTN_HOPPER_FORWARD_FIELDS(FIELD)
@@ -96,6 +99,10 @@ struct MmaConfig : Config {
 };
 struct MmaForwardConfig : MmaConfig {
   static constexpr int shared_bytes = 46080;
+};
+struct MmaInt8Config : MmaConfig {
+  static constexpr bool int8 = true, half_sums = true;
+  static constexpr int tile_keys = 64, shared_bytes = 24832;
 };
 struct MmaWideConfig : MmaConfig {
   static constexpr DType element = DType::float32;
@@ -162,6 +169,9 @@ struct RowConfig {
 #undef Config
 #define Config MmaForwardConfig
 #include "attention/mma/forward.cuh"
+#undef Config
+#define Config MmaInt8Config
+#include "attention/mma/int8_forward.cuh"
 #undef Config
 #define Config MmaWideConfig
 #include "attention/mma/wide_forward.cuh"

@@ -114,6 +114,7 @@ std::string CudaBackend::describe(const Problem& problem, int architecture) cons
                             decodes(problem, card, forward_tiling)
                                 ? cuda::describe(problem, plan_decoding(problem, card, problem.needs_backward))
                                 : describe_tiles(problem, forward));
+  if (forward.tiling.half_sums) text += "; each tile of P V is summed in float16";
   const auto tuning = [&] {
     return describe_tuning(limits_.name, problem, architecture, forward_tiling, backward_tiling);
   };
@@ -136,6 +137,7 @@ std::string CudaBackend::compile(const Problem& problem, int architecture) const
     for (const Kernel& kernel : PreparedMask::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     for (const Kernel& kernel : PreparedCentres::kernels_for(problem, tiling, pass)) list.push_back(kernel);
     for (const Kernel& kernel : QuantisedInputs::kernels_for(problem, tiling, pass)) list.push_back(kernel);
+    for (const Kernel& kernel : QuantisedGradWeights::kernels_for(problem, tiling)) list.push_back(kernel);
     list.push_back(tiling.kernel);
   };
   const TunedCall* tuned = find_tuned(limits_.name, problem, architecture);

@@ -70,6 +70,7 @@ BackwardCall::BackwardCall(const Problem& problem, const BackwardTensors& tensor
       output_(tensors.output, workspace),
       grad_output_(tensors.grad_output, workspace),
       finite_grad_output_(problem, grad_output_, workspace),
+      grad_weights_(problem, plan.tiling, workspace),
       buffers_(take_buffers(workspace)) {}
 
 kernels::BackwardBuffers BackwardCall::take_buffers(Workspace& workspace) const {
@@ -104,6 +105,7 @@ void BackwardCall::enqueue(Launcher& launcher) const {
   output_.fill(launcher);
   grad_output_.fill(launcher);
   finite_grad_output_.fill(launcher, inputs_.mask, Pass::backward);
+  grad_weights_.fill(launcher, grad_output_, inputs_.value, output_.tensor(), inputs_.mask.scoring());
 
   const Extents& mask_shape = tensors_.grad_mask.shape;
   const Tensor& key = first_present(inputs_.quantised.centred_key(), inputs_.key);
@@ -129,6 +131,7 @@ void BackwardCall::enqueue(Launcher& launcher) const {
                                      .schedule = plan_.schedule,
                                      .buffers = buffers_,
                                      .quantised = inputs_.quantised.params(),
+                                     .grad_weights = grad_weights_.params(),
                                      .key_centres = inputs_.centres.centres().key,
                                      .centre_blocks = unsigned(inputs_.centres.sampling_blocks()),
                                      .statistics_wait = problem_.visibility.packing || inputs_.key.copied() ||

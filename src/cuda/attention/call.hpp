@@ -3,6 +3,7 @@
 
 #include "cuda/attention/plan.hpp"
 #include "cuda/attention/prepared_inputs.hpp"
+#include "cuda/attention/quantised_grad_weights.hpp"
 #include "cuda/attention/split_results.hpp"
 
 namespace anyattn::cuda {
@@ -34,6 +35,7 @@ class BackwardCall {
   PreparedInputs inputs_;
   AlignedInput output_, grad_output_;
   FiniteInput finite_grad_output_;
+  QuantisedGradWeights grad_weights_;
   kernels::BackwardBuffers buffers_;
 };
 

@@ -16,7 +16,8 @@ ANYATTN_CONFIG(ResidualConfig, ANYATTN_RESIDUAL_FIELDS);
 ANYATTN_CONFIG(TileConfig, ANYATTN_TILE_FIELDS);
 ANYATTN_CONFIG(PrecisionConfig, ANYATTN_PRECISION_FIELDS);
 
-enum class Pass { forward, backward };
+/// What inputs are prepared for. The last is a part of the backward; see quantised_grad_weights.hpp.
+enum class Pass { forward, backward, grad_weights };
 
 inline bool uses_int8(const Problem& problem) { return problem.precision != Precision::exact; }
 inline bool uses_float8(const Problem& problem, Pass pass) {

@@ -13,19 +13,20 @@ struct Tiling {
   int tile_queries, tile_keys;
   int threads, shared_bytes;
   int blocks_per_multiprocessor = 1;
-  int splits = 1;                  // blocks for each work tile of a persistent forward's last wave
-  bool persistent = false;         // a block takes one work tile after another
-  double tile_microseconds = 0;    // of a work tile, for every 1,024 keys; 0 if the back end has no estimates
-  double microseconds = 0;         // of the whole kernel
-  int head_splits = 1;             // blocks for each work tile
-  int group_blocks = 1;            // of those, how many share their scores; see mma/cooperative_group.cuh
-  int group_bytes = 0;             // of global memory, for a group
-  int order_counters = 1;          // see ordered_add.cuh
-  bool can_centre_keys = false;    // for dQ's product; else centring takes the sums of dS's rows
-  int tma_swizzle = 0;             // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
-  bool stages_biases = false;      // of an additive dense mask, in shared memory
-  bool quantises_queries = false;  // in 8 bits: whether a forward reads the caller's; see quantise_queries.cuh
-  bool half_sums = false;          // in 8 bits: whether a forward sums P V in float16; see kLargestNarrowValue
+  int splits = 1;                       // blocks for each work tile of a persistent forward's last wave
+  bool persistent = false;              // a block takes one work tile after another
+  double tile_microseconds = 0;         // of a work tile, for every 1,024 keys; 0 if the back end has no estimates
+  double microseconds = 0;              // of the whole kernel
+  int head_splits = 1;                  // blocks for each work tile
+  int group_blocks = 1;                 // of those, how many share their scores; see mma/cooperative_group.cuh
+  int group_bytes = 0;                  // of global memory, for a group
+  int order_counters = 1;               // see ordered_add.cuh
+  bool can_centre_keys = false;         // for dQ's product; else centring takes the sums of dS's rows
+  int tma_swizzle = 0;                  // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
+  bool stages_biases = false;           // of an additive dense mask, in shared memory
+  bool quantises_queries = false;       // in 8 bits: whether a forward reads the caller's; see quantise_queries.cuh
+  bool half_sums = false;               // in 8 bits: whether a forward sums P V in float16; see kLargestNarrowValue
+  bool quantises_grad_weights = false;  // in 8 bits: whether a backward makes V dO^T in int8 too
 };
 
 /// A row of a back end's table of tunings.

@@ -39,10 +39,10 @@ std::vector<Kernel> PreparedCentres::kernels_for(const Problem& problem, const T
 }
 
 void PreparedCentres::fill(Launcher& launcher, const AlignedInput& key, const Tensor& value,
-                           const PreparedMask& mask) const {
+                           const kernels::Scoring& scoring) const {
   if (!uses_int8(problem_)) return;
   launcher.launch(kernel(problem_, tiling_, pass_), {blocks_, kernels::kFindThreads},
-                  kernels::FindCentresParams{key.view(), view_of(value), mask.scoring(), centres_});
+                  kernels::FindCentresParams{key.view(), view_of(value), scoring, centres_});
 }
 
 }  // namespace anyattn::cuda

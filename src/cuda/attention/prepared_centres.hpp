@@ -18,7 +18,7 @@ class PreparedCentres {
 
   /// The kernels that `fill` launches.
   static std::vector<Kernel> kernels_for(const Problem& problem, const Tiling& tiling, Pass pass);
-  void fill(Launcher& launcher, const AlignedInput& key, const Tensor& value, const PreparedMask& mask) const;
+  void fill(Launcher& launcher, const AlignedInput& key, const Tensor& value, const kernels::Scoring& scoring) const;
 
   const kernels::Centres& centres() const { return centres_; }
   /// In exact mode `fill` does nothing, and this many blocks of prepare_backward.cuh find the centres.

@@ -21,8 +21,8 @@ struct PreparedInputs {
     mask.fill(launcher, query, key);
     finite.fill(launcher, mask, pass);
     const Tensor& values = pass == Pass::forward ? finite.tensor() : value.tensor();
-    centres.fill(launcher, key, values, mask);
-    quantised.fill(launcher, query, key, values, mask, centres.centres());
+    centres.fill(launcher, key, values, mask.scoring());
+    quantised.fill(launcher, query, key, values, mask.scoring(), centres.centres());
   }
 
   AlignedInput query, key, value;

@@ -17,7 +17,8 @@ int value_tile_keys(const Problem& problem, const Tiling& tiling, Pass pass) {
 
 Kernel kernel(const KernelFile& file, const Problem& problem, const Tiling& tiling, Pass pass) {
   return Kernel(file, head_config(problem), precision_config(problem, pass), raw_mask_config(problem),
-                ValueRangeConfig{tiling.half_sums}, ValuesConfig{value_tile_keys(problem, tiling, pass)});
+                ValueRangeConfig{tiling.half_sums},
+                ValuesConfig{value_tile_keys(problem, tiling, pass), pass == Pass::grad_weights});
 }
 
 kernels::QuantisedRows take_scales(const Tensor& bytes, int64_t tile, Workspace& workspace) {
@@ -63,7 +64,7 @@ std::vector<Kernel> QuantisedInputs::kernels_for(const Problem& problem, const T
 }
 
 void QuantisedInputs::fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key, const Tensor& value,
-                           const PreparedMask& mask, const kernels::Centres& centres) const {
+                           const kernels::Scoring& scoring, const kernels::Centres& centres) const {
   if (!uses_int8(problem_)) return;
   const int64_t tile_keys = value_tile_keys(problem_, tiling_, pass_);
   const int64_t tiles = value_bytes_.present() ? ceil_div(problem_.keys, tile_keys) : 0;
@@ -75,7 +76,7 @@ void QuantisedInputs::fill(Launcher& launcher, const AlignedInput& query, const 
       .value = view_of(value),
       .centred_key = view_of(centred_key_),
       .value_bytes = view_of(value_bytes_),
-      .scoring = mask.scoring(),
+      .scoring = scoring,
       .centres = centres,
       .quantised = params_,
       .key_blocks = unsigned(problem_.batch * problem_.kv_heads * params_.key.pitch / kRunKeys),

@@ -13,7 +13,7 @@ class QuantisedInputs {
   /// The kernels that `fill` launches.
   static std::vector<Kernel> kernels_for(const Problem& problem, const Tiling& tiling, Pass pass);
   void fill(Launcher& launcher, const AlignedInput& query, const AlignedInput& key, const Tensor& value,
-            const PreparedMask& mask, const kernels::Centres& centres) const;
+            const kernels::Scoring& scoring, const kernels::Centres& centres) const;
 
   const kernels::Quantised& params() const { return params_; }
   const Tensor& query_bytes() const { return query_bytes_; }

@@ -119,7 +119,7 @@ class Driver {
         return value;
       };
       state.card = {10 * attribute(kComputeMajor) + attribute(kComputeMinor), attribute(kMultiprocessorCount),
-                    attribute(kMaxSharedBytes)};
+                    attribute(kMaxSharedBytes), std::string_view(state.name).find("GeForce") != std::string_view::npos};
     }
   }
 
@@ -150,12 +150,12 @@ Driver& driver() {
 
 Card typical_card(std::string_view architecture, const char* source) {
   constexpr std::pair<std::string_view, Card> kCards[] = {
-      {"75", {75, 40, 64 * 1024}},     // T4
-      {"80", {80, 108, 163 * 1024}},   // A100
-      {"86", {86, 28, 99 * 1024}},     // RTX 3060
-      {"89", {89, 128, 99 * 1024}},    // RTX 4090
-      {"90", {90, 132, 227 * 1024}},   // H100
-      {"120", {120, 170, 99 * 1024}},  // RTX 5090
+      {"75", {75, 40, 64 * 1024}},           // T4
+      {"80", {80, 108, 163 * 1024}},         // A100
+      {"86", {86, 28, 99 * 1024, true}},     // RTX 3060
+      {"89", {89, 128, 99 * 1024, true}},    // RTX 4090
+      {"90", {90, 132, 227 * 1024}},         // H100
+      {"120", {120, 170, 99 * 1024, true}},  // RTX 5090
   };
   for (const auto& [name, card] : kCards) {
     if (name == architecture) return card;
@@ -178,7 +178,7 @@ Card find_card(int device_index, int architecture) {
     fail("ANYATTN_EMULATE_ARCH is ", emulated, ", but this sm_", real.architecture,
          " card lacks that one's instructions or shared memory; unset it");
   }
-  return {card.architecture, real.multiprocessors, card.shared_bytes};
+  return {card.architecture, real.multiprocessors, card.shared_bytes, card.slow_float_sums};
 }
 
 int real_architecture(int device_index) { return driver().device(device_index).card.architecture; }

@@ -12,7 +12,8 @@ namespace anyattn::cuda {
 struct Card {
   int architecture;  // 90 for sm_90
   int multiprocessors;
-  int shared_bytes;  // the most that one block may use
+  int shared_bytes;              // the most that one block may use
+  bool slow_float_sums = false;  // whether its tensor cores sum in float32 at half the rate of float16
 };
 
 /// The card to plan for: a typical one of `architecture` if that is not 0; else the one at `device_index`, with the

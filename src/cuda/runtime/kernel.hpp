@@ -55,7 +55,7 @@ class Kernel {
 
   const KernelFile* file_;
   std::array<const ConfigField*, 10> fields_{};  // of each part; the address stands for the names
-  std::array<int, 40> values_{};
+  std::array<int, 48> values_{};
   std::vector<int> table_;
   size_t columns_ = 1, part_count_ = 0, value_count_ = 0;
 };

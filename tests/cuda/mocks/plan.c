@@ -7,7 +7,7 @@
 int main(int count, char** arguments) {
   const int precision = count > 1 ? atoi(arguments[1]) : ANYATTN_PRECISION_INT8_FP8;
   const int tokens = count > 2 ? atoi(arguments[2]) : 8192, flags = count > 3 ? atoi(arguments[3]) : 0;
-  const anyattn_tensor x = {NULL, ANYATTN_BFLOAT16, ANYATTN_DEVICE_CUDA, 0, {1, 1, tokens, 128}, {0, 0, 128, 1}};
+  const anyattn_tensor x = {NULL, ANYATTN_BFLOAT16, ANYATTN_DEVICE_CUDA, 0, {1, 4, tokens, 128}, {0, 0, 128, 1}};
   const anyattn_problem problem = {sizeof problem, x, x, x, .flags = flags, .precision = precision};
   const char* const precisions[] = {"exact", "int8", "int8_fp8"};
   anyattn_plan plan = {sizeof plan};

@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <span>
+#include <vector>
 
 #include "core/error.hpp"
 #include "cuda/attention/backend.hpp"
@@ -12,7 +13,10 @@
 namespace anyattn::mma {
 namespace {
 
+using kernels::mma::operand_row_bytes;
+
 constexpr cuda::KernelFile kForward{"attention/mma/forward.cuh", "anyattn_mma_forward"};
+constexpr cuda::KernelFile kInt8Forward{"attention/mma/int8_forward.cuh", "anyattn_mma_int8_forward"};
 constexpr cuda::KernelFile kWideForward{"attention/mma/wide_forward.cuh", "anyattn_mma_wide_forward"};
 constexpr cuda::KernelFile kBackward{"attention/mma/backward.cuh", "anyattn_mma_backward"};
 
@@ -32,15 +36,17 @@ constexpr Rule kHalfForward[] = {
     {80,     {4,     128,     48,   128,   1,      2}},
     {80,     {8,     256,     48,   128,   1,      1}},
     {128,    {8,     128,     48,   128,   2,      1}},
+    {128,    {4,     64,      64,   128,   2,      3}},
     {160,    {4,     64,      64,   256,   2,      2}},
+    {256,    {4,     64,      64,   256,   1,      2}},
     {256,    {8,     128,     64,   256,   2,      1}},
     {512,    {8,     128,     48,   256,   2,      1,       true}},
     {512,    {8,     128,     32,   256,   2,      1}},
     {512,    {8,     128,     32,   256,   1,      1}},
     {512,    {8,     128,     48,   128,   1,      1}},
-    // Smaller tiles, for `anyattn tune` to try.
+    // Others for `anyattn tune` to try.
+    {128,    {4,     128,     64,   128,   1,      2}},
     {128,    {4,     128,     32,   128,   2,      2}},
-    {128,    {4,     64,      64,   128,   2,      3}},
     {256,    {4,     64,      32,   256,   2,      2}},
 };
 constexpr Rule kHalfBackward[] = {
@@ -50,6 +56,7 @@ constexpr Rule kHalfBackward[] = {
     {128,    {8,     32,      128,  128,   1,      1}},
     {128,    {8,     16,      128,  128,   1,      1}},
     {160,    {4,     32,      64,   160,   2,      2}},
+    {256,    {8,     32,      64,   256,   4,      1}},
     {256,    {8,     32,      64,   256,   2,      1}},
     {512,    {8,     64,      128,  128,   2,      1}},
     {512,    {8,     32,      128,  128,   1,      1}},
@@ -57,7 +64,7 @@ constexpr Rule kHalfBackward[] = {
     {512,    {4,     16,      64,   128,   1,      1}},
     {512,    {4,     32,      64,   64,    1,      1}},
 };
-constexpr Rule kInt8Forward[] = {
+constexpr Rule kByteForward[] = {
     {128,    {4,     128,     64,   256,   2,      2}},
     {128,    {4,     128,     64,   256,   1,      2}},
     {256,    {8,     128,     64,   256,   2,      1}},
@@ -91,16 +98,18 @@ class Tiles {
         problem_(problem),
         element_bytes_(element_bytes),
         head_splits_(int(ceil_div(cuda::width_of(problem), tuning.split))),
-        key_row_(row_bytes(kernels::mma::split_width(int(problem.head_size), head_splits_))),
-        value_row_(row_bytes(kernels::mma::split_width(int(problem.value_size), head_splits_))),
+        key_row_(operand_row_bytes(kernels::mma::split_width(int(problem.head_size), head_splits_), element_bytes)),
+        value_row_(operand_row_bytes(kernels::mma::split_width(int(problem.value_size), head_splits_), element_bytes)),
         bias_stages_(wants_biases && head_splits_ == 1 ? tuning.stages : 0) {}
 
   int forward_bytes() const {
     if (cuda::uses_int8(problem_)) {
+      const int channels = int(round_up(problem_.value_size, 8));
       const int values = problem_.precision == Precision::int8_fp8
-                             ? int(round_up(problem_.value_size, 8)) * kernels::mma::row_bytes(tuning_.keys, 1)
-                             : tuning_.keys * value_row_;
-      return tuning_.queries * byte_row() + tuning_.stages * (tuning_.keys * (byte_row() + kScaleBytes) + values);
+                             ? channels * kernels::mma::row_bytes(tuning_.keys, 1)
+                             : tuning_.keys * (tuning_.half_sums ? operand_row_bytes(channels, 2) : value_row_);
+      const int row = byte_row(problem_.head_size);
+      return tuning_.queries * (row + 4 * kScaleBytes) + tuning_.stages * (tuning_.keys * (row + kScaleBytes) + values);
     }
     const int value_stages = head_splits_ > 1 ? 1 : tuning_.stages;
     const int query_tiles = tuning_.whole_queries ? head_splits_ : resident_stages();
@@ -110,13 +119,17 @@ class Tiles {
 
   int backward_bytes() const {
     constexpr int kIndexBytes = 16;
-    const int factors = tuning_.keys * (byte_row() + kScaleBytes) +
-                        tuning_.stages * (tuning_.queries * byte_row() + kernels::kStatisticsRows * kScaleBytes);
+    const auto factors = [&](int64_t width) {
+      return tuning_.keys * byte_row(width) + kernels::mma::held_key_scales(tuning_.keys) * kScaleBytes +
+             tuning_.stages * (tuning_.queries * byte_row(width) + kernels::kStatisticsRows * kScaleBytes);
+    };
+    const int resident_rows = resident_stages() * tuning_.keys;
+    const int values = quantises_grad_weights() ? factors(problem_.value_size) : resident_rows * value_row_;
     const int score_tiles = kernels::mma::pairs_warps(tuning_.warps, tuning_.keys)              ? 4
                             : kernels::mma::makes_grad_query_late(tuning_.stages, head_splits_) ? 2
                                                                                                 : 1;
-    return (cuda::uses_int8(problem_) ? factors : 0) +
-           (resident_stages() * tuning_.keys + tuning_.stages * tuning_.queries) * (key_row_ + value_row_) +
+    return (cuda::uses_int8(problem_) ? factors(problem_.head_size) : 0) + resident_rows * key_row_ + values +
+           tuning_.stages * tuning_.queries * (key_row_ + value_row_) +
            score_tiles * tuning_.keys * row_bytes(tuning_.queries) +
            tuning_.stages * int(sizeof(kernels::RowStatistics)) + kIndexBytes + bias_bytes();
   }
@@ -132,7 +145,10 @@ class Tiles {
         .head_splits = head_splits_,
         .order_counters = head_splits_,
         .can_centre_keys = element_bytes_ == 2 && !problem_.visibility.packing && !cuda::uses_int8(problem_),
-        .stages_biases = bias_stages_ > 0};
+        .stages_biases = bias_stages_ > 0,
+        .quantises_queries = &file == &kInt8Forward,
+        .half_sums = tuning_.half_sums,
+        .quantises_grad_weights = &file == &kBackward && quantises_grad_weights()};
     if (&file == &kBackward) form_groups(tiling, card);
     tiling.kernel.add(LayoutConfig{bias_stages_, head_splits_, bytes, tiling.group_blocks, tiling.group_bytes});
     return tiling;
@@ -155,7 +171,8 @@ class Tiles {
     const int element_bytes = int(size_of(problem_.visibility.mask.dtype));
     return bias_stages_ * tuning_.queries * kernels::mma::row_bytes(tuning_.keys, element_bytes);
   }
-  int byte_row() const { return kernels::mma::row_bytes(kernels::quantised_pairs(int(problem_.head_size)), 2); }
+  static int byte_row(int64_t width) { return operand_row_bytes(kernels::quantised_pairs(int(width)), 2); }
+  bool quantises_grad_weights() const { return cuda::uses_int8(problem_) && head_splits_ == 1; }
   int row_bytes(int columns) const { return kernels::mma::row_bytes(columns, element_bytes_); }
   /// The side that a block owns stays in shared memory, unless the head is split.
   int resident_stages() const { return head_splits_ > 1 ? tuning_.stages : 1; }
@@ -177,7 +194,17 @@ Tuning fit_blocks(Tuning tuning, const Problem& problem, bool backward) {
   const int warps = std::min(tuning.warps, (backward ? tuning.keys : tuning.queries) / 16);
   tuning.blocks *= tuning.warps / warps;
   tuning.warps = warps;
+  tuning.stages = std::min(tuning.stages, 2);  // more are for paired warps
   return tuning;
+}
+
+constexpr int kFewQueries = 64;
+
+/// Whether a forward does better with tiles of kFewQueries. Their warps load twice as much for each product, so they
+/// must run all at once: for heads whose pace those loads set, each on a multiprocessor of its own.
+bool leaves_card_idle(const Problem& problem, const cuda::Card& card) {
+  const int64_t blocks = cuda::width_of(problem) <= 72 ? 3 : 1;
+  return problem.batch * problem.heads * ceil_div(problem.queries, kFewQueries) <= blocks * card.multiprocessors;
 }
 
 struct Direction {
@@ -212,7 +239,13 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
   }
   const auto busy = first_with(8);
   Tuning tuning = fitted(*(busy != rules.end() ? busy : first_with(1)));
-  if (&direction.file == &kForward && !cuda::uses_int8(problem) && problem.queries <= 16 * tuning.warps)
+  if (&direction.file == &kForward && !floats && leaves_card_idle(problem, card)) {
+    const auto small = std::find_if(rules.begin(), rules.end(), [&](const Rule& rule) {
+      return rule.tuning.queries == kFewQueries && fits(rule, 1);
+    });
+    if (small != rules.end()) tuning = fitted(*small);
+  }
+  if (&direction.file == &kForward && problem.queries <= 16 * tuning.warps)
     tuning.queries = 16 * tuning.warps;  // a warp's second 16 would all lie past the end
   const int64_t most_splits = ceil_div(cuda::width_of(problem), tuning.split);
   tuning = choice.pick(tuning, rules, [&](const Rule& rule) {
@@ -236,6 +269,20 @@ std::optional<cuda::Tiling> wide_tiling(const Problem& problem, const cuda::Card
                       .shared_bytes = bytes};
 }
 
+/// Each tuning with the kind of sums that suits the card. Where GeForce cards share its architecture, `anyattn tune`
+/// may try the other kind too.
+std::vector<Rule> int8_forward_rules(const Problem& problem, const cuda::Card& card) {
+  std::vector<Rule> rules(std::begin(kByteForward), std::end(kByteForward));
+  const bool has_geforce = card.architecture < 90 ? card.architecture != 80 : card.architecture >= 120;
+  // The values' scales cannot leave out a key that only some queries see.
+  if (!has_geforce || problem.has_mask(MaskKind::dense) || problem.visibility.blocks) return rules;
+  const bool lacks_products = problem.dtype() == DType::bfloat16 && card.architecture < 80;
+  const size_t first = card.slow_float_sums || lacks_products ? 0 : rules.size();
+  rules.insert(rules.end(), std::begin(kByteForward), std::end(kByteForward));
+  for (Rule& rule : std::span(rules).subspan(first, std::size(kByteForward))) rule.tuning.half_sums = true;
+  return rules;
+}
+
 /// Where 8 bits start to pay. That is sooner on cards with slow tensor cores, which spend more of their time in them.
 struct BreakEven {
   int64_t head_size, tokens;
@@ -243,7 +290,7 @@ struct BreakEven {
 
 BreakEven break_even(int architecture) {
   if (architecture == 80) return {64, 2048};
-  return architecture >= 90 && architecture < 120 ? BreakEven{96, 4096} : BreakEven{32, 1024};
+  return architecture >= 90 && architecture < 120 ? BreakEven{96, 2048} : BreakEven{32, 1024};
 }
 
 class Mma final : public cuda::CudaBackend {
@@ -273,8 +320,10 @@ class Mma final : public cuda::CudaBackend {
 
   cuda::Tiling tile_forward(const Problem& problem, const cuda::Card& card, cuda::Choice& choice) const override {
     if (const auto wide = wide_tiling(problem, card)) return *wide;
-    if (cuda::uses_int8(problem))
-      return tile({kForward, kInt8Forward, kInt8Forward, &Tiles::forward_bytes}, problem, card, choice);
+    if (cuda::uses_int8(problem)) {
+      const std::vector<Rule> rules = int8_forward_rules(problem, card);
+      return tile({kInt8Forward, rules, rules, &Tiles::forward_bytes}, problem, card, choice);
+    }
     return tile({kForward, kHalfForward, kFloatForward, &Tiles::forward_bytes}, problem, card, choice);
   }
   cuda::Tiling tile_backward(const Problem& problem, const cuda::Card& card, cuda::Choice& choice) const override {

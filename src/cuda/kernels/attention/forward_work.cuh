@@ -94,9 +94,9 @@ struct ForwardWork {
 
   /// Normalises and writes those queries' output. The work tile that holds the first channel also writes their lse.
   /// `rounded_sum` is that of the lane's `own_row`.
-  template <int Columns>
-  DEVICE void store(Fragment<Columns>& output, const RowSoftmax& softmax, float rounded_sum,
-                    const ForwardParams& params, int row, const Span& channels) const {
+  template <bool NarrowValues = false, int Columns>
+  DEVICE void store(Fragment<Columns>& output, const auto& softmax, float rounded_sum, const ForwardParams& params,
+                    int row, const Span& channels) const {
     if constexpr (Config::split_keys) return store_partial(output, softmax, rounded_sum, params, row, channels);
     const Sizes& sizes = params.scoring.sizes;
     float normaliser[2];
@@ -117,12 +117,13 @@ struct ForwardWork {
         shift_lse(result.lse, result.lse_residual, params.quantised.lse_shift[at]);
       if (writes && params.lse != nullptr) params.lse[at] = result.lse;
       if (writes && params.lse_residual != nullptr) params.lse_residual[at] = result.lse_residual;
-      normaliser[half] = result.normaliser *
-                         (Config::float8 ? 1 / kLargestFloat8 : ScoreTransform<Config>::kept_factor(params.scoring));
+      normaliser[half] = result.normaliser * (NarrowValues     ? 1 / kLargestNarrowValue
+                                              : Config::float8 ? 1 / kLargestFloat8
+                                                               : ScoreTransform<Config>::kept_factor(params.scoring));
     }
     const float ratio = sums_ratio(own_row(sum[0], sum[1]), rounded_sum, kSumsRounded);
     output.scale_rows(normaliser);
-    if constexpr (Config::float8) restore_values(output, normaliser, params, row);
+    if constexpr (Config::float8 || NarrowValues) restore_values(output, normaliser, params, row);
     const Place place{batch, head, {first_query + row, sizes.queries}, channels};
     store_fragment<Config::element, Config::aligned>(output, params.output, place);
     if constexpr (Config::residual) {
@@ -172,49 +173,6 @@ struct ForwardWork {
 #pragma unroll
     for (int i = 0; i < Fragment<Columns>::size; ++i) output[i] = normaliser[half_of(i)] == 0 ? 0.f : output[i];
   }
-};
-
-/// Stands between the products of 16 queries and their softmax, and in 8 bits applies the tokens' scales. `Biased` is
-/// as for `dequantise`.
-template <class Config, bool Biased>
-class ProductScales {
- public:
-  ProductScales() = default;
-
-  DEVICE ProductScales(const ForwardWork<Config>& work, int row, const ForwardParams& params) {
-    if constexpr (Config::int8) {
-      const QuantisedRows& queries = params.quantised.query;
-      const float* scales = queries.scales + i64(work.batch * params.scoring.sizes.heads + work.head) * queries.pitch;
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        queries_[half] = scales[min(work.first_query + row + thread_row() + 8 * half, queries.pitch - 1)];
-    }
-  }
-
-  template <int From, int To, DType Element, int Columns, class Dense>
-  DEVICE void skip_rescale_part(const Softmax<Element>& softmax, Fragment<Columns>& x, const float* key_scales,
-                                float scale, const Dense& dense, float (&sum)[2]) const {
-    if (Dense::kQuick && !Config::int8 && dense.partial)
-      return softmax.template skip_rescale_part<From, To>(x, scale, dense, sum);
-    scale_by_keys<From, To>(x, key_scales);
-    softmax.template skip_rescale_part<From, To>(x, {scale * queries_[0], scale * queries_[1]}, sum);
-  }
-
-  /// Before the online step.
-  template <int Columns>
-  DEVICE void apply(Fragment<Columns>& x, const float* key_scales) const {
-    scale_by_keys<0, Fragment<Columns>::size>(x, key_scales);
-    if constexpr (Config::int8) x.scale_rows(queries_);
-  }
-
- private:
-  template <int From, int To, int Columns>
-  DEVICE static void scale_by_keys(Fragment<Columns>& x, const float* key_scales) {
-#pragma unroll
-    for (int i = From; i < (Config::int8 ? To : From); ++i) x[i] = dequantise<Biased>(x[i], of_column(key_scales, i));
-  }
-
-  float queries_[2] = {1, 1};
 };
 
 }  // namespace anyattn::kernels

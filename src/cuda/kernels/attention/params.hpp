@@ -156,6 +156,7 @@ struct BackwardParams {
   BackwardSchedule schedule;
   BackwardBuffers buffers;
   Quantised quantised;
+  Quantised grad_weights;  // dO as its queries and V as its keys, where their product is in int8 too
   float* key_centres;
   unsigned centre_blocks;  // the first blocks of prepare_backward.cuh, which find those unless the call is in 8 bits
   bool statistics_wait;    // whether they or the centres are made from what the call's earlier kernels write

@@ -56,6 +56,7 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads, kResidentBlocks)
   if (params.quantised.lse_shift != nullptr) shift_lse(lse, residual, -params.quantised.lse_shift[at]);
   const float grad_lse = params.grad_lse != nullptr ? params.grad_lse[at] : 0.f;
   float delta = -grad_lse;
+  if (params.grad_weights.lse_shift != nullptr) delta -= params.grad_weights.lse_shift[at];
   if constexpr (Config::residual) {
     delta += OutputResidual<Config::element, Config::value_size>::dot(
         vectors(params.output), vectors(params.grad_output), params.output_residual, matrix, query, sizes.queries);

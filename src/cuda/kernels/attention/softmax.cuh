@@ -44,19 +44,9 @@ class Softmax {
 
   /// Ends the skip-rescale step. Returns false, with the state untouched, if a weight may be too large to round to
   /// Element. If `Biased`, a NaN may be one that the online step would hide, so it is turned down too.
-  template <bool Biased, int Columns>
-  DEVICE bool accept(const Fragment<Columns>& x, const float (&sum)[2]) {
-    if constexpr (Element == DType::float8) {
-      // With so little room, sound weights may well add up to more than the limit.
-      if (any_lane(fmaxf(sum[0], sum[1]) > kLargestFloat8)) {
-        float largest = 0;
-#pragma unroll
-        for (const float weight : x.x) largest = fmaxf(largest, weight);
-        if (any_lane(largest > kLargestFloat8)) return false;
-      }
-    } else if (any_lane(Biased ? !(sum[0] + sum[1] <= kWeightLimit) : sum[0] + sum[1] > kWeightLimit)) {
-      return false;
-    }
+  template <bool Biased>
+  DEVICE bool accept(const float (&sum)[2]) {
+    if (any_lane(Biased ? !(sum[0] + sum[1] <= kWeightLimit) : sum[0] + sum[1] > kWeightLimit)) return false;
     sum_[0] += sum[0];
     sum_[1] += sum[1];
     return true;

@@ -96,6 +96,32 @@ DEVICE void mma(float* d, const u32* a, const u32* b) {
   }
 }
 
+/// Whether the compiler can sum products of FP8 in float16.
+constexpr bool kHasHalfSumsOfFloat8 = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208;
+
+/// The same with pairs of float16 in `d`, for float16 and FP8.
+template <DType Element, int Depth = 16>
+DEVICE void mma(u32* d, const u32* a, const u32* b) {
+#define ANYATTN_HALF_MMA(shape, type)                                                                                \
+  asm("mma.sync.aligned." shape ".row.col.f16." type "." type ".f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};" \
+      : "+r"(d[0]), "+r"(d[1])                                                                                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  static_assert(Depth == 16 && (Element == DType::float16 || Element == DType::float8));
+  if constexpr (Element == DType::float8) {
+    ANYATTN_HALF_MMA("m16n8k32", "e4m3");
+  } else if constexpr (kArchitecture >= 80) {
+    ANYATTN_HALF_MMA("m16n8k16", "f16");
+  } else {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+          : "+r"(d[0]), "+r"(d[1])
+          : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
+    }
+  }
+#undef ANYATTN_HALF_MMA
+}
+
 #undef ANYATTN_MMA_2
 #undef ANYATTN_MMA_4
 

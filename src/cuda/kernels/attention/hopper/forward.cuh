@@ -92,7 +92,7 @@ class Forward : public ForwardConsumer<Config, Forward<Config>> {
         softmax.template skip_rescale_part<kOverlapped, Scores::size>(scores, params_.scoring.scale, dense, sum);
         work.template drop<kOverlapped, Scores::size>(scores, params_, first_row(), visit.tile);
         weights.round_from(scores);
-        online = !softmax.template accept<Biases::kActive>(scores, sum);
+        online = !softmax.template accept<Biases::kActive>(sum);
         if (online) query.warp_product(scores, shared_.key[key_at_.stage()]);
       }
       release(shared_.key_ring, key_at_);

@@ -17,8 +17,8 @@ class Backward {
   static constexpr int kCount = Block::kCount;
 
   static constexpr int kFlushTokens = Config::element == DType::float32 ? kFloatFlushTokens : 0;
-  using KeyLevel = LocalAccumulators<kFlushTokens, kCount, Block::kKeySums>;
-  using ValueLevel = LocalAccumulators<kFlushTokens, kCount, Block::kValueSums>;
+  using KeyLevel = LocalAccumulators<kFlushTokens, Block::kSumCount, Block::kKeySums>;
+  using ValueLevel = LocalAccumulators<kFlushTokens, Block::kSumCount, Block::kValueSums>;
 
  public:
   DEVICE static void run(const BackwardParams& params) {
@@ -66,6 +66,8 @@ class Backward {
   template <class AfterStep>
   DEVICE static void sum_whole(Block& block, Sums& sums, const AfterStep& after_step) {
     constexpr bool kLate = Block::kLate;
+    // In int8 the first product is too short to hide the loads' arithmetic.
+    constexpr bool kLoadsLate = Config::int8;
     const int steps = block.work().steps;
     if (steps > 0) {
       block.load_keys(0, 0);
@@ -74,7 +76,7 @@ class Backward {
     const auto load = [&](u32 step, int stage, bool wanted) { block.load_queries(stage, int(step), 0, true, wanted); };
     Pipeline<Config::stages, true, decltype(load)> pipeline(steps, load);
     // Half of the warps make a late dQ first and half last, so that some multiply while others take exponentials.
-    const bool first_half = threadIdx.x < Block::kThreads / 2;
+    const bool first_half = uniform(int(threadIdx.x)) < Block::kThreads / 2;
 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -86,10 +88,12 @@ class Backward {
       pipeline.begin();
       if (kLate && step > 0 && first_half) block.add_grad_query(step - 1, 0);
       block.add_scores(scores, stage);
-      pipeline.load_next();
+      if (!kLoadsLate) pipeline.load_next();
       if (ElementMask<Config>::kCleansKeys && step == 0) block.make_keys_finite(0);
       block.signal_added(step - 1 - int(kLate));
-      block.add_sums(sums, block.differentiate(scores, grad_scores, dense, step, stage), stage);
+      const Weights weights = block.differentiate(scores, grad_scores, dense, step, stage);
+      if (kLoadsLate) pipeline.load_next();
+      block.add_sums(sums, weights, stage);
 
       if (kLate && step > 0 && !first_half) block.add_grad_query(step - 1, 0);
       block.await_order(step);
@@ -104,43 +108,77 @@ class Backward {
     }
   }
 
-  /// A round is two steps. Each warp of a pair makes the weights of one, and then sums half of the channels for both.
+  /// A round is two steps. Each warp of a pair makes the weights and the dQ of one. In between, all sum over both.
   DEVICE static void sum_paired(Block& block, Sums& sums) {
     const int steps = block.work().steps;
-    const int side = Block::side();
+    const int side = uniform(Block::side());
+    // With four stages, a round's loads run beside the whole round before. With two, only beside its dQ.
+    constexpr bool kAhead = Config::stages == 4;
     const auto load_round = [&](int first) {
-#pragma unroll 1
-      for (int step = first; step < min(first + 2, steps); ++step) block.load_queries(step % 2, step, 0, true);
+#pragma unroll
+      for (int step = first; step < first + 2; ++step)
+        block.load_queries(step % Config::stages, min(step, steps - 1), 0, true, step < steps);
     };
     if (steps > 0) {
       block.load_keys(0, 0);
       block.load_values(0, 0);
+      load_round(0);
     }
-    load_round(0);
 
 #pragma unroll 1
     for (int first = 0; first < steps; first += 2) {
       const int end = min(first + 2, steps);
-      const auto dense = block.dense_tiles(min(first + side, end - 1), side);
+      const int own = first + side, stage = own % Config::stages;
+      const auto dense = block.dense_tiles(min(own, end - 1), stage);
       if constexpr (kArchitecture >= 80) ptx::wait_copies();
       __syncthreads();
       block.signal_added(first - 1);
-      if (first + side < end) {
+      if (own < end) {
         Scores scores[kCount];
         Scores grad_scores[kCount] = {};
         clear_scores(scores);
-        block.add_scores(scores, side);
-        block.share(block.differentiate(scores, grad_scores, dense, first + side, side), side);
+        block.add_scores(scores, stage);
+        if constexpr (kAhead) load_round(first + 2);
+        block.share(block.differentiate(scores, grad_scores, dense, own, stage), stage);
       }
-      __syncthreads();
-      if (ElementMask<Config>::kCleansKeys && first == 0 && side == 0) block.make_keys_finite(0);
-#pragma unroll 1
-      for (int step = first; step < end; ++step) block.add_shared_sums(sums, step % 2);
       block.await_order(end - 1);
       __syncthreads();
-      load_round(end);
+      if (ElementMask<Config>::kCleansKeys && first == 0) {
+        if (side == 0) block.make_keys_finite(0);
+        __syncthreads();
+      }
+      if (kAhead && end == first + 2) {
+        add_sums_beside_grad_query(block, sums, first);
+        continue;
+      }
 #pragma unroll 1
-      for (int step = first; step < end; ++step) block.add_grad_query(step, 0);
+      for (int step = first; step < end; ++step) {
+        block.add_shared_to_values(sums, step % Config::stages);
+        block.add_shared_to_keys(sums, step % Config::stages);
+      }
+      if (!kAhead && end < steps) {
+        __syncthreads();
+        load_round(end);
+      }
+      if (own < end) block.add_grad_query(own, 0);
+    }
+  }
+
+  /// A round's dQ takes as long to leave the multiprocessor as its dK and dV take to sum, so it goes bit by bit.
+  DEVICE static void add_sums_beside_grad_query(Block& block, Sums& sums, int first) {
+    constexpr int kParts = 4 * Config::tile_queries / 16;
+    // Left to itself, the assembler sends it in a few bursts. Keeping it from that takes registers.
+    constexpr bool kKeepsParts = Block::kKeySums + Block::kValueSums + Block::kPieceColumns <= 144;
+    auto grad_query = block.grad_query(first + Block::side(), 0);
+    int part = 0;
+    const auto deliver = [&] {
+      block.template deliver_part<kParts>(grad_query, part++);
+      if constexpr (kKeepsParts) ptx::scheduling_fence();
+    };
+#pragma unroll
+    for (int step = first; step < first + 2; ++step) {
+      block.add_shared_to_values(sums, step % Config::stages, deliver);
+      block.add_shared_to_keys(sums, step % Config::stages, deliver);
     }
   }
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention/backward_step.cuh"
-#include "attention/mma/tile.cuh"
+#include "attention/mma/int8_factors.cuh"
 #include "attention/ordered_add.cuh"
 
 namespace anyattn::kernels::mma {
@@ -19,42 +19,48 @@ class BackwardBlock {
   static constexpr int kHeadSplits = Config::head_splits;
   static constexpr bool kSplitHead = kHeadSplits > 1;
   static constexpr bool kLate = makes_grad_query_late(Config::stages, kHeadSplits);
-  static constexpr int kPairs = quantised_pairs(Config::head_size);
 
   using Work = BackwardWork<Config>;
   using Step = BackwardStep<Config, true>;
   using Order = OrderedAdd<Config>;
   using Scores = Fragment<Config::tile_queries>;
-  using KeyTile = Tile<Config::element, Config::tile_keys, split_width(Config::head_size, kHeadSplits)>;
-  using ValueTile = Tile<Config::element, Config::tile_keys, split_width(Config::value_size, kHeadSplits)>;
+  using KeyTile = OperandTile<Config::element, Config::tile_keys, split_width(Config::head_size, kHeadSplits)>;
+  using ValueTile = OperandTile<Config::element, Config::tile_keys, split_width(Config::value_size, kHeadSplits)>;
 
   /// A step's P and dS, ready to be multiplied.
   struct Weights {
     LeftOperand<EngineFor<Config::element>, kCount, Config::tile_queries> of_values, of_keys;
   };
 
-  static constexpr int kKeySums = split_width(KeyTile::columns, kPaired ? 2 : 1);
-  static constexpr int kValueSums = split_width(ValueTile::columns, kPaired ? 2 : 1);
+  /// Paired warps sum a quarter of the channels of 32 keys, which takes the fewest loads.
+  static constexpr int kSumCount = kPaired ? 2 : kCount, kSumParts = kPaired ? 4 : 1;
+  static constexpr int kKeySums = split_width(KeyTile::columns, kSumParts);
+  static constexpr int kValueSums = split_width(ValueTile::columns, kSumParts);
   struct Sums {
-    Fragment<kKeySums> keys[kCount];
-    Fragment<kValueSums> values[kCount];
+    Fragment<kKeySums> keys[kSumCount];
+    Fragment<kValueSums> values[kSumCount];
   };
 
-  // For dQ the warps form a grid, with as square a piece each as the tile allows. The last piece of a row may reach
-  // past the split; it then reads the start of the next row, and those results are dropped.
-  static constexpr int kQueryCount = KeyTile::columns * Config::tile_queries >= 1024 * Config::warps ? 2 : 1;
+  // For a step's dQ its warps form a grid, with as square a piece each as the tile allows. The last piece of a row may
+  // reach past the split; it then reads the start of the next row, and those results are dropped.
+  static constexpr int kQueryCount =
+      Config::tile_queries >= 32 && KeyTile::columns * Config::tile_queries >= 1024 * kKeyWarps ? 2 : 1;
   static constexpr int kWarpsDown = Config::tile_queries / 16 / kQueryCount;
-  static constexpr int kPieceColumns = split_width(KeyTile::columns, Config::warps / kWarpsDown);
+  static constexpr int kPieceColumns = split_width(KeyTile::columns, kKeyWarps / kWarpsDown);
 
   /// With head splits, dQ's product has a tile of keys to itself, and `centre_keys` centres that.
   static constexpr bool kCentresFragments = Work::kSubtractsCentre && !kSplitHead;
 
-  /// What K Q^T is made of in 8 bits. These are never split.
-  struct Factors {
-    Tile<DType::int8, Config::tile_keys, kPairs> key_bytes;
-    Tile<DType::int8, Config::tile_queries, kPairs> query_bytes[Config::stages];
-    alignas(16) float key_scales[Config::tile_keys];
-    alignas(16) float query_scales[Config::stages][kStatisticsRows];
+  /// The operands of K Q^T and of V dO^T. In int8 they are never split.
+  static constexpr bool kInt8GradWeights = Config::int8 && !kSplitHead;
+  struct Int8Scores {
+    Int8Factors<Config, Config::head_size> of_scores;
+  };
+  struct Int8GradWeights {
+    Int8Factors<Config, Config::value_size> of_grad_weights;
+  };
+  struct Values {
+    ValueTile value[kSplitHead ? Config::stages : 1];
   };
 
   using ScoreTile = Tile<Config::element, Config::tile_keys, Config::tile_queries>;
@@ -64,11 +70,13 @@ class BackwardBlock {
   struct Unpaired {};
   static_assert(!kPaired || kLate, "each warp of a pair has a stage and a tile of dS");
 
-  struct Shared : Either<Config::int8, Factors, Nothing>, BiasStages<Config>, Either<kPaired, PairedWeights, Unpaired> {
+  struct Shared : Either<Config::int8, Int8Scores, Nothing>,
+                  Either<kInt8GradWeights, Int8GradWeights, Values>,
+                  BiasStages<Config>,
+                  Either<kPaired, PairedWeights, Unpaired> {
     KeyTile key[kSplitHead ? Config::stages : 1];
-    ValueTile value[kSplitHead ? Config::stages : 1];
-    Tile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
-    Tile<Config::element, Config::tile_queries, ValueTile::columns> grad_output[Config::stages];
+    OperandTile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
+    OperandTile<Config::element, Config::tile_queries, ValueTile::columns> grad_output[Config::stages];
     ScoreTile grad_scores[kLate ? 2 : 1];
     RowStatistics statistics[Config::stages];
     alignas(16) u32 index;
@@ -81,6 +89,12 @@ class BackwardBlock {
         work_(Work::at(index / kHeadSplits, params)),
         split_(int(index % kHeadSplits)),
         order_(work_, split_, params) {
+    // The assembler then knows that the loops do not diverge.
+    work_.batch = uniform(work_.batch);
+    work_.head = uniform(work_.head);
+    work_.walk.end = uniform(work_.walk.end);
+    work_.steps = uniform(work_.steps);
+    work_.partial = uniform(work_.partial);
     static_assert(!Work::kSubtractsCentre || !Config::packed, "a tile has one centre");
     if constexpr (kCentresFragments) {
       const int first = piece_column() + thread_row();
@@ -97,15 +111,14 @@ class BackwardBlock {
 
   DEVICE void load_keys(int stage, int split) const { load_rows(shared_.key[stage], params_.key, key_channels(split)); }
   DEVICE void load_values(int stage, int split) const {
-    load_rows(shared_.value[stage], params_.value, value_channels(split));
+    if constexpr (kInt8GradWeights) {
+      shared_.of_grad_weights.load_keys(params_.grad_weights, work_, params_);
+    } else {
+      load_rows(shared_.value[stage], params_.value, value_channels(split));
+    }
   }
 
-  DEVICE void load_key_bytes() const {
-    const Span keys{work_.first_key, params_.scoring.sizes.keys};
-    shared_.key_bytes.template load<kThreads>(params_.quantised.key.bytes,
-                                              {work_.batch, work_.key_head(params_), keys, {0, kPairs}});
-    start_copying<kThreads>(shared_.key_scales, work_.key_scales(params_));
-  }
+  DEVICE void load_key_bytes() const { shared_.of_scores.load_keys(params_.quantised, work_, params_); }
 
   /// The step's Q and dO; with `statistics`, also all else that `differentiate` needs.
   DEVICE void load_queries(int stage, int step, int split, bool statistics, bool wanted = true) const {
@@ -118,11 +131,9 @@ class BackwardBlock {
     shared_.template load_biases<kThreads>(stage, wanted && work_.visit(step).partial, params_.scoring, work_.batch,
                                            work_.head, queries.first, work_.first_key);
     start_copying<kThreads>(shared_.statistics[stage], work_.statistics(queries.first, params_));
-    if constexpr (Config::int8) {
-      shared_.query_bytes[stage].template load<kThreads>(params_.quantised.query.bytes,
-                                                         {work_.batch, work_.head, queries, {0, kPairs}});
-      start_copying<kThreads>(shared_.query_scales[stage], work_.query_scales(queries.first, params_));
-    }
+    if constexpr (Config::int8) shared_.of_scores.load_queries(stage, params_.quantised, queries, work_, params_);
+    if constexpr (kInt8GradWeights)
+      shared_.of_grad_weights.load_queries(stage, params_.grad_weights, queries, work_, params_);
   }
 
   /// Each warp cleans the rows that it owns.
@@ -147,21 +158,20 @@ class BackwardBlock {
     for (int i = 0; i < 4; ++i) centres[i] = {centre[i].x, centre[i].y};
 #pragma unroll 2
     for (int row = lane() / kRuns; row < 16 * kCount; row += kRowsAtOnce) {
-      auto* at =
-          reinterpret_cast<uint4*>(shared_.key[stage].data + (first_row() + row) * KeyTile::pitch) + lane() % kRuns;
-      uint4 run = *at;
+      uint4& stored = shared_.key[stage].run(first_row() + row, lane() % kRuns);
+      uint4 run = stored;
       centres[0].subtract_from(run.x);
       centres[1].subtract_from(run.y);
       centres[2].subtract_from(run.z);
       centres[3].subtract_from(run.w);
-      *at = run;
+      stored = run;
     }
   }
 
   /// Adds K Q^T over the stage's channels; in 8 bits, over all.
   DEVICE void add_scores(Scores (&x)[kCount], int stage) const {
     if constexpr (Config::int8) {
-      add_row_products<kCount>(x, shared_.key_bytes, first_row(), shared_.query_bytes[stage]);
+      add_row_products<kCount>(x, shared_.of_scores.keys, first_row(), shared_.of_scores.queries[stage]);
     } else {
       add_row_products<kCount>(x, shared_.key[resident(stage)], first_row(), shared_.query[stage]);
     }
@@ -169,7 +179,13 @@ class BackwardBlock {
 
   /// Adds V dO^T over the stage's channels.
   DEVICE void add_grad_weights(Scores (&x)[kCount], int stage) const {
-    add_row_products<kCount>(x, shared_.value[resident(stage)], first_row(), shared_.grad_output[stage]);
+    if constexpr (kInt8GradWeights) {
+#pragma unroll
+      for (Scores& each : x) clear<DType::int8>(each);
+      add_row_products<kCount>(x, shared_.of_grad_weights.keys, first_row(), shared_.of_grad_weights.queries[stage]);
+    } else {
+      add_row_products<kCount>(x, shared_.value[resident(stage)], first_row(), shared_.grad_output[stage]);
+    }
   }
 
   DEVICE auto dense_tiles(int step, int stage) const {
@@ -199,6 +215,8 @@ class BackwardBlock {
 #pragma unroll
     for (int m = 0; m < kCount; ++m) {
       result.of_values.set(m, Step::kTwoWeights ? value_weights[m] : scores[m]);
+      if constexpr (kInt8GradWeights)
+        shared_.of_grad_weights.scale(grad_scores[m], first_row(m), stage, work_.first_query(step));
       step_of(m).differentiate(
           grad_scores[m], [&](int i) { return scores[m][i]; }, general);
       if (split_ < Config::group_blocks) step_of(m).add_to_mask(grad_scores[m]);
@@ -217,15 +235,18 @@ class BackwardBlock {
   /// Which warp of its pair this is.
   DEVICE static int side() { return int(threadIdx.x / 32 / kKeyWarps); }
 
-  /// Paired warps call this instead, and after a barrier `add_shared_sums` for each stage.
+  /// Paired warps call this instead, and after a barrier the next two for each stage.
   DEVICE void share(const Weights& weights, int stage) const {
-    shared_.weights[stage].store(first_row(), weights.of_values);
-    shared_.grad_scores[stage].store(first_row(), weights.of_keys);
+    shared_.weights[stage % 2].store(first_row(), weights.of_values);
+    shared_.grad_scores[stage % 2].store(first_row(), weights.of_keys);
   }
-  DEVICE void add_shared_sums(Sums& sums, int stage) const {
-    add_stored_products(sums.values, shared_.weights[stage], first_row(), shared_.grad_output[stage],
-                        side() * kValueSums);
-    add_stored_products(sums.keys, shared_.grad_scores[stage], first_row(), shared_.query[stage], side() * kKeySums);
+  DEVICE void add_shared_to_values(Sums& sums, int stage, const auto&... also) const {
+    add_stored_products(sums.values, shared_.weights[stage % 2], first_summed_row(), shared_.grad_output[stage],
+                        summed_part() * kValueSums, also...);
+  }
+  DEVICE void add_shared_to_keys(Sums& sums, int stage, const auto&... also) const {
+    add_stored_products(sums.keys, shared_.grad_scores[stage % 2], first_summed_row(), shared_.query[stage],
+                        summed_part() * kKeySums, also...);
   }
 
   /// Where work tiles are ordered: a barrier must follow `await_order` before the step's `add_grad_query`, and one must
@@ -237,24 +258,33 @@ class BackwardBlock {
     if (Order::kActive && threadIdx.x == 0 && step >= 0) order_.pass(work_.first_query(step));
   }
 
-  DEVICE void add_grad_query(int step, int stage) const {
-    const KeyTile& keys = shared_.key[resident(stage)];
-    const int first_query = work_.first_query(step);
-    const int warp = int(threadIdx.x / 32);
-    const int row = warp % kWarpsDown * 16 * kQueryCount;
-    const int column = piece_column();
-    constexpr bool kEven = !kSplitHead && kPieceColumns * (Config::warps / kWarpsDown) == Config::head_size;
-    const int first = key_channels(split_).first + column;
-    const Span channels{first, kEven ? first + kPieceColumns : key_channels(split_).end};
-    if (channels.first >= channels.end) return;
+  /// A warp's piece of a step's dQ.
+  struct GradQuery {
+    Fragment<kPieceColumns> piece[kQueryCount];
+    int first_query;
+    Span channels;
+  };
 
-    Fragment<kPieceColumns> piece[kQueryCount] = {};
+  DEVICE void add_grad_query(int step, int stage) const {
+    GradQuery x = grad_query(step, stage);
+    if (x.channels.first < x.channels.end) deliver_part<1>(x, 0);
+  }
+
+  DEVICE GradQuery grad_query(int step, int stage) const {
+    const KeyTile& keys = shared_.key[resident(stage)];
+    const int row = key_warp() % kWarpsDown * 16 * kQueryCount;
+    const int column = piece_column();
+    constexpr bool kEven = !kSplitHead && kPieceColumns * (kKeyWarps / kWarpsDown) == Config::head_size;
+    const int first = key_channels(split_).first + column;
+    GradQuery x{{}, work_.first_query(step) + row, {first, kEven ? first + kPieceColumns : key_channels(split_).end}};
+    if (x.channels.first >= x.channels.end) return x;
+
     Fragment<8> row_sums[kQueryCount] = {};
     const auto multiply = [&](const auto&... edit) {
       const auto sum_rows = [&](int m, const auto& operand) {
         if constexpr (Config::sums_rows) KeyTile::Engine::add_row_sums(row_sums[m], operand);
       };
-      add_column_products(piece, shared_.grad_scores[kLate ? step % 2 : 0], row, keys, column, sum_rows, edit...);
+      add_column_products(x.piece, shared_.grad_scores[kLate ? step % 2 : 0], row, keys, column, sum_rows, edit...);
     };
     if constexpr (kCentresFragments) {
       multiply([&](u32& pair, int j) { centres_[j].subtract_from(pair); });
@@ -262,20 +292,36 @@ class BackwardBlock {
       multiply();
     }
 #pragma unroll
-    for (int m = 0; m < kQueryCount; ++m) {
-      if constexpr (Config::sums_rows) row_sums[m] = {{quad_sum(row_sums[m][0]), 0, quad_sum(row_sums[m][2])}};
-      if (Config::sums_rows && first == 0 && thread_column() == 0) {
-        float* sums = work_.row_sums(first_query + row + 16 * m + thread_row(), params_);
-        atomicAdd(sums, row_sums[m][0]);
-        atomicAdd(sums + 8, row_sums[m][2]);
-      }
-      if constexpr (Config::one_key_tile) {
-        work_.store_grad_query(piece[m], first_query + row + 16 * m, channels, params_);
-      } else {
-        add_to_slab(piece[m], work_.query_slab(first_query + row + 16 * m, params_), channels);
+    for (int m = 0; m < (Config::sums_rows ? kQueryCount : 0); ++m) {
+      const float upper = quad_sum(row_sums[m][0]), lower = quad_sum(row_sums[m][2]);
+      if (first == 0 && thread_column() == 0) {
+        float* sums = work_.row_sums(x.first_query + 16 * m + thread_row(), params_);
+        atomicAdd(sums, upper);
+        atomicAdd(sums + 8, lower);
       }
     }
-    if constexpr (Order::kActive) __threadfence();
+    return x;
+  }
+
+  /// Sends one of `Parts` of it to global memory.
+  template <int Parts>
+  DEVICE void deliver_part(GradQuery& x, int part) const {
+    constexpr int kBlocks = kPieceColumns / 8;
+#pragma unroll
+    for (int m = 0; m < kQueryCount; ++m) {
+      if constexpr (Config::one_key_tile) {
+        if (part == 0 && x.channels.first < x.channels.end)
+          work_.store_grad_query(x.piece[m], x.first_query + 16 * m, x.channels, params_);
+      } else {
+        SumBlock* blocks = work_.query_slab(x.first_query + 16 * m, params_) + x.channels.first / 8;
+#pragma unroll
+        for (int j = 0; j < kBlocks; ++j) {
+          if ((m * kBlocks + j) * Parts / (kQueryCount * kBlocks) == part && x.channels.first + 8 * j < x.channels.end)
+            blocks[j].add(x.piece[m].block(j));
+        }
+      }
+    }
+    if (Order::kActive && part == Parts - 1) __threadfence();
   }
 
   DEVICE void deliver(Sums& sums) {
@@ -284,20 +330,22 @@ class BackwardBlock {
       if (threadIdx.x == 0) order_.finish();
     }
 #pragma unroll
-    for (int m = 0; m < kCount; ++m) {
-      work_.deliver_grad_key(sums.keys[m], first_row(m),
-                             kPaired ? split_channels<Config::head_size, 2>(side()) : key_channels(split_), params_);
-      work_.deliver_grad_value(sums.values[m], first_row(m),
-                               kPaired ? split_channels<Config::value_size, 2>(side()) : value_channels(split_),
-                               params_);
+    for (int m = 0; m < kSumCount; ++m) {
+      work_.deliver_grad_key(
+          sums.keys[m], first_summed_row() + 16 * m,
+          kPaired ? split_channels<Config::head_size, kSumParts>(summed_part()) : key_channels(split_), params_);
+      work_.deliver_grad_value(
+          sums.values[m], first_summed_row() + 16 * m,
+          kPaired ? split_channels<Config::value_size, kSumParts>(summed_part()) : value_channels(split_), params_);
     }
   }
 
  private:
-  DEVICE static int first_row(int m = 0) {
-    return (int(kPaired ? threadIdx.x / 32 % kKeyWarps : threadIdx.x / 32) * kCount + m) * 16;
-  }
-  DEVICE static int piece_column() { return int(threadIdx.x / 32) / kWarpsDown * kPieceColumns; }
+  DEVICE static int key_warp() { return int(kPaired ? threadIdx.x / 32 % kKeyWarps : threadIdx.x / 32); }
+  DEVICE static int first_row(int m = 0) { return (key_warp() * kCount + m) * 16; }
+  DEVICE static int first_summed_row() { return int(threadIdx.x / 32 / kSumParts) * 16 * kSumCount; }
+  DEVICE static int summed_part() { return int(threadIdx.x / 32 % kSumParts); }
+  DEVICE static int piece_column() { return key_warp() / kWarpsDown * kPieceColumns; }
   DEVICE static Span key_channels(int split) { return split_channels<Config::head_size, kHeadSplits>(split); }
   DEVICE static Span value_channels(int split) { return split_channels<Config::value_size, kHeadSplits>(split); }
   /// Keys and values stay in shared memory, unless the head is split.
@@ -313,8 +361,8 @@ class BackwardBlock {
   DEVICE Step step_at(int step, int stage, int m) const {
     Step result{params_, work_, shared_.statistics[stage], step, first_row(m)};
     if constexpr (Config::int8) {
-      result.query_scales = shared_.query_scales[stage];
-      result.key_scales = shared_.key_scales;
+      result.query_scales = shared_.of_scores.query_scales[stage];
+      result.key_scales = shared_.of_scores.key_scales;
     }
     return result;
   }

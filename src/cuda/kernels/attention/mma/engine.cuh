@@ -12,6 +12,19 @@
 
 namespace anyattn::kernels::mma {
 
+/// In a tile whose rows are whole lines, each row has its runs of 16 bytes in an order of its own. So eight rows still
+/// have a run in different banks.
+template <int RowBytes>
+DEVICE u32 swizzled(u32 address, u32 row) {
+  return RowBytes % 128 == 0 ? address ^ (row % 8 * 16) : address;
+}
+
+/// 16 x Columns sums in float16, with a Fragment's neighbours in one word.
+template <int Columns>
+struct PackedSums {
+  u32 x[Columns / 4];
+};
+
 template <DType Element>
 struct HalfEngine {
   using Stored = u16;
@@ -24,8 +37,11 @@ struct HalfEngine {
   };
 
   /// Keeps `skip` apart from the rest, so that it becomes the instruction's immediate offset and takes no register.
+  template <int Pitch>
   DEVICE static u32 address_of(const u16* origin, int lane_offset, int skip) {
-    return ptx::indivisible(shared_address(origin) + 2 * lane_offset) + 2 * skip;
+    const int within_line = Pitch % 64 == 0 ? 2 * skip % 128 : 0;
+    const u32 start = ptx::indivisible(shared_address(origin) + 2 * lane_offset);
+    return ptx::indivisible(swizzled<2 * Pitch>(start + within_line, threadIdx.x)) + (2 * skip - within_line);
   }
 
   template <bool Transposed, int Depth, int Pitch>
@@ -33,7 +49,7 @@ struct HalfEngine {
     const int offset = Transposed ? (lane() % 8 + lane() / 16 * 8) * Pitch + lane() / 8 % 2 * 8
                                   : lane() % 16 * Pitch + lane() / 16 * 8;
     Left left;
-    ptx::load_matrices<Depth / 4, Transposed>(left.x, address_of(origin, offset, skip));
+    ptx::load_matrices<Depth / 4, Transposed>(left.x, address_of<Pitch>(origin, offset, skip));
     return left;
   }
 
@@ -45,8 +61,9 @@ struct HalfEngine {
 
   /// Leaves parts of each row's sum in the first and third element, to be added up over the quad.
   DEVICE static void add_row_sums(Fragment<8>& sums, const Left& left) {
-    const u32 ones = thread_row() == 0 ? ptx::pack<Element>(1, 1) : 0;
-    const u32 b[2] = {ones, ones};
+    // Two equal registers would be copied for each instruction, so the halves of the depth go to different columns.
+    const u32 ones = Element == DType::bfloat16 ? 0x3f803f80 : 0x3c003c00;
+    const u32 b[2] = {thread_row() == 0 ? ones : 0, thread_row() == 2 ? ones : 0};
     ptx::mma<Element>(sums.x, left.x, b);
   }
 
@@ -54,20 +71,24 @@ struct HalfEngine {
   template <int Pitch>
   DEVICE static void store_left(u16* start, const Left& left) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) *reinterpret_cast<u32*>(start + i % 2 * 8 * Pitch + i / 2 * 8) = left.x[i];
+    for (int i = 0; i < 4; ++i) {
+      const u32 address = swizzled<2 * Pitch>(shared_address(start + i / 2 * 8), thread_row()) + i % 2 * 16 * Pitch;
+      *static_cast<u32*>(__cvta_shared_to_generic(address)) = left.x[i];
+    }
   }
 
   /// Each load of the right side serves all `Count` fragments. An `edit(pair, j)` may change each pair of its elements,
   /// which lies in column 8 j + thread_row().
-  template <bool Transposed, int Depth, int Pitch, int Count, int Columns, class... Edit>
-  DEVICE static void add(Fragment<Columns>* sums, const Left (&left)[Count], const u16* right, int skip,
+  template <bool Transposed, int Depth, int Pitch, int Count, template <int> class Sums, int Columns, class... Edit>
+  DEVICE static void add(Sums<Columns>* sums, const Left (&left)[Count], const u16* right, int skip,
                          const Edit&... edit) {
+    constexpr int kWords = sizeof(Sums<8>) / 4;  // for 8 columns
     const int offset = Transposed   ? lane() % 16 * Pitch + lane() / 16 * 8
                        : Depth == 8 ? lane() % 16 * Pitch
                                     : (lane() % 8 + lane() / 16 * 8) * Pitch + lane() / 8 % 2 * 8;
 #pragma unroll
     for (int column = 0; column < Columns; column += 16) {
-      const u32 address = address_of(right, offset, skip + column * (Transposed ? 1 : Pitch));
+      const u32 address = address_of<Pitch>(right, offset, skip + column * (Transposed ? 1 : Pitch));
       const bool both = column + 8 < Columns;
       u32 b[4];
       if (both && Depth == 16) {
@@ -79,8 +100,8 @@ struct HalfEngine {
       for (int i = 0; i < (both ? 4 : 2); ++i) (edit(b[i], column / 8 + i / 2), ...);
 #pragma unroll
       for (int m = 0; m < Count; ++m) {
-        ptx::mma<Element, Depth>(sums[m].x + column / 2, left[m].x, b);
-        if (both) ptx::mma<Element, Depth>(sums[m].x + column / 2 + 4, left[m].x, b + Depth / 8);
+        ptx::mma<Element, Depth>(sums[m].x + column / 8 * kWords, left[m].x, b);
+        if (both) ptx::mma<Element, Depth>(sums[m].x + (column / 8 + 1) * kWords, left[m].x, b + Depth / 8);
       }
     }
   }

@@ -31,27 +31,17 @@ struct Forward {
                                           : 0;
   using SecondLevel = LocalAccumulators<kFlushTokens, kCount, 2 * Output::size>;
   using SumsLevel = LocalAccumulators<Work::kSumsRounded ? kFlushTokens : 0, kCount, 8>;
-  using Types = Operands<Config>;
-  using QueryTile = Tile<Types::of_scores, Config::tile_queries, split_width(Types::key_columns, kHeadSplits)>;
-  using KeyTile = Tile<Types::of_scores, Config::tile_keys, QueryTile::columns>;
-  using ValueTile = Either<Config::float8, Tile<DType::float8, 2 * Output::size, Config::tile_keys / 2>,
-                           Tile<Config::element, Config::tile_keys, 2 * Output::size>>;
-  static_assert(!Config::int8 || !kSplitHead);
+  using QueryTile = OperandTile<Config::element, Config::tile_queries, split_width(Config::head_size, kHeadSplits)>;
+  using KeyTile = OperandTile<Config::element, Config::tile_keys, QueryTile::columns>;
+  using ValueTile = OperandTile<Config::element, Config::tile_keys, 2 * Output::size>;
+  static constexpr bool kOverlapsLoads = !kSplitHead && kArchitecture >= 80;
+  static constexpr bool kStaggered = kOverlapsLoads && Config::stages == 1;
+  static constexpr bool kMixesLoads = kOverlapsLoads && (kCount == 1 || kCount * Output::size <= 96);
 
-  struct Scales {
-    alignas(16) float key_scales[Config::stages][Config::tile_keys];
-  };
-  struct Shared : Either<Config::int8, Scales, Nothing>, BiasStages<Config> {
+  struct Shared : BiasStages<Config> {
     QueryTile query[kStreamsQueries ? Config::stages : kHeadSplits];
     KeyTile key[Config::stages];
     ValueTile value[kSplitHead ? 1 : Config::stages];  // comes with a tile's last split
-
-    DEVICE const float* scales_of(int stage) const {
-      if constexpr (Config::int8)
-        return this->key_scales[stage];
-      else
-        return nullptr;
-    }
   };
   static_assert(sizeof(Shared) == Config::shared_bytes);
 
@@ -60,7 +50,7 @@ struct Forward {
     const Sizes& sizes = params.scoring.sizes;
     const Work work(blockIdx.x / kHeadSplits, params);
     const Span channels = split_channels<Config::value_size, kHeadSplits>(int(blockIdx.x % kHeadSplits));
-    const int key_head = work.key_head(params);
+    const int key_head = uniform(work.key_head(params));
     const int first_row = int(threadIdx.x / 32) * 16 * kCount;
     ptx::follow_previous_kernel();
 
@@ -72,26 +62,32 @@ struct Forward {
                                                   {work.batch, work.head, {work.first_query, sizes.queries}, summed});
     };
     for (int split = 0; !kStreamsQueries && walk.first < walk.end && split < kHeadSplits; ++split)
-      load_queries(split, split_channels<Types::key_columns, kHeadSplits>(split));
-    const auto load = [&](u32 item, int stage, bool wanted) {
+      load_queries(split, split_channels<Config::head_size, kHeadSplits>(split));
+    const auto load_keys = [&](u32 item, int stage, bool wanted) {
       const auto [tile, partial] = walk[walk.first + int(item / kHeadSplits)];
       const Span keys{tile * Config::tile_keys, wanted ? sizes.keys : 0};
-      const Span summed = split_channels<Types::key_columns, kHeadSplits>(int(item % kHeadSplits));
+      const Span summed = split_channels<Config::head_size, kHeadSplits>(int(item % kHeadSplits));
       if constexpr (kStreamsQueries) load_queries(stage, summed);
       shared.key[stage].template load<kThreads>(params.key, {work.batch, key_head, keys, summed});
-      if constexpr (Config::int8) start_copying<kThreads>(shared.key_scales[stage], work.key_scales(tile, params));
-      const Place values =
-          Config::float8
-              ? Place{work.key_matrix(params), tile, {0, wanted ? ValueTile::rows : 0}, {0, ValueTile::columns}}
-              : Place{work.batch, key_head, keys, channels};
-      if (item % kHeadSplits == kHeadSplits - 1)
-        shared.value[kSplitHead ? 0 : stage].template load<kThreads>(params.value, values);
       shared.template load_biases<kThreads>(stage, wanted && partial, params.scoring, work.batch, work.head,
                                             work.first_query, keys.first);
     };
-    Pipeline<Config::stages, !kSplitHead && kArchitecture >= 80 && (kCount == 1 || kCount * Output::size <= 96),
-             decltype(load)>
-        pipeline((walk.end - walk.first) * kHeadSplits, load);
+    const auto load_values = [&](u32 item, int stage, bool wanted) {
+      const Span keys{walk[walk.first + int(item / kHeadSplits)].tile * Config::tile_keys, wanted ? sizes.keys : 0};
+      shared.value[kSplitHead ? 0 : stage].template load<kThreads>(params.value,
+                                                                   {work.batch, key_head, keys, channels});
+    };
+    const auto load = [&](u32 item, int stage, bool wanted) {
+      load_keys(item, stage, wanted);
+      if (item % kHeadSplits == kHeadSplits - 1) load_values(item, stage, wanted);
+    };
+    auto pipeline = [&](int items) {
+      if constexpr (kStaggered) {
+        return StaggeredPipeline(items, load_keys, load_values);
+      } else {
+        return Pipeline<Config::stages, kMixesLoads, decltype(load)>(items, load);
+      }
+    }((walk.end - walk.first) * kHeadSplits);
 
     Output output[kCount] = {};
     Fragment<8> rounded_sums[kCount] = {};
@@ -100,9 +96,6 @@ struct Forward {
     SecondLevel second_level(memory);
     SumsLevel sums_level(sums_memory);
     typename Work::RowSoftmax softmax[kCount];
-    ProductScales<Config, true> scales[kCount];
-#pragma unroll
-    for (int m = 0; m < kCount; ++m) scales[m] = {work, first_row + 16 * m, params};
 #pragma unroll 1
     for (int position = walk.first; position < walk.end; ++position) {
       const Visit visit = walk[position];
@@ -111,9 +104,7 @@ struct Forward {
         return work.mask(params).dense_tile(work.first_query, visit, first_row + 16 * m,
                                             shared.staged(pipeline.stage()));
       });
-      Scores scores[kCount];
-#pragma unroll
-      for (Scores& x : scores) clear<Types::of_scores>(x);
+      Scores scores[kCount] = {};
 #pragma unroll 1
       for (int split = 0; split < kHeadSplits; ++split) {
         if (split > 0) pipeline.end();
@@ -123,23 +114,20 @@ struct Forward {
         pipeline.load_next();
       }
 
-      const float* key_scales = shared.scales_of(pipeline.stage());
-      LeftOperand<typename ValueTile::Engine, kCount, Config::tile_keys / (Config::float8 ? 2 : 1)> weights;
+      LeftOperand<typename ValueTile::Engine, kCount, Config::tile_keys> weights;
 #pragma unroll
       for (int m = 0; m < kCount; ++m) {
         const auto& dense = dense_tiles.of[m];
         if (kPlainScores && Work::is_quick(dense) && !masked && softmax[m].may_skip_rescale()) {
           float sum[2];
-          scales[m].template skip_rescale_part<0, Scores::size>(softmax[m], scores[m], key_scales, params.scoring.scale,
-                                                                dense, sum);
+          softmax[m].template skip_rescale_part<0, Scores::size>(scores[m], params.scoring.scale, dense, sum);
           work.template drop<0, Scores::size>(scores[m], params, first_row + 16 * m, visit.tile);
           weights.set(m, scores[m]);
-          if (softmax[m].template accept<(Config::bias_stages > 0)>(scores[m], sum)) continue;
-          clear<Types::of_scores>(scores[m]);
+          if (softmax[m].template accept<(Config::bias_stages > 0)>(sum)) continue;
+          scores[m] = {};
           add_row_products<1>(scores + m, shared.query[0], first_row + 16 * m, shared.key[pipeline.stage()]);
         }
         float rescale[2];
-        scales[m].apply(scores[m], key_scales);
         work.to_weights(scores[m], softmax[m], rescale, params, first_row + 16 * m, visit.tile, dense, masked);
         output[m].scale_rows(rescale);
         rounded_sums[m].scale_rows(rescale);
@@ -148,12 +136,9 @@ struct Forward {
         weights.set(m, scores[m]);
       }
 
+      if constexpr (kStaggered) pipeline.turn_to_values();
       if constexpr (Work::kSumsRounded) weights.add_row_sums(rounded_sums);
-      if constexpr (Config::float8) {
-        add_float8_products(output, weights, shared.value[pipeline.stage()]);
-      } else {
-        add_products(output, weights, shared.value[kSplitHead ? 0 : pipeline.stage()]);
-      }
+      add_products(output, weights, shared.value[kSplitHead ? 0 : pipeline.stage()]);
       pipeline.end();
       second_level.template flush_if_due<Config::tile_keys>(position, output);
       sums_level.template flush_if_due<Config::tile_keys>(position, rounded_sums);

@@ -26,6 +26,12 @@ DEVICE void start_copying(T& destination, const void* source) {
              threadIdx.x < sizeof(T) / 16, true);
 }
 
+/// One head's bytes. They lie row after row, so that a load's addresses differ by constants.
+template <int Pairs>
+DEVICE View matrix_of(const QuantisedRows& rows, u32 matrix, u32 tokens) {
+  return {.data = static_cast<u16*>(rows.bytes.data) + u64(matrix) * tokens * Pairs, .token_stride = Pairs};
+}
+
 /// Readies sums for products of Element.
 template <DType Element, int Columns>
 DEVICE void clear(Fragment<Columns>& sums) {
@@ -76,9 +82,16 @@ struct alignas(16) Tile {
   static constexpr int rows = RowCount;
   static constexpr int columns = ColumnCount;
   static constexpr int pitch = RowBytes / sizeof(Stored);
+  static constexpr int kSwizzleBytes = sizeof(Stored) == 2 ? RowBytes : 1;  // floats are never swizzled
   Stored data[rows * pitch];
 
   DEVICE const Stored* at(int row, int column) const { return data + row * pitch + column; }
+
+  /// Of 16 bytes.
+  DEVICE uint4& run(int row, int index) {
+    const u32 address = swizzled<kSwizzleBytes>(shared_address(at(row, 0)) + 16 * index, row);
+    return *static_cast<uint4*>(__cvta_shared_to_generic(address));
+  }
 
   /// For StagedBiases.
   DEVICE u32 locate(u32 row, u32 byte, int more_rows, int more_bytes) const {
@@ -98,20 +111,26 @@ struct alignas(16) Tile {
     const int column = int(thread % kRuns) * kRun;
     const int token = place.tokens.first + first_row;
     const int rows_left = place.channels.first + column < place.channels.end ? place.tokens.end - token : 0;
-    const auto* source = row_of<Bits<Element>>(view, place.batch, place.head, token) + place.channels.first + column;
+    // Kept apart, the head's start is worked out once for all tiles, and a row's addresses take one addition.
+    const auto* matrix = ptx::indivisible(row_of<Bits<Element>>(view, place.batch, place.head, 0));
+    const u64 source_pitch = view.token_stride * sizeof(*matrix);
+    const char* source =
+        reinterpret_cast<const char*>(matrix + u32(place.channels.first + column)) + u32(token) * source_pitch;
+    const u32 start = ptx::indivisible(shared_address(data) + first_row * RowBytes + column * sizeof(Stored));
     const bool idle = Threads % kRuns != 0 && first_row >= kRowsAtOnce;
     if (kArchitecture >= 80 && idle) return;
 #pragma unroll
-    for (int row = 0; row < rows; row += kRowsAtOnce, source += kRowsAtOnce * view.token_stride) {
+    for (int row = 0; row < rows; row += kRowsAtOnce, source = ptx::indivisible(source) + kRowsAtOnce * source_pitch) {
       const bool wanted = !idle && (row + kRowsAtOnce <= rows || first_row + row < rows);
-      Stored* destination = data + (first_row + row) * pitch + column;
       const bool valid = wanted && row < rows_left && keep(token + row);
+      void* destination =
+          __cvta_shared_to_generic(swizzled<kSwizzleBytes>(start, first_row + row % 8) + row * RowBytes);
       if constexpr (Engine::stored == Element) {
         start_copy(destination, source, wanted, valid);
       } else if (wanted) {
         const uint2 x = valid ? *reinterpret_cast<const uint2*>(source) : uint2{};
-        *reinterpret_cast<float4*>(destination) = {ptx::widen<Element>(x.x, 0), ptx::widen<Element>(x.x, 1),
-                                                   ptx::widen<Element>(x.y, 0), ptx::widen<Element>(x.y, 1)};
+        *static_cast<float4*>(destination) = {ptx::widen<Element>(x.x, 0), ptx::widen<Element>(x.x, 1),
+                                              ptx::widen<Element>(x.y, 0), ptx::widen<Element>(x.y, 1)};
       }
     }
   }
@@ -132,6 +151,11 @@ struct alignas(16) Tile {
     }
   }
 };
+
+/// A tile of Q, K, V or dO. It must start at a multiple of 128 bytes, and is as long as one.
+template <DType Element, int Rows, int Columns>
+using OperandTile =
+    Tile<Element, Rows, Columns, operand_row_bytes(Columns, sizeof(typename EngineFor<Element>::Stored))>;
 
 /// The stages of an additive dense mask, as a base of a kernel's shared memory.
 template <class Config, int Stages = Config::bias_stages>
@@ -188,16 +212,21 @@ DEVICE void add_products(Fragment<Right::columns> (&sums)[Count], const LeftOper
   }
 }
 
-/// sums[0] += (16 rows of left, from first_row on) (right's columns from right_column on)
-template <int Columns, class Left, class Right>
-DEVICE void add_stored_products(Fragment<Columns> (&sums)[1], const Left& left, int first_row, const Right& right,
-                                int right_column) {
+/// sums[m] += (16 rows of left, from first_row + 16 m on) (right's columns from right_column on)
+/// Calls any `also()` after each step.
+template <int Count, int Columns, class Left, class Right>
+DEVICE void add_stored_products(Fragment<Columns> (&sums)[Count], const Left& left, int first_row, const Right& right,
+                                int right_column, const auto&... also) {
   using Engine = typename Left::Engine;
 #pragma unroll
   for (int i = 0; i < Right::rows; i += Engine::depth) {
-    const typename Engine::Left a[1] = {
-        Engine::template load_left<false, Engine::depth, Left::pitch>(left.at(first_row, 0), i)};
+    typename Engine::Left a[Count];
+#pragma unroll
+    for (int m = 0; m < Count; ++m)
+      a[m] = Engine::template load_left<false, Engine::depth, Left::pitch>(left.at(first_row, 0),
+                                                                           16 * m * Left::pitch + i);
     Engine::template add<true, Engine::depth, Right::pitch>(sums, a, right.at(0, right_column), i * Right::pitch);
+    (also(), ...);
   }
 }
 
@@ -216,6 +245,32 @@ DEVICE void add_float8_products(Fragment<Right::rows> (&sums)[Count],
 #pragma unroll
     for (int i = 0; i < 4 * Count; ++i) sums[i / 4][row / 2 + i % 4] += part[i / 4][i % 4];
   }
+}
+
+/// `add_products` with the sum over this tile in float16, which GeForce cards make twice as fast. In FP8 `right` holds
+/// the transpose.
+template <class Engine, int Count, int Columns, int Depth, class Right>
+DEVICE void add_half_products(Fragment<Columns> (&sums)[Count], const LeftOperand<Engine, Count, Depth>& left,
+                              const Right& right) {
+  constexpr bool kTransposed = Engine::stored != DType::float8;
+  const auto add_columns = [&]<int Width>(int column) {
+    PackedSums<Width> part[Count] = {};
+#pragma unroll
+    for (int i = 0; i < Depth / Engine::depth; ++i) {
+      const int along = i * Engine::depth;
+      Engine::template add<kTransposed, Engine::depth, Right::pitch>(
+          part, left.step[i], right.data, kTransposed ? along * Right::pitch + column : column * Right::pitch + along);
+    }
+#pragma unroll
+    for (int m = 0; m < Count; ++m) {
+#pragma unroll
+      for (int i = 0; i < Width / 2; ++i)
+        sums[m][column / 2 + i] += ptx::widen<DType::float16>(part[m].x[i / 2], i % 2);
+    }
+  };
+#pragma unroll
+  for (int column = 0; column + 16 <= Columns; column += 16) add_columns.template operator()<16>(column);
+  if constexpr (Columns % 16 != 0) add_columns.template operator()<8>(Columns - 8);
 }
 
 /// sums[m] += (16 columns of left, from left_column + 16 m on)^T (right's columns from right_column on).
@@ -250,6 +305,8 @@ DEVICE Span split_channels(int split) {
 /// If `Mixed`, its address arithmetic runs among the first product's instructions, which takes some registers.
 template <int Stages, bool Mixed, class Load>
 class Pipeline {
+  static_assert(Stages <= 2);
+
  public:
   DEVICE Pipeline(int items, const Load& load) : items_(items), load_(load) {
     if (items > 0) load_(0, 0, true);
@@ -281,6 +338,42 @@ class Pipeline {
   u32 item_ = 0;
   u32 items_;
   const Load& load_;
+};
+
+/// A forward's Pipeline for one stage, in which the keys and the values each load while the other is multiplied.
+template <class LoadKeys, class LoadValues>
+class StaggeredPipeline {
+ public:
+  DEVICE StaggeredPipeline(int items, const LoadKeys& keys, const LoadValues& values)
+      : items_(items), load_keys_(keys), load_values_(values) {
+    if (items > 0) load_keys_(0, 0, true);
+  }
+
+  DEVICE static int stage() { return 0; }
+
+  DEVICE void begin() const {
+    await();
+    load_values_(item_, 0, true);
+  }
+  DEVICE static void load_next() {}
+
+  /// Gives up the keys, and waits for the values.
+  DEVICE void turn_to_values() {
+    await();
+    if (++item_ < items_) load_keys_(item_, 0, true);
+  }
+  DEVICE static void end() {}
+
+ private:
+  DEVICE static void await() {
+    ptx::wait_copies();
+    __syncthreads();
+  }
+
+  u32 item_ = 0;
+  u32 items_;
+  const LoadKeys& load_keys_;
+  const LoadValues& load_values_;
 };
 
 }  // namespace anyattn::kernels::mma

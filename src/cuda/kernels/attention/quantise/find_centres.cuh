@@ -63,7 +63,7 @@ DEVICE Cluster bulk_of(const Samples& samples) {
 }
 
 /// As much room for outliers as leaves typical values well above the smallest normal number.
-constexpr float kReachInDistances = Config::float8 && Config::narrow_values ? 32 : 512;
+constexpr float kReachInDistances = Config::float8 && Config::narrow_values ? 8 : 512;
 
 extern "C" __global__ void __launch_bounds__(kFindThreads)
     anyattn_find_centres(const __grid_constant__ FindCentresParams params) {

@@ -9,7 +9,9 @@
 
 #define ANYATTN_VALUE_RANGE_FIELDS(X) X(bool, narrow_values, false) /* scaled to kLargestNarrowValue */
 
-#define ANYATTN_QUANTISE_VALUES_FIELDS(X) X(int, tile_keys, 128)
+#define ANYATTN_QUANTISE_VALUES_FIELDS(X) \
+  X(int, tile_keys, 128)                  \
+  X(bool, grad_weights, false) /* the queries, keys and values are dO, V and O */
 
 namespace anyattn::kernels {
 

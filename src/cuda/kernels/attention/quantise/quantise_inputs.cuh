@@ -5,8 +5,8 @@
 // waits.
 #pragma once
 
+#include "attention/quantise/quantise_grad_output.cuh"
 #include "attention/quantise/quantise_keys.cuh"
-#include "attention/quantise/quantise_queries.cuh"
 #include "attention/quantise/quantise_values.cuh"
 
 namespace anyattn::kernels {
@@ -45,7 +45,7 @@ struct RowsOfWarp {
   }
 };
 
-constexpr int kQuantiseBlocks = Config::head_size <= 128 ? 5 : 2;
+constexpr int kQuantiseBlocks = Config::head_size > 128 ? 2 : Config::grad_weights ? 3 : 5;
 
 extern "C" __global__ void __launch_bounds__(kQuantiseThreads, kQuantiseBlocks)
     anyattn_quantise_inputs(const __grid_constant__ QuantiseParams params) {
@@ -59,7 +59,12 @@ extern "C" __global__ void __launch_bounds__(kQuantiseThreads, kQuantiseBlocks)
   } else if (const u32 block = blockIdx.x - params.key_blocks; block < params.query_blocks) {
     const RowsOfWarp rows(params.quantised.query, block, params.heads, params.query_runs);
     ptx::await_previous_kernel();
-    rows.store(QuantisedQueries<Config>(params, rows.piece.batch, rows.piece.head, rows.first), sizes.queries);
+    const auto [batch, head, run] = rows.piece;
+    if constexpr (Config::grad_weights) {
+      rows.store(quantised_grad_output(params, batch, head, rows.first), sizes.queries);
+    } else {
+      rows.store(QuantisedQueries<Config>(params, batch, head, rows.first), sizes.queries);
+    }
   } else if constexpr (Config::float8 || Config::narrow_values) {
     const u32 index = (block - params.query_blocks) * (kQuantiseThreads / 32) + warp_in_group();
     if (index >= params.value_patches) return;

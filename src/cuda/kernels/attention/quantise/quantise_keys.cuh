@@ -59,12 +59,7 @@ struct QuantisedKeys {
       return run_at(params.centres.key_shifts + piece.centres_of<Config::head_size>(first_key + row, params),
                     channel)[0];
     });
-#pragma unroll
-    for (int i = 0; i < 8 * rows.kSteps; ++i) {
-      const int half = i % 2, step = i / 8, pair = i / 2 % 4;
-      PairCentre<Config::element>(shifts.x[Config::packed ? half : 0][step][pair])
-          .subtract_from(rows.x[half][step][pair]);
-    }
+    rows.subtract(shifts);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (params.centred_key.data != nullptr && keys[half] < sizes.keys)
@@ -78,8 +73,8 @@ struct QuantisedKeys {
       const float own = scales[half] = rotated.own_scale(half);
       if (votes[half] != Vote::none) summary.add({own, own, votes[half] == Vote::veto ? infinity() : own * own, 1});
     }
-    summary.gather();
-    run_scale = summary.shared();
+    if constexpr (!Config::grad_weights) summary.gather();
+    run_scale = Config::grad_weights ? 0.f : summary.shared();
     if (run_scale != 0) scales[0] = scales[1] = run_scale;
     rotated.round(scales, bytes);
     for (float& scale : scales) scale *= 1 / kCentredKeyFactor;

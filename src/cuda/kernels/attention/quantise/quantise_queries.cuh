@@ -13,14 +13,17 @@ struct QuantisedQueries {
   float scales[2];        // of the thread's two rows
 
   /// `load` is as for RowPairs. Also writes the queries' lse_shift if that is wanted, from each row's first lane.
-  template <class Params, class Load>
-  DEVICE QuantisedQueries(const Params& params, int batch, int head, int first_query, const Load& load) {
+  /// Then calls any `also(rotated rows, their scales)`.
+  template <class Params, class Load, class... Also>
+  DEVICE QuantisedQueries(const Params& params, int batch, int head, int first_query, const Load& load,
+                          const Also&... also) {
     const RowPairs<Config> rows(load);
     if (params.quantised.lse_shift != nullptr) write_shifts(rows, params, batch, head, first_query);
     const RotatedRows<Config> rotated(rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) scales[half] = rotated.own_scale(half);
     rotated.round(scales, bytes);
+    (also(rotated, scales), ...);
     for (float& scale : scales) scale *= 1 / RotatedRows<Config>::kGain;
   }
 

@@ -44,6 +44,15 @@ struct RowPairs {
     }
   }
 
+  /// Centres the rows as PairCentre does. Unless sequences are packed, both have the same `shifts`.
+  DEVICE void subtract(const RowPairs& shifts) {
+#pragma unroll
+    for (int i = 0; i < 8 * kSteps; ++i) {
+      const int half = i % 2, step = i / 8, pair = i / 2 % 4;
+      PairCentre<Config::element>(shifts.x[Config::packed ? half : 0][step][pair]).subtract_from(x[half][step][pair]);
+    }
+  }
+
   DEVICE void store(int half, u16* row) const {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -113,6 +122,18 @@ class RotatedRows {
       const int first = i / 2 * 8 + i % 2 * 2;
       bytes[i] = __byte_perm(pair(first), pair(first + 4), 0x5410);
     }
+  }
+
+  /// What rounding a row adds to its dot product with that row of `other`.
+  DEVICE float rounding_error(int half, float scale, const RotatedRows& other) const {
+    const float inverse = __fdividef(1.f, scale);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const float rounded = __fadd_rn(__fmaf_rn(x_[i], inverse, kIntegerZero), -kIntegerZero);
+      if (half_of(i) == half) sum = fmaf(fmaf(rounded, scale, -x_[i]), other.x_[i], sum);
+    }
+    return quad_sum(sum) / kGain;
   }
 
  private:
