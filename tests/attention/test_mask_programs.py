@@ -237,10 +237,11 @@ def test_it_is_traced_under_a_selective_checkpoint(rig, remade, monkeypatch):
     monkeypatch.delattr(blocks, "_run_in_torch")
     mask = partial_mask(rig, of_name("reals", rig.device), size=(64, 64))
     inputs, grad_output = rig.inputs(1, 2, TOKENS, TOKENS), rig.randn(1, 2, TOKENS, 64)
+    attention = anyattn.attention  # its first use registers the operators
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.anyattn.forward.default])
 
     def attend(*tensors):
-        return checkpoint(anyattn.attention, *tensors[:3], mask, use_reentrant=False, context_fn=contexts)
+        return checkpoint(attention, *tensors[:3], mask, use_reentrant=False, context_fn=contexts)
 
     assert_exact(run_both_ways(*inputs, grad_output, attend=attend), (*inputs, dense_of(mask)), grad_output)
 
