@@ -147,6 +147,7 @@ GROUPS = {
         architecture=75,
     ),
     "sm86": Group("mma", (Call(64, 64), _OPTIONS[1], Call(512, 512, heads=(1, 1))), architecture=86),
+    "sm89-8bit": Group("mma", _EIGHT_BITS, architecture=89),
     "hopper-jvp": Group("hopper", _JVP),
     "mma-jvp": Group("mma", (*_JVP, Call(72, 40, "float32", mask="bias", jvp=True))),
     "rowwise": Group("rowwise", ()),
