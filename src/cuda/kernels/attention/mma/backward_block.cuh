@@ -59,6 +59,9 @@ class BackwardBlock {
   struct Int8GradWeights {
     Int8Factors<Config, Config::value_size> of_grad_weights;
   };
+  struct Keys {
+    KeyTile key[kSplitHead ? Config::stages : 1];
+  };
   struct Values {
     ValueTile value[kSplitHead ? Config::stages : 1];
   };
@@ -70,11 +73,12 @@ class BackwardBlock {
   struct Unpaired {};
   static_assert(!kPaired || kLate, "each warp of a pair has a stage and a tile of dS");
 
+  /// dQ's last piece may read past the keys, so what follows them must not be written meanwhile.
   struct Shared : Either<Config::int8, Int8Scores, Nothing>,
+                  Keys,
                   Either<kInt8GradWeights, Int8GradWeights, Values>,
                   BiasStages<Config>,
                   Either<kPaired, PairedWeights, Unpaired> {
-    KeyTile key[kSplitHead ? Config::stages : 1];
     OperandTile<Config::element, Config::tile_queries, KeyTile::columns> query[Config::stages];
     OperandTile<Config::element, Config::tile_queries, ValueTile::columns> grad_output[Config::stages];
     ScoreTile grad_scores[kLate ? 2 : 1];

@@ -16,8 +16,9 @@ struct Exponents {
 /// The state of a thread's two rows in each of `Count` fragments, whose weights will be rounded to Element.
 ///
 /// `Narrow` weights stay within FP8's range, and multiply centred values. The others are summed as they were rounded,
-/// so that an offset of the values comes through unchanged.
-template <DType Element, bool Narrow, int Count>
+/// so that an offset of the values comes through unchanged. An `Isolated` row's reference never rises for another row's
+/// sake, which may be of another sequence.
+template <DType Element, bool Narrow, bool Isolated, int Count>
 class BoundedSoftmax {
  public:
   /// For products of bytes that started from kIntegerZero. `scale` turns them into scores.
@@ -58,7 +59,8 @@ class BoundedSoftmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float previous = reference_[m][half];
-        reference_[m][half] = quad_max(top[half]);
+        const float largest = quad_max(top[half]);
+        if (!Isolated || largest - previous > kHeadroom) reference_[m][half] = largest;
         factors[half] = ptx::exp2((previous - finite_reference(m, half)) * kLog2e);
       }
       sums_[m].scale_rows(factors);

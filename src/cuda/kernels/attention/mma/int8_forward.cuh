@@ -22,7 +22,7 @@ class Int8Forward {
 
   using Work = ForwardWork<Config>;
   using Scores = Fragment<Config::tile_keys>;
-  using RowSoftmax = BoundedSoftmax<kOfValues, kScaledValues, kCount>;
+  using RowSoftmax = BoundedSoftmax<kOfValues, kScaledValues, Config::packed, kCount>;
   using ValueTile = Either<Config::float8, OperandTile<DType::float8, kChannels, Config::tile_keys / 2>,
                            OperandTile<kOfValues, Config::tile_keys, kChannels>>;
   using Weights = LeftOperand<typename ValueTile::Engine, kCount, Config::tile_keys / (Config::float8 ? 2 : 1)>;
