@@ -18,10 +18,12 @@ from typing import Any
 from anyattn._torch.private import MODULE_CALL
 
 _ROTATE = "apply_rotary_emb"
+_ROTATION = "db8f12a1a8 e5b1190926"
 _LAYER_NORM = {"torch.nn.functional:layer_norm": None}
-_FLUX_HELPERS = {f":{_ROTATE}": "db8f12a1a8", ":_get_qkv_projections": "af373b8441", ":_get_projections": "a8c6b305c7"}
+_FLUX_HELPERS = {f":{_ROTATE}": _ROTATION, ":_get_qkv_projections": "af373b8441", ":_get_projections": "a8c6b305c7"}
 
 # By class: its methods, and as "module:name" the functions that they call. An empty module is the class's own.
+# A function whose versions compute the same has a fingerprint for each, with spaces between them.
 FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "torch.Module": {"__call__": None, MODULE_CALL: None},
     "torch.LayerNorm": {"forward": None, **_LAYER_NORM},
@@ -34,7 +36,7 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "torch.GELU": {"forward": None, "torch.nn.functional:gelu": None},
     "torch.SiLU": {"forward": None, "torch.nn.functional:silu": None},
     "peft.Linear": {"forward": "ba4118d08c", "_check_forward_args": "44b7556ac6", "_cast_input_dtype": "bff0b3ee17"},
-    "diffusers.FeedForward": {"forward": "92ea91f520"},
+    "diffusers.FeedForward": {"forward": "92ea91f520 43e3c67e7f"},
     "diffusers.GELU": {"forward": "d1fba48a79", "gelu": "366e2a4dd0"},
     "diffusers.GEGLU": {"forward": "722b67d595", "gelu": "4191fc199d", "torch.nn.functional:gelu": None},
     "diffusers.FP32LayerNorm": {"forward": "c684d8324c", **_LAYER_NORM},
@@ -58,17 +60,20 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "diffusers.Flux2Attention": {"forward": "591dc8d328"},
     "diffusers.Flux2AttnProcessor": {"__call__": "b11fa4de42", **_FLUX_HELPERS},
     "diffusers.Flux2ParallelSelfAttention": {"forward": "65b684dea1"},
-    "diffusers.Flux2ParallelSelfAttnProcessor": {"__call__": "aba8f6c78d", f":{_ROTATE}": "db8f12a1a8"},
+    "diffusers.Flux2ParallelSelfAttnProcessor": {"__call__": "aba8f6c78d", f":{_ROTATE}": _ROTATION},
     "diffusers.Flux2TransformerBlock": {"forward": "ebf23d6165"},
     "diffusers.Flux2SingleTransformerBlock": {"forward": "c805cbfc8e"},
     "diffusers.WanAttention": {"forward": "0cc5cef88e"},
     "diffusers.WanAttnProcessor": {"__call__": "8c2cfa9eb0", ":_get_qkv_projections": "23e97263f7"},
     "diffusers.WanTransformerBlock": {"forward": "9dacfef645"},
-    "diffusers.QwenDoubleStreamAttnProcessor2_0": {"__call__": "981d16e1f8", f":{_ROTATE}_qwen": "a38ce065c5"},
+    "diffusers.QwenDoubleStreamAttnProcessor2_0": {
+        "__call__": "981d16e1f8",
+        f":{_ROTATE}_qwen": "a38ce065c5 6dfc547b82",
+    },
     "diffusers.QwenImageTransformerBlock": {"forward": "e20b63df8f", "_modulate": "696ad65df7"},
     "diffusers.HunyuanVideoAttnProcessor2_0": {
         "__call__": "800eb516ad",
-        f"diffusers.models.embeddings:{_ROTATE}": "db8f12a1a8",
+        f"diffusers.models.embeddings:{_ROTATE}": _ROTATION,
     },
     "diffusers.HunyuanVideoTransformerBlock": {"forward": "c7e578aff4"},
     "diffusers.HunyuanVideoSingleTransformerBlock": {"forward": "0196dc9611"},
@@ -76,7 +81,7 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "diffusers.HunyuanVideoTokenReplaceAdaLayerNormZeroSingle": {"forward": "da8f2b785e"},
     "diffusers.HunyuanVideoTokenReplaceTransformerBlock": {"forward": "46aeb3c018"},
     "diffusers.HunyuanVideoTokenReplaceSingleTransformerBlock": {"forward": "2ccaaaf5fd"},
-    "diffusers.ZSingleStreamAttnProcessor": {"__call__": "7c92ea4c96"},
+    "diffusers.ZSingleStreamAttnProcessor": {"__call__": "7c92ea4c96 b82e23ae04"},
     "diffusers.ZImageTransformerBlock": {"forward": "e931390c1a", ":select_per_token": "1129606240"},
 }
 _IGNORED = {"annotation", "returns", "type_comment", "ctx", "kind"}
@@ -94,8 +99,8 @@ class _Function:
         elif self.wanted is None:
             is_right = code.co_filename == inspect.getfile(self.owner)
         else:
-            is_right = fingerprint(code) == self.wanted
-        origin = "torch's own" if self.wanted is None else "that of diffusers 0.43"
+            is_right = fingerprint(code) in self.wanted.split()
+        origin = "torch's own" if self.wanted is None else "that of diffusers 0.43 or 0.44"
         self.refusal = "" if is_right else f"the code of {self.owner.__name__}.{self.name} is not {origin}"
         self.code = code
 
