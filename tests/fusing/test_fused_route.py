@@ -169,6 +169,12 @@ def test_all_that_is_bypassed_is_watched(name):
                 assert "has a hook" in RECIPES[type(block).__name__].refusal(block, (), {})
 
 
+def test_another_class_of_a_known_name_is_refused():
+    from diffusers.models.transformers.transformer_z_image import FeedForward
+
+    assert "FeedForward.forward is not" in fingerprints.known(FeedForward).refusal()
+
+
 def test_the_fingerprints_ignore_comments_and_nothing_else(tmp_path):
     def fingerprint(name, source):
         (tmp_path / name).write_text(source)

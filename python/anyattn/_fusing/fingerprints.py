@@ -36,7 +36,7 @@ FINGERPRINTS: dict[str, dict[str, str | None]] = {
     "torch.GELU": {"forward": None, "torch.nn.functional:gelu": None},
     "torch.SiLU": {"forward": None, "torch.nn.functional:silu": None},
     "peft.Linear": {"forward": "ba4118d08c", "_check_forward_args": "44b7556ac6", "_cast_input_dtype": "bff0b3ee17"},
-    "diffusers.FeedForward": {"forward": "92ea91f520 43e3c67e7f"},
+    "diffusers.FeedForward": {"forward": "92ea91f520"},
     "diffusers.GELU": {"forward": "d1fba48a79", "gelu": "366e2a4dd0"},
     "diffusers.GEGLU": {"forward": "722b67d595", "gelu": "4191fc199d", "torch.nn.functional:gelu": None},
     "diffusers.FP32LayerNorm": {"forward": "c684d8324c", **_LAYER_NORM},
