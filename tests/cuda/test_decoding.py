@@ -9,6 +9,7 @@ import anyattn
 from anyattn._attention.explain import compile_for, explain_for
 from exactness import assert_exact, poisoned, run_both_ways
 from rigs import HOPPER, HOPPER_FLOAT16, MMA, T4, mma, on
+from test_split_keys import stand_ins
 
 
 def check(rig, *inputs, **options):
@@ -18,11 +19,6 @@ def check(rig, *inputs, **options):
     with poisoned():
         output, lse = anyattn.attention(*inputs, backend=rig.backend, return_lse=True, **options)
     assert_exact({"output": output, "lse": lse}, inputs, **options)
-
-
-def stand_ins(batch, heads, kv_heads, queries, keys, head_size=128, dtype=torch.bfloat16):
-    sizes = (heads, queries), (kv_heads, keys), (kv_heads, keys)
-    return [torch.empty(batch, *size, head_size, dtype=dtype, device="meta") for size in sizes]
 
 
 @pytest.mark.parametrize(

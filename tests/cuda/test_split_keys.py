@@ -17,6 +17,11 @@ def _without_decoding(monkeypatch):
     monkeypatch.setenv("ANYATTN_TUNE_FORWARD", "99")
 
 
+def stand_ins(batch, heads, kv_heads, queries, keys, head_size=128, dtype=torch.bfloat16):
+    sizes = (heads, queries), (kv_heads, keys), (kv_heads, keys)
+    return [torch.empty(batch, *size, head_size, dtype=dtype, device="meta") for size in sizes]
+
+
 def check(rig, *inputs, planned="keys are split", **options):
     plan = anyattn.explain(*inputs, backend=rig.backend, enable_gqa=True)
     assert planned in str(plan)
@@ -35,10 +40,7 @@ def check(rig, *inputs, planned="keys are split", **options):
     ids=str,
 )
 def test_the_plan(shape, split, packed):
-    batch, heads, kv_heads, queries, keys = shape
-    sizes = (heads, queries), (kv_heads, keys), (kv_heads, keys)
-    tensors = [torch.empty(batch, *size, 128, dtype=torch.bfloat16, device="meta") for size in sizes]
-    plan = str(explain_for(90, *tensors, enable_gqa=True))
+    plan = str(explain_for(90, *stand_ins(*shape), enable_gqa=True))
     assert ("keys are split" in plan, "share their tiles" in plan) == (split, packed)
 
 

@@ -71,7 +71,7 @@ struct ForwardWork {
   /// Whether a tile that nothing but `dense` masks can take the skip-rescale step.
   template <class Dense>
   DEVICE static bool is_quick(const Dense& dense) {
-    return ScoreTransform<Config>::kPlain && ((Dense::kQuick && !Config::int8) || !dense.partial);
+    return ScoreTransform<Config>::kPlain && (Dense::kQuick || !dense.partial);
   }
 
   /// The online step, from products to weights, for 16 queries from the work tile's row `row` on.

@@ -22,10 +22,10 @@ class Softmax {
 
   /// Part of the skip-rescale step: turns the products from `From` up to `To` into weights, and sums them by row.
   template <int From, int To, int Columns>
-  DEVICE void skip_rescale_part(Fragment<Columns>& x, const float (&scale)[2], float (&sum)[2]) const {
+  DEVICE void skip_rescale_part(Fragment<Columns>& x, float scale, float (&sum)[2]) const {
 #pragma unroll
     for (int i = From; i < To; ++i) {
-      x[i] = ptx::exp2(fmaf(x[i], scale[half_of(i)] * kLog2e, lifted(reference_[half_of(i)] * -kLog2e)));
+      x[i] = ptx::exp2(fmaf(x[i], scale * kLog2e, lifted(reference_[half_of(i)] * -kLog2e)));
       sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
     }
   }
@@ -39,7 +39,7 @@ class Softmax {
         sum[half_of(i)] = column_of(i) == 0 ? x[i] : sum[half_of(i)] + x[i];
       });
     }
-    skip_rescale_part<From, To>(x, {scale, scale}, sum);
+    skip_rescale_part<From, To>(x, scale, sum);
   }
 
   /// Ends the skip-rescale step. Returns false, with the state untouched, if a weight may be too large to round to

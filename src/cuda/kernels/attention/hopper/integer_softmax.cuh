@@ -112,8 +112,6 @@ class IntegerSoftmax : public Softmax<Element> {
   static constexpr float kLimit = Element == DType::float8 ? kLargestFloat8 : Softmax<Element>::kWeightLimit;
   /// Rows near the limit rise with the others, and so need no turn of their own.
   static constexpr float kRaiseAt = 0.6f * kLimit;
-  /// Up to this, taking kIntegerZero out through the offset costs no more than rounding a weight to bfloat16.
-  static constexpr float kLargestFactor = 0x1p-7f;
 
   DEVICE static bool is_moderate(const float (&scores)[2]) {
     return fabsf(scores[0]) + fabsf(scores[1]) <= kModerateScore;

@@ -107,8 +107,6 @@ class BoundedSoftmax {
   /// Weights are 2^kLift at the reference. Narrow ones have 2.6 nats above that, and in FP8 10 below.
   static constexpr int kLift = Narrow ? 5 : 0;
   static constexpr float kLargestExponent = Narrow ? 8.8f : Element == DType::float16 ? 15 : 30;
-  /// Up to this, rounding the offset costs no more than rounding a weight to bfloat16.
-  static constexpr float kLargestFactor = 0x1p-7f;
 
   DEVICE float finite_reference(int m, int half) const {
     return reference_[m][half] == -infinity() ? 0.f : reference_[m][half];

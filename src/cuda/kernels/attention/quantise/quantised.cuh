@@ -30,6 +30,10 @@ struct Operands {
 /// some cards make as slowly as an exponential. 256 products of bytes stay within its range.
 constexpr float kIntegerZero = 12582912.f;
 
+/// Up to this factor of the integers in an exponent, taking kIntegerZero out through its offset costs no more than
+/// rounding a weight to bfloat16.
+constexpr float kLargestFactor = 0x1p-7f;
+
 /// A scale with few enough digits that its product with kIntegerZero is exact.
 DEVICE float shortened(float scale) { return __uint_as_float(__float_as_uint(scale) & ~3U); }
 
