@@ -262,7 +262,7 @@ class Hopper final : public cuda::CudaBackend {
     if (problem.needs_backward && problem.head_size != kTrainedHeadSize)
       return concat("its 8-bit backward pays only at head size ", kTrainedHeadSize);
     if (problem.has_mask(MaskKind::dense) || visibility.blocks)
-      return "its exact kernels are faster under a mask that differs between queries";
+      return "in 8 bits every tile that a dense or block mask cuts takes a slower step";
     if ((visibility.packing || !visibility.band.open()) && problem.tokens_met() < kFewestMet)
       return concat("here each token meets only ", problem.tokens_met(), " others, which does not repay quantising");
     const cuda::Card card = cuda::find_card(problem.device().index, architecture);
