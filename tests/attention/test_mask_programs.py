@@ -59,6 +59,13 @@ def unpacked(t, b, h, q, k):
     return (frame >= key[0]) & (y != key[..., 1]) | (x == key.unbind(-1)[-1])
 
 
+def viewed(t, b, h, q, k):
+    tile = k // 25
+    view = tile.unsqueeze(-1)
+    tile -= 1
+    return (t.places[q] == view).any(dim=-1)
+
+
 def combined(t, b, h, q, k):
     either = or_masks(lambda b, h, q, k: q >= k, lambda b, h, q, k: k < t.limit)
     return and_masks(either, lambda b, h, q, k: t.ids[k] > 0)(b, h, q, k)
@@ -90,7 +97,7 @@ TRACED = {
     "vectors": lambda t, b, h, q, k: ((t.places[q] - t.places[k]).abs() <= 3).all() & (t.places[k].max() > 3),
     "long": lambda t, b, h, q, k: sum((q + step) % 7 == k % 9 for step in range(15)) % 2 == 0,
     "sums": lambda t, b, h, q, k: ((q >= t.starts).sum() == (t.starts <= k).sum(-1)) | (t.places[q] == k).any(),
-    **{function.__name__: function for function in (neighbourhood, in_place, unpacked, combined)},
+    **{function.__name__: function for function in (neighbourhood, in_place, unpacked, viewed, combined)},
 }  # fmt: skip
 LEFT_TO_TORCH = {
     "function": lambda t, b, h, q, k: (q * k).sin() > 0,

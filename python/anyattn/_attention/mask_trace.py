@@ -214,7 +214,7 @@ def _in_place(function: Callable[..., _Symbol]) -> Callable[..., _Symbol]:
     def change(x: _Symbol, *arguments: Any, **options: Any) -> _Symbol:
         result = function(x, *arguments, **options)
         _require(isinstance(x, _Symbol) and result.ndim == x.ndim and torch.can_cast(result.dtype, x.dtype))
-        x.steps = _convert(result, x.dtype).steps
+        x.steps[:] = _convert(result, x.dtype).steps
         return x
 
     return change
@@ -240,6 +240,12 @@ def _full(x: _Symbol, size: Any, fill_value: Any, *, dtype: torch.dtype | None =
 
 def _full_like(x: _Symbol, fill_value: Any, **options: Any) -> _Symbol:
     return _full(x, (1,) * x.ndim, fill_value, **options)
+
+
+def _unsqueeze(x: _Symbol, dim: int) -> _Symbol:
+    """A view, so it shares the list of steps."""
+    _require(x.ndim == 0 and dim in (0, -1))
+    return _Symbol(x.tape, x.dtype, x.steps, 1)
 
 
 def _subtract(x: Any, other: Any) -> _Symbol:
@@ -382,6 +388,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "__getitem__": _index,
     "to": _to,
     "clone": functools.partial(_apply, Operation.CONVERT),
+    "unsqueeze": _unsqueeze,
     "unbind": lambda x, dim=0: tuple(x),
     "new_full": _full,
     "new_ones": functools.partial(_full, fill_value=1),
