@@ -12,7 +12,7 @@ def check(rig, *inputs, **options):
 
 
 @on(MMA_FLOAT32)
-@pytest.mark.parametrize(("head_size", "value_size"), [(512, 512), (160, 160), (21, 389)])
+@pytest.mark.parametrize(("head_size", "value_size"), [(512, 512), (160, 160), (21, 389), (300, 136)])
 def test_long_rows_and_large_scores(rig, head_size, value_size):
     """The backward must rebuild the very same scores."""
     query, key, value = rig.inputs(2, 4, 700, 2100, head_size, value_size=value_size)

@@ -259,8 +259,8 @@ cuda::Tiling tile(const Direction& direction, const Problem& problem, const cuda
 /// Where float32 would take head splits, and the card has room for the kernel that needs none.
 std::optional<cuda::Tiling> wide_tiling(const Problem& problem, const cuda::Card& card) {
   using namespace kernels::mma;
-  const int bytes = wide_shared_bytes(int(problem.head_size));
-  if (problem.dtype() != DType::float32 || problem.value_size <= kWideChunk || bytes > card.shared_bytes)
+  const int bytes = wide_shared_bytes(int(problem.head_size), int(problem.value_size));
+  if (problem.dtype() != DType::float32 || problem.value_size <= kWidestChunk || bytes > card.shared_bytes)
     return std::nullopt;
   return cuda::Tiling{.kernel = cuda::Kernel(kWideForward, LayoutConfig{}),
                       .tile_queries = kWideTile,

@@ -37,10 +37,16 @@ constexpr int held_key_scales(int keys) { return keys < 32 ? 32 : keys; }
 constexpr int split_width(int width, int head_splits) { return (width + 8 * head_splits - 1) / (8 * head_splits) * 8; }
 
 /// The sizes of wide_forward.cuh: its tiles have as many queries as keys, and come in chunks of channels. Rows that are
-/// read along their channels, 8 bytes a lane, are 32 bytes further apart than a multiple of the banks.
-constexpr int kWideWarps = 8, kWideTile = 64, kWideChunk = 128, kWideRowBytes = 4 * kWideChunk + 32;
-constexpr int wide_shared_bytes(int head_size) {
-  return ((head_size + kWideChunk - 1) / kWideChunk + 2) * kWideTile * kWideRowBytes + 4 * kWideTile * kWideTile;
+/// read along their channels, 8 bytes a lane, are an odd multiple of 32 bytes apart.
+constexpr int kWideWarps = 8, kWideTile = 64, kWidestChunk = 128;
+constexpr int wide_chunk(int head_size, int value_size) {
+  const int width = head_size > value_size ? head_size : value_size;
+  return (split_width(width, (width + kWidestChunk - 1) / kWidestChunk) + 15) / 16 * 16;
+}
+constexpr int wide_row_bytes(int chunk) { return 4 * chunk + 32; }
+constexpr int wide_shared_bytes(int head_size, int value_size) {
+  const int chunk = wide_chunk(head_size, value_size);
+  return ((head_size + chunk - 1) / chunk + 2) * kWideTile * wide_row_bytes(chunk) + 4 * kWideTile * kWideTile;
 }
 
 /// Whether two warps of the backward share each 16 keys, as one lacks the registers for all channels of their sums.

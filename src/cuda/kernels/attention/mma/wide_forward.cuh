@@ -14,18 +14,19 @@ namespace anyattn::kernels::mma {
 template <class Config>
 struct WideForward {
   static constexpr int kThreads = 32 * kWideWarps;
-  static constexpr int kKeyChunks = ceil_div(Config::head_size, kWideChunk);
-  static constexpr int kValueChunks = ceil_div(Config::value_size, kWideChunk);
+  static constexpr int kChunk = wide_chunk(Config::head_size, Config::value_size);
+  static constexpr int kKeyChunks = ceil_div(Config::head_size, kChunk);
+  static constexpr int kValueChunks = ceil_div(Config::value_size, kChunk);
   static constexpr int kChunks = kKeyChunks + kValueChunks;
 
   using Work = ForwardWork<Config>;
   using Engine = Tf32Engine;
   using Scores = Fragment<kWideTile>;
   using OwnScores = Fragment<kWideTile / 2>;
-  using Output = Fragment<kWideChunk / 2>;
-  using SecondLevel = LocalAccumulators<kFloatFlushTokens, kValueChunks, kWideChunk / 2>;
-  using RowTile = Tile<DType::float32, kWideTile, kWideChunk, kWideRowBytes>;
-  using ValueTile = Tile<DType::float32, kWideTile, kWideChunk>;
+  using Output = Fragment<kChunk / 2>;
+  using SecondLevel = LocalAccumulators<kFloatFlushTokens, kValueChunks, kChunk / 2>;
+  using RowTile = Tile<DType::float32, kWideTile, kChunk, wide_row_bytes(kChunk)>;
+  using ValueTile = Tile<DType::float32, kWideTile, kChunk>;
 
   using SharedScores = float4[kWideTile / 8][32];
 
@@ -37,14 +38,14 @@ struct WideForward {
     } stages[2];
     SharedScores scores[kWideWarps / 2];  // and then the weights
   };
-  static_assert(sizeof(Shared) == wide_shared_bytes(Config::head_size));
+  static_assert(sizeof(Shared) == wide_shared_bytes(Config::head_size, Config::value_size));
 
-  DEVICE static Span channels(int chunk, int width) { return {chunk * kWideChunk, width}; }
+  DEVICE static Span channels(int chunk, int width) { return {chunk * kChunk, width}; }
 
   /// Sums the channels in the backward's order.
   DEVICE static void add_scores(OwnScores& x, const RowTile& queries, int row, const RowTile& keys, int key) {
 #pragma unroll 4
-    for (int column = 0; column < kWideChunk; column += Engine::depth) {
+    for (int column = 0; column < kChunk; column += Engine::depth) {
       const Engine::Left left[1] = {
           Engine::load_left<false, Engine::depth, RowTile::pitch>(queries.at(row, 0), column)};
       Engine::add<false, Engine::depth, RowTile::pitch>(&x, left, keys.at(key, 0), column);
@@ -128,7 +129,7 @@ struct WideForward {
         if (chunk > 0) pipeline.begin();
         output[chunk].scale_rows(rescale);
         second_level.scale_rows(chunk, rescale);
-        add_values(output[chunk], shared.scores[pair], shared.stages[pipeline.stage()].value, side * kWideChunk / 2);
+        add_values(output[chunk], shared.scores[pair], shared.stages[pipeline.stage()].value, side * kChunk / 2);
       }
       second_level.template flush_if_due<kWideTile>(position, output);
     }
@@ -136,8 +137,8 @@ struct WideForward {
 
 #pragma unroll
     for (int chunk = 0; chunk < kValueChunks; ++chunk) {
-      const int first = chunk * kWideChunk + side * kWideChunk / 2;
-      work.store(output[chunk], softmax, 0, params, row, {first, min(first + kWideChunk / 2, Config::value_size)});
+      const int first = chunk * kChunk + side * kChunk / 2;
+      work.store(output[chunk], softmax, 0, params, row, {first, min(first + kChunk / 2, Config::value_size)});
     }
   }
 };
