@@ -85,6 +85,7 @@ _BLOCKS = (
     Call(128, 128, heads=(50, 25), tokens=(330, 400), blocks=(64, 64)),  # blocks draw further work tiles
     Call(128, 128, tokens=(330, 700), mask="dense", blocks=(128, 128), options={"deterministic": True}),
     Call(64, 64, mask="dense", blocks=(7, 33)),
+    Call(72, 24, heads=(128, 1), tokens=(70, 130), blocks=(64, 64)),  # so many queries that the keys are copied
 )
 _JVP = (
     Call(128, 128, tokens=(150, 530), jvp=True),
@@ -125,6 +126,7 @@ GROUPS = {
             Call(512, 512, heads=(1, 1)),
             Call(64, 64, "float32", tokens=(150, 530), options={"deterministic": True, "centre_keys": True}),
             Call(160, 96, "float32", heads=(1, 1), mask="gradient"),
+            Call(72, 200, "float32", heads=(1, 1), mask="bias"),
         ),
     ),
     "mma-8bit": Group("mma", _EIGHT_BITS),

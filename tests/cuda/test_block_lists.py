@@ -87,6 +87,15 @@ def test_blocks_of_64_where_the_backward_is_not_paired(rig, head_size, options):
     check(rig, rig.inputs(1, 2, 400, 530, head_size), mask, dense, **options)
 
 
+@on(HOPPER)
+@pytest.mark.parametrize(("head_size", "value_size"), [(72, 72), (136, 24), (67, 88)])
+@pytest.mark.parametrize("tokens_first", [False, True])
+def test_long_calls_copy_their_rows_onto_sectors(rig, head_size, value_size, tokens_first):
+    inputs = rig.inputs(1, 2, 8200, 8300, head_size, value_size=value_size, kv_heads=2 if tokens_first else 1)
+    inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) if tokens_first else x.contiguous() for x in inputs]
+    check(rig, inputs, *random_mask((1, 2), (8200, 8300), (64, 64), None, rig.device), enable_gqa=True)
+
+
 @on(HOPPER, MMA)
 def test_any_block_size(rig):
     for size in (1, 1), (7, 33), (100, 3), (48, 100), (192, 160), (16, 96):

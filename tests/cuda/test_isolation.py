@@ -8,7 +8,7 @@ import torch
 
 import anyattn
 from exactness import poisoned, run_both_ways
-from rigs import HOPPER, HOPPER_FLOAT16, MMA, MMA_FLOAT32, QUANTISED_ON_SM90, T4, T4_BFLOAT16, on
+from rigs import HOPPER, HOPPER_FLOAT16, HOPPER_INT8, MMA, MMA_FLOAT32, QUANTISED_ON_SM90, T4, T4_BFLOAT16, on
 
 PACKED = on(HOPPER, MMA, HOPPER_FLOAT16, MMA_FLOAT32, T4, T4_BFLOAT16, *QUANTISED_ON_SM90)
 
@@ -86,3 +86,21 @@ def test_a_key_that_a_dense_mask_hides_from_some_queries_leaves_their_gradient_a
     for name in "output", "grad_query":
         torch.testing.assert_close(results[name][:, :, blind], wanted[name][:, :, blind], rtol=0.02, atol=2e-3)
         assert results[name][:, :, ~blind].isnan().any(-1).all()
+
+
+@on(HOPPER, in_turn=(HOPPER_INT8, HOPPER_FLOAT16))
+@pytest.mark.parametrize(("head_size", "value_size"), [(8, 24), (40, 40), (72, 88), (136, 200)])
+def test_what_an_earlier_kernel_left_in_shared_memory(rig, head_size, value_size):
+    """Rows are loaded only as far as they reach, and products take 16 columns at a time."""
+    nans = torch.full((1, 80, 512, 128), math.nan, dtype=rig.dtype, device=rig.device)
+
+    def leave_nans(*_):
+        anyattn.attention(nans, nans, nans, backend=rig.backend)
+
+    def attend(*inputs, **options):
+        leave_nans()
+        output, lse = anyattn.attention(*inputs, **options)
+        output.register_hook(leave_nans)
+        return output, lse
+
+    rig.check(*rig.inputs(2, 4, 500, 900, head_size, value_size=value_size), attend=attend)

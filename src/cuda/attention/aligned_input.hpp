@@ -20,7 +20,8 @@ kernels::TensorMap tensor_map(const Tensor& tensor, int box_rows, int swizzle_by
 /// padded with zeros.
 class AlignedInput {
  public:
-  AlignedInput(const Tensor& source, Workspace& workspace);
+  /// With `on_sectors`, rows must also start on the cache's sectors of 32 bytes.
+  AlignedInput(const Tensor& source, Workspace& workspace, bool on_sectors = false);
 
   static Kernel kernel(DType element);
   /// Enqueues the copy, if there is one.

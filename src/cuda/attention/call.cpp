@@ -1,5 +1,7 @@
 #include "cuda/attention/call.hpp"
 
+#include <algorithm>
+
 #include "cuda/attention/split_keys.hpp"
 
 namespace anyattn::cuda {
@@ -10,6 +12,13 @@ using kernels::kStatisticsRows;
 
 const Tensor& first_present(const Tensor& replacement, const auto& input) {
   return replacement.present() ? replacement : input.tensor();
+}
+
+kernels::RowMaps row_maps(const Tensor& tensor, int box_rows, int swizzle_bytes) {
+  const int width = int(tensor.shape[3]), chunk = swizzle_bytes / 2;
+  kernels::RowMaps maps{.first = tensor_map(tensor, box_rows, swizzle_bytes, std::min(width, chunk))};
+  if (width > chunk && width % chunk != 0) maps.last = tensor_map(tensor, box_rows, swizzle_bytes, width % chunk);
+  return maps;
 }
 
 }  // namespace
@@ -47,14 +56,11 @@ void ForwardCall::enqueue(Launcher& launcher) const {
       plan_.scheduler};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
-    params.query_map = tensor_map(query, tiling.tile_queries, tiling.tma_swizzle);
-    params.key_map = tensor_map(key, tiling.tile_keys, tiling.tma_swizzle);
-    params.value_map = uses_float8(problem_, Pass::forward)
-                           ? tensor_map(value, int(value.shape[2]), kernels::widest_swizzle(tiling.tile_keys))
-                           : tensor_map(value, tiling.tile_keys, tiling.tma_swizzle);
-    if (const int rest = int(value.shape[3]) % (tiling.tma_swizzle / 2);
-        rest > 0 && tensors_.output_residual != nullptr && takes_residual(problem_))
-      params.value_rest_map = tensor_map(value, tiling.tile_keys, tiling.tma_swizzle, rest);
+    params.query_maps = row_maps(query, tiling.tile_queries, tiling.tma_swizzle);
+    params.key_maps = row_maps(key, tiling.tile_keys, tiling.tma_swizzle);
+    params.value_maps = uses_float8(problem_, Pass::forward)
+                            ? row_maps(value, int(value.shape[2]), kernels::widest_swizzle(tiling.tile_keys))
+                            : row_maps(value, tiling.tile_keys, tiling.tma_swizzle);
     if (tiling.stages_biases) params.bias_map = inputs_.mask.bias_map();
   }
   launcher.launch(tiling.kernel, plan_.geometry, params);
@@ -68,7 +74,7 @@ BackwardCall::BackwardCall(const Problem& problem, const BackwardTensors& tensor
       plan_(plan),
       inputs_(problem, plan.tiling, Pass::backward, true, workspace),
       output_(tensors.output, workspace),
-      grad_output_(tensors.grad_output, workspace),
+      grad_output_(tensors.grad_output, workspace, plan.tiling.streams_sectors),
       finite_grad_output_(problem, grad_output_, workspace),
       grad_weights_(problem, plan.tiling, workspace),
       buffers_(take_buffers(workspace)) {}
@@ -139,10 +145,10 @@ void BackwardCall::enqueue(Launcher& launcher) const {
                                                         uses_int8(problem_)}};
   const Tiling& tiling = plan_.tiling;
   if (tiling.tma_swizzle != 0) {
-    params.query_map = tensor_map(inputs_.finite.tensor(), tiling.tile_queries, tiling.tma_swizzle);
-    params.key_map = tensor_map(key, tiling.tile_keys, tiling.tma_swizzle);
-    params.value_map = tensor_map(inputs_.value.tensor(), tiling.tile_keys, tiling.tma_swizzle);
-    params.grad_output_map = tensor_map(finite_grad_output_.tensor(), tiling.tile_queries, tiling.tma_swizzle);
+    params.query_maps = row_maps(inputs_.finite.tensor(), tiling.tile_queries, tiling.tma_swizzle);
+    params.key_maps = row_maps(key, tiling.tile_keys, tiling.tma_swizzle);
+    params.value_maps = row_maps(inputs_.value.tensor(), tiling.tile_keys, tiling.tma_swizzle);
+    params.grad_output_maps = row_maps(finite_grad_output_.tensor(), tiling.tile_queries, tiling.tma_swizzle);
     if (tiling.stages_biases) params.bias_map = inputs_.mask.bias_map();
   }
   if (tiling.tma_swizzle != 0 && uses_int8(problem_)) {

@@ -23,6 +23,7 @@ struct Tiling {
   int order_counters = 1;               // see ordered_add.cuh
   bool can_centre_keys = false;         // for dQ's product; else centring takes the sums of dS's rows
   int tma_swizzle = 0;                  // bytes in a row of a TMA box; 0 if the kernel takes no tensor maps
+  bool streams_sectors = false;         // whether the inputs that it loops over need rows on the cache's sectors
   bool stages_biases = false;           // of an additive dense mask, in shared memory
   bool quantises_queries = false;       // in 8 bits: whether a forward reads the caller's; see quantise_queries.cuh
   bool half_sums = false;               // in 8 bits: whether a forward sums P V in float16; see kLargestNarrowValue

@@ -8,9 +8,9 @@ namespace anyattn::cuda {
 
 struct PreparedInputs {
   PreparedInputs(const Problem& problem, const Tiling& tiling, Pass pass, bool with_lse, Workspace& workspace)
-      : query(problem.query, workspace),
-        key(problem.key, workspace),
-        value(problem.value, workspace),
+      : query(problem.query, workspace, tiling.streams_sectors && pass == Pass::backward),
+        key(problem.key, workspace, tiling.streams_sectors && pass == Pass::forward),
+        value(problem.value, workspace, tiling.streams_sectors && pass == Pass::forward),
         mask(problem, tiling, pass, workspace),
         finite(problem, pass == Pass::forward ? value : query, workspace),
         centres(problem, tiling, pass, workspace),

@@ -242,6 +242,14 @@ void fit_blocks(ForwardTuning& tuning, const Problem& problem) {
   if (cuda::width_of(problem) <= 64) tuning.overlapped_eighths = 8;
 }
 
+/// Under a block mask, a work tile of 64 tokens waits for its loads. Wide rows load faster from the start of a sector,
+/// which repays a copy if enough work tiles load each.
+bool streams_sectors(const Problem& problem, int tile_tokens, int64_t tokens) {
+  constexpr int64_t kFewestLoads = 16;
+  return problem.visibility.blocks && tile_tokens == 64 && cuda::width_of(problem) > 64 && !cuda::uses_int8(problem) &&
+         tokens / tile_tokens / cuda::assumed_sparsity(problem) >= kFewestLoads;
+}
+
 class Hopper final : public cuda::CudaBackend {
  public:
   Hopper()
@@ -298,6 +306,7 @@ class Hopper final : public cuda::CudaBackend {
             .tile_microseconds = fastest.rule.microseconds,
             .microseconds = fastest.microseconds,
             .tma_swizzle = tuning.swizzle,
+            .streams_sectors = streams_sectors(problem, 64 * tuning.warpgroups, problem.group() * problem.queries),
             .stages_biases = tuning.bias_stages > 0,
             .quantises_queries = int8};
   }
@@ -336,6 +345,7 @@ class Hopper final : public cuda::CudaBackend {
             .can_centre_keys = tuning.keys_in_registers || cuda::uses_int8(problem) ||
                                ((tuning.keys == 128 || tuning.paired) && !staged),  // in place, or into a second tile
             .tma_swizzle = tuning.swizzle,
+            .streams_sectors = streams_sectors(problem, tuning.keys, problem.keys),
             .stages_biases = tuning.bias_stages > 0};
   }
 };

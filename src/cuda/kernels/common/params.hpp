@@ -34,10 +34,10 @@ struct Span {
 };
 
 struct RepackParams {
-  View source;
-  void* destination;  // contiguous, with `padded_channels` a row
+  View source, destination;
   i64 rows;
   int heads, tokens, channels, padded_channels;
+  bool aligned;  // whether the source's rows are, too
 };
 
 }  // namespace anyattn::kernels

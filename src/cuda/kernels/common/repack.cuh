@@ -19,15 +19,21 @@ extern "C" __global__ void anyattn_repack(const __grid_constant__ RepackParams p
   if (row >= params.rows) return;
 
   const i64 matrix = row / params.tokens;
-  const auto* source =
-      row_of<Element>(params.source, int(matrix / params.heads), int(matrix % params.heads), int(row % params.tokens));
+  const int first = int(index % vectors) * 8;
+  const auto row_in = [&](const View& view) {
+    return row_of<Element>(view, int(matrix / params.heads), int(matrix % params.heads), int(row % params.tokens));
+  };
+  const Element* source = row_in(params.source);
   Eight eight{};
+  if (params.aligned) {
+    if (first < params.channels) eight = *reinterpret_cast<const Eight*>(source + first);
+  } else {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int channel = int(index % vectors) * 8 + i;
-    if (channel < params.channels) eight.x[i] = source[channel * params.source.channel_stride];
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < params.channels) eight.x[i] = source[(first + i) * params.source.channel_stride];
+    }
   }
-  static_cast<Eight*>(params.destination)[index] = eight;
+  *reinterpret_cast<Eight*>(row_in(params.destination) + first) = eight;
 }
 
 }  // namespace anyattn::kernels

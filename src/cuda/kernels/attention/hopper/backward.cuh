@@ -25,7 +25,7 @@ struct Backward {
       shared.work_ring.wait_empty(work_at);
       shared.work[work_at.stage()] = work;
       constexpr bool kLoadsCentre = Layout::kSubtractsCentre && !Config::packed;
-      constexpr int kWorkBytes = Layout::KeyTile::bytes + Layout::ValueTile::bytes +
+      constexpr int kWorkBytes = Layout::KeyTile::loaded_bytes + Layout::ValueTile::loaded_bytes +
                                  (kLoadsCentre ? sizeof(shared.centre[0]) : 0) + Factors::kBytesWithKeys;
       ptx::Barrier& work_full = shared.work_ring.expect(work_at, work.steps > 0 ? kWorkBytes : 0);
       if (work.steps < 0) return;
@@ -34,8 +34,8 @@ struct Backward {
       const int key_head = work.key_head(params);
       Factors::load_with_keys(params, shared, work, work_at.stage(), work_full);
       if constexpr (kLoadsCentre) ptx::load_bulk(shared.centre[work_at.stage()], work.centre(0, params), work_full);
-      shared.key[work_at.stage()].load(params.key_map, work_full, work.batch, key_head, work.first_key);
-      shared.value[work_at.stage()].load(params.value_map, work_full, work.batch, key_head, work.first_key);
+      shared.key[work_at.stage()].load(params.key_maps, work_full, work.batch, key_head, work.first_key);
+      shared.value[work_at.stage()].load(params.value_maps, work_full, work.batch, key_head, work.first_key);
 
 #pragma unroll 1
       for (int step = 0; step < work.steps; ++step, query_at.advance()) {
@@ -43,18 +43,18 @@ struct Backward {
         Layout::Biases::fill(shared, query_at.count, work.visit(step).partial, params.bias_map, params.scoring.biases,
                              work.batch, work.head, query, work.first_key);
         Factors::load_ahead(params, shared, work, query, query_at.count);
-        constexpr int kRestBytes = Layout::GradOutputTile::bytes + Factors::kBytesWithGradOutput;
+        constexpr int kRestBytes = Layout::GradOutputTile::loaded_bytes + Factors::kBytesWithGradOutput;
         shared.query_ring.wait_empty(query_at);
-        ptx::Barrier* full =
-            &shared.query_ring.expect(query_at, Layout::QueryTile::bytes + (Layout::kGradOutputRing ? 0 : kRestBytes));
-        shared.query[query_at.stage()].load(params.query_map, *full, work.batch, work.head, query);
+        ptx::Barrier* full = &shared.query_ring.expect(
+            query_at, Layout::QueryTile::loaded_bytes + (Layout::kGradOutputRing ? 0 : kRestBytes));
+        shared.query[query_at.stage()].load(params.query_maps, *full, work.batch, work.head, query);
 
         const Cursor<Layout::kGradOutputStages> at{query_at.count};
         if constexpr (Layout::kGradOutputRing) {
           shared.grad_output_ring.wait_empty(at);
           full = &shared.grad_output_ring.expect(at, kRestBytes);
         }
-        shared.grad_output[at.stage()].load(params.grad_output_map, *full, work.batch, work.head, query);
+        shared.grad_output[at.stage()].load(params.grad_output_maps, *full, work.batch, work.head, query);
         Factors::load_with_grad_output(params, shared, work, query, at.count, *full);
       }
     }
@@ -63,10 +63,10 @@ struct Backward {
   DEVICE static void run(const TmaBackwardParams& params) {
     Shared& shared = shared_memory<Shared>();
     if (threadIdx.x == 0) {
-      ptx::prefetch(params.query_map);
-      ptx::prefetch(params.key_map);
-      ptx::prefetch(params.value_map);
-      ptx::prefetch(params.grad_output_map);
+      Layout::QueryTile::prefetch(params.query_maps);
+      Layout::KeyTile::prefetch(params.key_maps);
+      Layout::ValueTile::prefetch(params.value_maps);
+      Layout::GradOutputTile::prefetch(params.grad_output_maps);
       shared.work_ring.init(1, 4 * (Layout::kKeyWarpgroups + 1));
       shared.query_ring.init(1, 4 * Layout::kKeyWarpgroups);
       if constexpr (Layout::kGradOutputRing) shared.grad_output_ring.init(1, 4 * Layout::kKeyWarpgroups);
@@ -77,6 +77,10 @@ struct Backward {
     }
     if (OrderedAdd<Config>::kActive && threadIdx.x < 4) shared.mailboxes[threadIdx.x] = 0;
     if constexpr (Config::sums_rows) shared.ones.template fill<Config::element>();
+    Layout::QueryTile::template complete_steps<Layout::kThreads>(shared.query);
+    Layout::KeyTile::template complete_steps<Layout::kThreads>(shared.key);
+    Layout::ValueTile::template complete_steps<Layout::kThreads>(shared.value);
+    Layout::GradOutputTile::template complete_steps<Layout::kThreads>(shared.grad_output);
     __syncthreads();
     // Started early, the next kernel would crowd onto the few multiprocessors that this one leaves free.
     ptx::await_previous_kernel();

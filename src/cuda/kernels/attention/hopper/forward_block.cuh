@@ -45,7 +45,7 @@ struct ForwardBlock {
 
   using Output = Fragment<kColumns + (kOnesInValues ? 8 : 0)>;
   using ValueTile = Either<Config::float8, Tile<kColumns, kKeys / 2, widest_swizzle(kKeys)>,
-                           Tile<kKeys, 2 * Output::size, Config::swizzle>>;
+                           Tile<kKeys, 2 * Output::size, Config::swizzle, kColumns>>;
 
   /// Where FP8 flushes its sums. Three warpgroups have no registers for the accumulators' own state.
   using Accumulator = TwoLevelAccumulator<2 * Output::size, 128 * kWarpgroups>;
@@ -109,9 +109,9 @@ struct ForwardBlock {
     Cursor<kQueryStages> query_at;
     Cursor<kKeyStages> key_at;
     Cursor<kValueStages> value_at;
-    const auto fill = [](auto& tiles, auto& ring, auto& at, const TensorMap& map, int batch, int head, int token) {
+    const auto fill = [](auto& tiles, auto& ring, auto& at, const RowMaps& maps, int batch, int head, int token) {
       ring.wait_empty(at);
-      tiles[at.stage()].load(map, ring.expect(at, tiles[0].bytes), batch, head, token);
+      tiles[at.stage()].load(maps, ring.expect(at, tiles[0].loaded_bytes), batch, head, token);
       at.advance();
     };
     for (u32 index = blockIdx.x, turn = 0; index < params.scheduler.count;
@@ -127,12 +127,12 @@ struct ForwardBlock {
           for (int run = 0; run < kKeys / kRunKeys; ++run) runs[run] = work.run_scales(tile, params)[run];
           shared.key_ring.wait_empty(key_at);
           for (int run = 0; run < kKeys / kRunKeys; ++run) shared.scales.runs[stage][run] = runs[run];
-          ptx::Barrier& full = shared.key_ring.expect(key_at, KeyTile::bytes + sizeof(shared.scales.keys[0]));
-          shared.key[stage].load(params.key_map, full, work.batch, key_head, tile * kKeys);
+          ptx::Barrier& full = shared.key_ring.expect(key_at, KeyTile::loaded_bytes + sizeof(shared.scales.keys[0]));
+          shared.key[stage].load(params.key_maps, full, work.batch, key_head, tile * kKeys);
           ptx::load_bulk(shared.scales.keys[stage], work.key_scales(tile, params), full);
           key_at.advance();
         } else {
-          fill(shared.key, shared.key_ring, key_at, params.key_map, work.batch, key_head, tile * kKeys);
+          fill(shared.key, shared.key_ring, key_at, params.key_maps, work.batch, key_head, tile * kKeys);
         }
       };
       if (walk.first == walk.end) continue;
@@ -140,9 +140,9 @@ struct ForwardBlock {
       // In the order of use: each tile's values come after the next tile's keys.
       if constexpr (Config::int8) {
         for (int column = 0; column < Config::head_size; column += QueryTile::chunk_columns)
-          ptx::prefetch_box(params.query_map, column, work.first_query, work.head, work.batch);
+          ptx::prefetch_box(params.query_maps.first, column, work.first_query, work.head, work.batch);
       } else {
-        fill(shared.query, shared.query_ring, query_at, params.query_map, work.batch, work.head, work.first_query);
+        fill(shared.query, shared.query_ring, query_at, params.query_maps, work.batch, work.head, work.first_query);
       }
       fill_keys(walk.first);
 #pragma unroll 1
@@ -150,15 +150,9 @@ struct ForwardBlock {
         if (position + 1 < walk.end) fill_keys(position + 1);
         const int tile = walk[position].tile;
         if constexpr (Config::float8) {
-          fill(shared.value, shared.value_ring, value_at, params.value_map, work.key_matrix(params), tile, 0);
-        } else if constexpr (kOnesInValues) {
-          shared.value_ring.wait_empty(value_at);
-          shared.value[value_at.stage()].template load_first<kColumns>(
-              params.value_map, params.value_rest_map, shared.value_ring.expect(value_at, kKeys * kColumns * 2),
-              work.batch, key_head, tile * kKeys);
-          value_at.advance();
+          fill(shared.value, shared.value_ring, value_at, params.value_maps, work.key_matrix(params), tile, 0);
         } else {
-          fill(shared.value, shared.value_ring, value_at, params.value_map, work.batch, key_head, tile * kKeys);
+          fill(shared.value, shared.value_ring, value_at, params.value_maps, work.batch, key_head, tile * kKeys);
         }
       }
     }
@@ -183,10 +177,13 @@ struct ForwardBlock {
   DEVICE static void run(const TmaForwardParams& params) {
     Shared& shared = shared_memory<Shared>();
     if (threadIdx.x == 0) {
-      ptx::prefetch(params.query_map);
-      ptx::prefetch(params.key_map);
-      ptx::prefetch(params.value_map);
-      if constexpr (kOnesInValues && kColumns % ValueTile::chunk_columns != 0) ptx::prefetch(params.value_rest_map);
+      if constexpr (Config::int8) {
+        ptx::prefetch(params.query_maps.first);
+      } else {
+        QueryTile::prefetch(params.query_maps);
+      }
+      KeyTile::prefetch(params.key_maps);
+      ValueTile::prefetch(params.value_maps);
       shared.query_ring.init(1, 4 * kWarpgroups);
       shared.key_ring.init(1, 4 * kWarpgroups);
       shared.value_ring.init(1, 4 * kWarpgroups);
@@ -194,11 +191,9 @@ struct ForwardBlock {
       Biases::init(shared, params.bias_map, 4 * kWarpgroups);
       ptx::fence_async();
     }
-    if constexpr (kOnesInValues) {
-      for (u32 i = threadIdx.x; i < kValueStages * kKeys; i += kThreads)
-        shared.value[i / kKeys].template end_with_ones<Config::element>(i % kKeys);
-      ptx::fence_async();
-    }
+    QueryTile::template complete_steps<kThreads>(shared.query);
+    KeyTile::template complete_steps<kThreads>(shared.key);
+    if constexpr (kOnesInValues) ValueTile::template pad<kThreads>(shared.value, ptx::pack<Config::element>(1, 1));
     if constexpr (Config::int8) shared.integer_zero.fill();
     __syncthreads();
     ptx::follow_previous_kernel();

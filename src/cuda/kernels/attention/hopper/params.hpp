@@ -42,13 +42,22 @@ struct TileScheduler {
   }
 };
 
+/// Maps whose boxes end where the rows do. A box that reaches further makes several requests to L2 for each row, and
+/// those can set a kernel's pace.
+struct RowMaps {
+  TensorMap first;  // a chunk of a tile, or the whole of a narrower row
+  TensorMap last;   // what a wider row fills of its last chunk, unless that is all
+};
+
 struct TmaForwardParams : ForwardParams {
   TileScheduler scheduler;
-  TensorMap query_map, key_map, value_map, value_rest_map, bias_map;
+  RowMaps query_maps, key_maps, value_maps;
+  TensorMap bias_map;
 };
 
 struct TmaBackwardParams : BackwardParams {
-  TensorMap query_map, key_map, value_map, grad_output_map, query_bytes_map, key_bytes_map, bias_map;
+  RowMaps query_maps, key_maps, value_maps, grad_output_maps;
+  TensorMap query_bytes_map, key_bytes_map, bias_map;
 };
 
 /// The swizzle for a tile whose rows must fill its chunks: that of biases, or the transposed one of FP8 values.

@@ -12,17 +12,19 @@ namespace anyattn::kernels::hopper {
 
 /// RowCount x ColumnCount elements of 16 bits, as TMA writes and wgmma reads them: in chunks of `Swizzle` bytes a row,
 /// one chunk after another, with each row's 16-byte pieces permuted to spread them over the banks.
-template <int RowCount, int ColumnCount, int Swizzle>
+template <int RowCount, int ColumnCount, int Swizzle, int LoadedColumns = round_up(ColumnCount, 8)>
 struct alignas(1024) Tile {
   static constexpr int rows = RowCount;
   static constexpr int chunk_columns = Swizzle / 2;
   static constexpr int chunks = ceil_div(ColumnCount, chunk_columns);
   static constexpr int chunk_bytes = RowCount * Swizzle;
   static constexpr int bytes = chunks * chunk_bytes;
+  static constexpr int loaded_bytes = RowCount * LoadedColumns * 2;
   static constexpr int column_steps = ceil_div(ColumnCount, 16);
   char data[bytes];
 
-  /// The map's box must be one chunk. The barrier must expect `bytes`.
+  /// Loads whole chunks, with zeros past the tensor's columns. The map's box must be one chunk, and the barrier must
+  /// expect `bytes`.
   DEVICE void load(const TensorMap& map, ptx::Barrier& barrier, int batch, int head, int token, int column = 0) {
 #pragma unroll
     for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -31,24 +33,34 @@ struct alignas(1024) Tile {
     }
   }
 
-  /// Loads only the first `Columns`, and leaves the others as they are. The box of `rest_map` is what they fill of
-  /// their last chunk.
-  template <int Columns>
-  DEVICE void load_first(const TensorMap& map, const TensorMap& rest_map, ptx::Barrier& barrier, int batch, int head,
-                         int token) {
+  /// Loads the tensor's `LoadedColumns`, and leaves the others as they are. The barrier must expect `loaded_bytes`.
+  DEVICE void load(const RowMaps& maps, ptx::Barrier& barrier, int batch, int head, int token) {
 #pragma unroll
-    for (int column = 0; column < Columns; column += chunk_columns)
-      ptx::load_box(shared_address(data) + offset(0, column), column + chunk_columns <= Columns ? map : rest_map,
-                    barrier, column, token, head, batch);
+    for (int column = 0; column < LoadedColumns; column += chunk_columns) {
+      const TensorMap& map = column == 0 || column + chunk_columns <= LoadedColumns ? maps.first : maps.last;
+      ptx::load_box(shared_address(data) + offset(0, column), map, barrier, column, token, head, batch);
+    }
   }
 
-  /// Sets a row's last 8 columns to 1.
-  template <DType Element>
-  DEVICE void end_with_ones(u32 row) {
-    const u32 pair = ptx::pack<Element>(1, 1);
-    ptx::store_shared_if(true,
-                         __cvta_shared_to_generic(address(row, (ColumnCount - 8) / 16, (ColumnCount - 8) / 8 % 2)),
-                         {pair, pair, pair, pair});
+  DEVICE static void prefetch(const RowMaps& maps) {
+    ptx::prefetch(maps.first);
+    if constexpr (LoadedColumns > chunk_columns && LoadedColumns % chunk_columns != 0) ptx::prefetch(maps.last);
+  }
+
+  /// The block's `Threads` set the 8 columns after the loaded ones, in each of the tiles.
+  template <int Threads, int Count>
+  DEVICE static void pad(Tile (&tiles)[Count], u32 pair) {
+    for (u32 i = threadIdx.x; i < Count * RowCount; i += Threads) {
+      const u32 start = tiles[i / RowCount].address(i % RowCount, LoadedColumns / 16, LoadedColumns / 8 % 2);
+      ptx::store_shared_if(true, __cvta_shared_to_generic(start), {pair, pair, pair, pair});
+    }
+    ptx::fence_async();
+  }
+
+  /// A product along the rows takes 16 columns a step, so the last step may need zeros.
+  template <int Threads, int Count>
+  DEVICE static void complete_steps(Tile (&tiles)[Count]) {
+    if constexpr (LoadedColumns % 16 != 0) pad<Threads>(tiles, 0);
   }
 
   /// The offset of an element before the permutation, which wgmma applies itself.
